@@ -1,0 +1,1 @@
+"""Scripts for working on sglang-ep. They are not part of the package."""

@@ -1,0 +1,37 @@
+"""Whether this host needs the portable platform, and whether the installed SGLang is one that we can patch."""
+
+import functools
+import os
+from importlib.metadata import entry_points, version
+
+SUPPORTED_SGLANG = "0.5.23"
+ENTRY_POINT = "sglang_ep"
+
+_ACCELERATORS = ("cuda", "xpu", "mps", "npu", "hpu", "musa")
+
+
+def installed_sglang() -> str:
+    """The version without its local part, which names a build and not a change."""
+    return version("sglang").partition("+")[0]
+
+
+@functools.cache
+def needs_portable_platform() -> bool:
+    """True where SGLang has nothing else to run on, or SGLANG_PLATFORM asks for us and there is no accelerator."""
+    import torch
+
+    if any(hasattr(torch, name) and getattr(torch, name).is_available() for name in _ACCELERATORS):
+        return False
+    if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+        return False
+    if selected := os.environ.get("SGLANG_PLATFORM"):
+        return selected == ENTRY_POINT
+    # SGLang refuses to start if two platforms answer, so we yield to any other that is installed.
+    return entry_points(group="sglang.srt.platforms").names <= {ENTRY_POINT}
+
+
+def activate_platform() -> str | None:
+    """The `sglang.srt.platforms` entry point. On a version that we do not support, the plugin stops the launch."""
+    if needs_portable_platform() and installed_sglang() == SUPPORTED_SGLANG:
+        return "sglang_ep.portable.platform:PortablePlatform"
+    return None

@@ -1,0 +1,1 @@
+"""Compute kernels on torch tensors. Nothing here imports SGLang."""

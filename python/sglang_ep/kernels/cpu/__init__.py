@@ -1,0 +1,1 @@
+"""CPU kernels, compiled with Numba for the host that they run on."""

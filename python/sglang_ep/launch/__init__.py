@@ -1,0 +1,1 @@
+"""What is checked and chosen about a launch, before any weights load."""

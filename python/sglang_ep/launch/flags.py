@@ -1,0 +1,123 @@
+"""Refuse flags that we cannot serve, and settle the rest. `args` is SGLang's view of the arguments as resolved so far."""
+
+import logging
+from typing import Any
+
+from sglang_ep.host import needs_portable_platform
+from sglang_ep.portable.defaults import portable_defaults
+from sglang_ep.portable.platform import ATTENTION_BACKEND
+from sglang_ep.settings import MOONEP, LaunchError, flag
+
+logger = logging.getLogger(__name__)
+
+_OVERLAP = ("enable_two_batch_overlap", "enable_single_batch_overlap")
+
+# Each needs a kernel, a library or a layout that the portable platform does not have.
+_SWITCHES_NEEDING_ACCELERATOR = (
+    *_OVERLAP,
+    "disable_attn_tp_gather",
+    "elastic_ep_backend",
+    "enable_lora",
+    "enable_paged_experts",
+    "enable_prefill_cp",
+    "enable_torch_compile",
+    "enable_waterfill",
+    "enforce_shared_experts_fusion",
+    "lora_paths",
+    "quantization",
+    "speculative_algorithm",
+)
+_PORTABLE_CHOICES = {
+    "device": (None, "cpu"),
+    "moe_a2a_backend": ("none", "deepep", "moonep"),
+    "moe_runner_backend": ("auto",),
+    "attention_backend": (None, ATTENTION_BACKEND, "torch_native"),
+    "kv_cache_dtype": ("auto", "bf16", "bfloat16"),
+    "ep_dispatch_algorithm": (None, "static", "dynamic", "fake"),
+    "expert_distribution_recorder_mode": (None, "stat", "per_pass", "per_token"),
+    "moe_dp_size": (1,),
+    "attn_cp_size": (1,),
+}
+
+
+def resolve_flags(args: Any, who: str) -> dict[str, Any]:
+    """The arguments to declare. who: the subject of an error's sentence."""
+    moonep = args.moe_a2a_backend == MOONEP
+    if moonep:
+        _check_moonep_flags(args)
+    _check_rank_counts(args, who)
+    if not needs_portable_platform():
+        return {}
+    _check_portable_flags(args, who)
+
+    logger.info("No accelerator found: serving on sglang-ep's portable CPU platform")
+    declared = portable_defaults(args)
+    if moonep:
+        logger.info("MoonEP plans every batch on the host, so CUDA graphs are disabled")
+    if args.moe_a2a_backend != "none":
+        logger.info(
+            "DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo), in normal mode"
+        )
+        declared |= {"moe_a2a_backend": "deepep", "deepep_mode": "normal"}
+    return declared
+
+
+def _check_moonep_flags(args: Any) -> None:
+    for name in _OVERLAP:
+        if getattr(args, name):
+            raise LaunchError(
+                f"MoonEP cannot run with {flag(name)}: it plans and dispatches a batch as a whole"
+            )
+    if args.deepep_mode == "low_latency":
+        raise LaunchError(
+            "MoonEP cannot run with --deepep-mode low_latency, which exchanges no counts to plan from"
+        )
+    if not needs_portable_platform():
+        raise LaunchError(
+            "MoonEP (--moe-a2a-backend moonep) runs only on the portable CPU platform in this release of sglang-ep, "
+            "which is not active on this host"
+        )
+
+
+def _check_portable_flags(args: Any, who: str) -> None:
+    for name in _SWITCHES_NEEDING_ACCELERATOR:
+        if getattr(args, name):
+            raise LaunchError(f"{who} cannot run with {flag(name)}")
+    for name, choices in _PORTABLE_CHOICES.items():
+        if (value := getattr(args, name)) not in choices:
+            offered = " or ".join(str(choice) for choice in choices if choice is not None)
+            raise LaunchError(f"{who} cannot run with {flag(name)} {value}; use {offered}")
+
+
+def _check_rank_counts(args: Any, who: str) -> None:
+    ranks = args.tp_size
+    if ranks < 1:
+        raise LaunchError(f"{who} needs --tp-size of 1 or more, got {ranks}")
+    if args.ep_num_redundant_experts < 0:
+        raise LaunchError(
+            f"{who} needs --ep-num-redundant-experts of 0 or more, got {args.ep_num_redundant_experts}"
+        )
+    require_divisor(who, "--dp-size (--attn-dp-size)", args.attn_dp_size, ranks, f"--tp-size {ranks}")
+    require_divisor(who, "--ep-size", args.ep_size, ranks, f"--tp-size {ranks}")
+    require_divisor(who, "--nnodes", args.nnodes, ranks * args.pp_size, f"the {ranks * args.pp_size} ranks")
+    if args.enable_eplb and expert_ranks(args) == 1:
+        raise LaunchError(
+            f"{who} needs experts on two ranks or more for --enable-eplb: "
+            "raise --tp-size, and give --ep-size or --moe-a2a-backend"
+        )
+
+
+def expert_ranks(args: Any) -> int:
+    """An all-to-all backend spreads the experts over every rank, whatever --ep-size says."""
+    return int(args.ep_size if args.moe_a2a_backend == "none" else args.tp_size)
+
+
+def require_divisor(who: str, name: str, value: int, total: int, of: str) -> None:
+    if value < 1 or total % value:
+        divisors = [size for size in range(1, total + 1) if total % size == 0]
+        nearest = [size for size in divisors if size < value][-1:] + [
+            size for size in divisors if size > value
+        ][:1]
+        raise LaunchError(
+            f"{who} needs {name} to divide {of}, but it is {value}; try {' or '.join(map(str, nearest))}"
+        )

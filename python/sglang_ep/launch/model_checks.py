@@ -1,0 +1,112 @@
+"""Refuse a model that we cannot serve under these flags, from its config alone."""
+
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.models.registry import ModelRegistry
+
+from sglang_ep.eplb.initial_location import check_initial_location
+from sglang_ep.launch.flags import expert_ranks, require_divisor
+from sglang_ep.launch.model_files import chosen_class
+from sglang_ep.models import MODEL_FILES
+from sglang_ep.settings import LaunchError, Settings, wants_moonep
+
+# These give the experts' own projections a bias. A router's bias, as in DeepSeek-V3, is another matter.
+_BIAS_KEYS = ("mlp_bias", "moe_bias", "expert_bias")
+_ALWAYS_BIASED = ("gpt_oss",)
+
+
+def check_model(server_args: Any, who: str) -> None:
+    """who: the subject of an error's sentence."""
+    args, settings = resolving_view(server_args), Settings.of(server_args)
+    model_config = model_config_of(server_args)
+    config = model_config.hf_text_config
+    if args.moe_a2a_backend != "none":
+        _check_expert_maths(config, who)
+    model_class = chosen_class(model_config, settings)
+    if model_class is None:
+        model_class, _ = ModelRegistry.resolve_model_cls(model_config.hf_config.architectures)
+    if model_class.__module__ in MODEL_FILES.values():
+        _check_expert_maths(config, who)
+        _check_plugin_model(args)
+    slots = settings.moonep_prefetch_slots if wants_moonep(server_args) else 0
+    _check_expert_layout(args, model_config, model_class, slots, who)
+
+
+def _check_expert_maths(config: Any, who: str) -> None:
+    """Our MoE layer computes unquantised SwiGLU experts with no bias."""
+    for key in _BIAS_KEYS:
+        if getattr(config, key, False):
+            raise LaunchError(
+                f"{who} cannot run experts that have a bias, and the model's config sets `{key}`"
+            )
+    if config.model_type in _ALWAYS_BIASED:
+        raise LaunchError(
+            f"{who} cannot run experts that have a bias, as `model_type` {config.model_type} has"
+        )
+    if getattr(config, "quantization_config", None):
+        raise LaunchError(
+            f"{who} cannot run quantised experts, and the model's config sets `quantization_config`"
+        )
+    if (activation := getattr(config, "hidden_act", "silu")) != "silu":
+        raise LaunchError(
+            f"{who} computes SwiGLU experts, but the model's config sets `hidden_act` to {activation}"
+        )
+
+
+def _check_plugin_model(args: Any) -> None:
+    for unsupported, name in (
+        (args.pp_size > 1, "--pp-size above 1"),
+        (args.quantization, "--quantization"),
+        (args.is_embedding, "--is-embedding"),
+        (args.enable_two_batch_overlap, "--enable-two-batch-overlap"),
+    ):
+        if unsupported:
+            raise LaunchError(f"sglang-ep's model files cannot run with {name}; try --ep-model-files sglang")
+
+
+def _check_expert_layout(
+    args: Any, model_config: Any, model_class: type, prefetch_slots: int, who: str
+) -> None:
+    describe = getattr(model_class, "get_model_config_for_expert_location", None)
+    layout = describe(model_config.hf_config) if describe else None
+    if layout is None:
+        asked = {
+            "--moe-a2a-backend": args.moe_a2a_backend != "none",
+            "--enable-eplb": args.enable_eplb,
+            "--ep-num-redundant-experts": args.ep_num_redundant_experts,
+            "--init-expert-location": args.init_expert_location != "trivial",
+        }
+        for name in (name for name, given in asked.items() if given):
+            raise LaunchError(
+                f"{who} cannot serve {name} with {model_class.__module__}, which has no expert-parallel layer "
+                "(--ep-model-files chooses whose model file runs)"
+            )
+        return
+
+    experts, redundant, ranks = layout.num_logical_experts, args.ep_num_redundant_experts, expert_ranks(args)
+    if spare := (experts + redundant) % ranks:
+        nearest = [count for count in (redundant - spare, redundant - spare + ranks) if count >= 0]
+        raise LaunchError(
+            f"{who} needs the {experts} experts plus --ep-num-redundant-experts {redundant} to divide by the "
+            f"{ranks} ranks (--tp-size, --ep-size); try --ep-num-redundant-experts {' or '.join(map(str, nearest))}"
+        )
+    _check_heads(args, model_config.hf_text_config, who)
+    if prefetch_slots > experts:
+        raise LaunchError(
+            f"MoonEP cannot use --moonep-prefetch-slots {prefetch_slots}: "
+            f"the model has only {experts} experts"
+        )
+    check_initial_location(
+        args.init_expert_location, layers=layout.num_layers, experts=experts, slots=experts + redundant
+    )
+
+
+def _check_heads(args: Any, config: Any, who: str) -> None:
+    name, ranks = "--tp-size, over --dp-size under DP attention,", args.tp_size // args.attn_dp_size
+    heads = config.num_attention_heads
+    require_divisor(who, name, ranks, heads, f"the {heads} heads of `num_attention_heads`")
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if ranks % kv_heads:
+        require_divisor(who, name, ranks, kv_heads, f"the {kv_heads} heads of `num_key_value_heads`")

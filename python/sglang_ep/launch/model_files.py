@@ -1,0 +1,31 @@
+"""Whose model file serves a checkpoint."""
+
+import importlib
+from typing import Any
+
+from sglang.srt.environ import envs
+
+from sglang_ep.host import needs_portable_platform
+from sglang_ep.models import MODEL_FILES
+from sglang_ep.settings import LaunchError, Settings
+
+# Where SGLang keeps the architectures that we are mostly run with, so that it need not import all to find them.
+_STOCK_FILES = {
+    "DeepseekV2ForCausalLM": "sglang.srt.models.deepseek_v2",
+    "DeepseekV3ForCausalLM": "sglang.srt.models.deepseek_v2",
+    "GraniteMoeForCausalLM": "sglang.srt.models.granitemoe",
+}
+
+
+def chosen_class(model_config: Any, settings: Settings) -> type | None:
+    """None leaves the search to SGLang's registry."""
+    architecture, choice = model_config.hf_config.architectures[0], settings.ep_model_files
+    if choice == "plugin" and architecture not in MODEL_FILES:
+        raise LaunchError(
+            f"--ep-model-files plugin: sglang-ep has no model file for {architecture}, only for {', '.join(MODEL_FILES)}"
+        )
+    if choice != "plugin" and envs.SGLANG_EXTERNAL_MODEL_PACKAGE.get():
+        return None
+    ours = choice == "plugin" or (choice == "auto" and needs_portable_platform())
+    module = (_STOCK_FILES | MODEL_FILES if ours else _STOCK_FILES).get(architecture)
+    return getattr(importlib.import_module(module), architecture) if module else None

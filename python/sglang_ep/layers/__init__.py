@@ -1,0 +1,1 @@
+"""The layers that our model files are built from."""

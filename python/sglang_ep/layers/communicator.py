@@ -1,0 +1,143 @@
+"""Every gather, scatter and reduction of a decoder layer, so that a model file has none."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from sglang_ep.layers.residual import Carried, Connection
+from sglang_ep.layers.scatter_modes import LayerScatterModes, ScatterMode
+
+__all__ = ["Group", "LayerCommunicator", "LayerScatterModes", "ScatterMode"]
+
+# Each DP replica's tokens in this batch, padding included. Read only by an MLP that spans replicas.
+ReplicaTokens = Sequence[int]
+Move = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Group(Protocol):
+    """The part of SGLang's `GroupCoordinator` that is used here."""
+
+    world_size: int
+    rank_in_group: int
+
+    def all_reduce(self, tensor: torch.Tensor, /) -> torch.Tensor: ...
+    def all_gather_into_tensor(self, output: torch.Tensor, tensor: torch.Tensor, /) -> None: ...
+    def reduce_scatter_tensor(self, output: torch.Tensor, tensor: torch.Tensor, /) -> None: ...
+
+
+class LayerCommunicator:
+    """Attention, and an MLP in FULL mode, give partial sums; they are reduced here.
+
+    A replica is a run of `attention_group.world_size` ranks of `tp_group`. Its ranks all have the same number
+    of tokens, so when that is zero they skip their collectives together.
+    """
+
+    def __init__(
+        self,
+        modes: LayerScatterModes,
+        attention: Connection,
+        mlp: Connection,
+        *,
+        tp_group: Group,
+        attention_group: Group,
+    ) -> None:
+        self.modes = modes
+        self._attention, self._mlp = attention, mlp
+        self._tp_group, self._attention_group = tp_group, attention_group
+        self._replica = tp_group.rank_in_group // attention_group.world_size
+
+        self._to_attention = self._mover(modes.input, modes.attention)
+        self._to_residual = self._mover(modes.input, modes.residual)
+        self._to_output = self._mover(modes.residual, modes.output)
+        self._reduce_attention = self._reducer(modes.residual)
+
+        self._to_mlp: Callable[[torch.Tensor, ReplicaTokens], torch.Tensor] = lambda hidden, _: hidden
+        self._reduce_mlp: Callable[[torch.Tensor, ReplicaTokens], torch.Tensor] = lambda hidden, _: hidden
+        if modes.mlp is ScatterMode.FULL and tp_group.world_size > attention_group.world_size:
+            self._to_mlp, self._reduce_mlp = self._gather_replicas, self._reduce_to_replica
+        elif modes.mlp is ScatterMode.FULL:
+            reduce = self._reducer(modes.residual)
+            self._reduce_mlp = lambda hidden, _: reduce(hidden)
+
+    def prepare_attention(self, stream: torch.Tensor) -> tuple[torch.Tensor, Carried]:
+        """stream: [tokens, ...] in `modes.input`. Returns attention's input, and the residual to pass on."""
+        hidden, carried = self._attention.read(stream)
+        return self._to_attention(hidden), tuple(map(self._to_residual, carried))
+
+    def prepare_mlp(
+        self, attended: torch.Tensor, residual: Carried, tokens: ReplicaTokens
+    ) -> tuple[torch.Tensor, Carried]:
+        """attended: attention's output. Returns the MLP's input, and the residual to pass on."""
+        hidden, carried = self._mlp.read(self._attention.write(residual, self._reduce_attention(attended)))
+        return self._to_mlp(hidden, tokens), carried
+
+    def finish_layer(
+        self, mlp_output: torch.Tensor, residual: Carried, tokens: ReplicaTokens
+    ) -> torch.Tensor:
+        """Returns the stream in `modes.output`."""
+        return self._to_output(self._mlp.write(residual, self._reduce_mlp(mlp_output, tokens)))
+
+    def _mover(self, source: ScatterMode, target: ScatterMode) -> Move:
+        if source is target or self._attention_group.world_size == 1:
+            return lambda tensor: tensor
+        return self._own_part if target is ScatterMode.SCATTERED else self._gather_parts
+
+    def _reducer(self, target: ScatterMode) -> Move:
+        if self._attention_group.world_size == 1:
+            return lambda tensor: tensor
+        return self._reduce_to_part if target is ScatterMode.SCATTERED else self._reduce_in_replica
+
+    def _own_part(self, tensor: torch.Tensor) -> torch.Tensor:
+        parts = self._attention_group.world_size
+        if len(tensor) % parts:
+            raise ValueError(f"{len(tensor)} tokens cannot be scattered over {parts} ranks: pad the batch")
+        return tensor.tensor_split(parts)[self._attention_group.rank_in_group]
+
+    def _gather_parts(self, part: torch.Tensor) -> torch.Tensor:
+        return _all_gather(self._attention_group, part)
+
+    def _reduce_in_replica(self, partial: torch.Tensor) -> torch.Tensor:
+        return self._attention_group.all_reduce(partial) if len(partial) else partial
+
+    def _reduce_to_part(self, partial: torch.Tensor) -> torch.Tensor:
+        part = torch.empty_like(self._own_part(partial))
+        if len(partial):
+            self._attention_group.reduce_scatter_tensor(part, partial.contiguous())
+        return part
+
+    def _splits_evenly(self, tokens: ReplicaTokens) -> bool:
+        return min(tokens) == max(tokens) and tokens[0] % self._attention_group.world_size == 0
+
+    def _own_rows(self, tokens: ReplicaTokens) -> slice:
+        start = sum(tokens[: self._replica])
+        return slice(start, start + tokens[self._replica])
+
+    def _gather_replicas(self, hidden: torch.Tensor, tokens: ReplicaTokens) -> torch.Tensor:
+        if len(hidden) != tokens[self._replica]:
+            raise ValueError(
+                f"Replica {self._replica} has {len(hidden)} tokens, but the batch says {list(tokens)}"
+            )
+        if self._splits_evenly(tokens):
+            return _all_gather(self._tp_group, self._own_part(hidden))
+        # An all-gather needs equal parts, so each replica's first rank adds its rows into zeros.
+        full = hidden.new_zeros((sum(tokens), *hidden.shape[1:]))
+        if self._attention_group.rank_in_group == 0:
+            full[self._own_rows(tokens)] = hidden
+        return self._tp_group.all_reduce(full)
+
+    def _reduce_to_replica(self, partial: torch.Tensor, tokens: ReplicaTokens) -> torch.Tensor:
+        if not len(partial):
+            return partial
+        if self._splits_evenly(tokens) and self._attention_group.world_size == 1:
+            own = torch.empty_like(partial[self._own_rows(tokens)])
+            self._tp_group.reduce_scatter_tensor(own, partial.contiguous())
+            return own
+        return self._tp_group.all_reduce(partial)[self._own_rows(tokens)]
+
+
+def _all_gather(group: Group, part: torch.Tensor) -> torch.Tensor:
+    whole = part.new_empty((len(part) * group.world_size, *part.shape[1:]))
+    if len(part):
+        group.all_gather_into_tensor(whole, part.contiguous())
+    return whole

@@ -1,0 +1,127 @@
+"""The expert-parallel MoE layer, which takes the place of SGLang's `FusedMoE` in its model files and ours."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.runtime_context import get_parallel, get_server_args, process_model_config
+
+from sglang_ep.kernels.cpu.precision import require_fit, storage_dtype
+from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Dispatcher, LocalDispatcher, Routes
+from sglang_ep.layers.moe.ids import LogicalIds, PlacedSlots
+from sglang_ep.layers.moe.method import CpuExpertMethod
+from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
+from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
+from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.settings import LaunchError, Settings, wants_moonep
+
+# Reading an expert from memory takes a core about as long as computing this many of its routes.
+_CPU_EXPERT_COST = 3
+
+# The constructor arguments of FusedMoE that change the maths, and the only values that the runner computes.
+_PLAIN_SWIGLU = {
+    "quant_config": None,
+    "with_bias": False,
+    "activation": "silu",
+    "is_gated": True,
+    "num_fused_shared_experts": 0,
+    "apply_router_weight_on_input": False,
+    "no_combine": False,
+    "gemm1_alpha": None,
+    "gemm1_beta": None,
+    "gemm1_clamp_limit": None,
+    "swiglu_limit": None,
+    "use_weight_loader_fused": False,
+}
+
+
+class ExpertParallelMoE(FusedMoE):
+    """Off CUDA, SGLang's model files apply `routed_scaling_factor` themselves, so this layer does not."""
+
+    dispatcher: Dispatcher
+
+    def __init__(self, **options: Any) -> None:
+        server_args = get_server_args()
+        self._moonep = Settings.of(server_args) if wants_moonep(server_args) else None
+        for name, supported in _PLAIN_SWIGLU.items():
+            if options.get(name, supported) != supported:
+                who = "MoonEP" if self._moonep else "The portable platform"
+                raise LaunchError(f"{who} cannot run experts that are built with {name}={options[name]!r}")
+        dtype = storage_dtype(
+            options.get("params_dtype") or torch.get_default_dtype(),
+            process_model_config().hf_text_config.dtype,
+        )
+        slots = self._moonep.moonep_prefetch_slots if self._moonep else 0
+        super().__init__(**options, quant_method=CpuExpertMethod(slots, dtype))
+
+    def create_dispatcher(self) -> Dispatcher:
+        if get_moe_a2a_backend().is_none():
+            return LocalDispatcher(self.moe_ep_rank, self.moe_ep_size)
+        transport = Transport(get_parallel().moe_ep_group.device_group)
+        if self._moonep is None:
+            return AllToAllDispatcher(transport)
+        parallel = get_parallel()
+        nodes = max(parallel.nnodes // parallel.pp_size, 1)
+        return MoonEPDispatcher(
+            transport,
+            PrefetchSlots(transport, self.quant_method.rows, self._moonep.moonep_prefetch_slots, nodes),
+            tolerance=self._moonep.moonep_tolerance,
+            copy_cost=self._moonep.moonep_copy_cost,
+            expert_cost=_CPU_EXPERT_COST,
+        )
+
+    @property
+    def placement(self) -> LogicalIds:
+        """[P] the logical expert in each placed slot, as of now."""
+        metadata = get_global_expert_location_metadata() if self.uses_expert_location else None
+        if metadata is None:
+            return LogicalIds(np.arange(self.num_experts))
+        return LogicalIds(metadata.physical_to_logical_map_cpu.numpy()[self.layer_id].astype(np.int64))
+
+    def weight_loader(
+        self,
+        param: torch.nn.Parameter,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+    ) -> None:
+        """Fill every slot that holds the expert.
+
+        SGLang's own loader fills only the nearest, and so leaves a second one on the same rank uninitialised.
+        """
+        if self.params_dtype == torch.float32:
+            require_fit(loaded_weight, param.dtype, f"{weight_name} of expert {expert_id}")
+        self.weights_changed()
+        for slot in np.flatnonzero(self.placement == expert_id).tolist():
+            self._weight_loader_physical(param, loaded_weight, weight_name, shard_id, slot)
+
+    def weights_changed(self) -> None:
+        if isinstance(self.dispatcher, MoonEPDispatcher):
+            self.dispatcher.weights_changed()
+
+    def forward(
+        self, hidden_states: torch.Tensor, topk_output: Any, pre_quant_input: None = None
+    ) -> torch.Tensor:
+        """hidden_states: [tokens, hidden]; topk_output names placed slots, and -1 for padding.
+
+        With no all-to-all backend the result is a partial sum, unless the layer was built with `reduce_results`.
+        """
+        slots = PlacedSlots(topk_output.topk_ids.int().contiguous().numpy())
+        routes = Routes(hidden_states, slots, topk_output.topk_weights.float().contiguous().numpy())
+        layout, combine = self.dispatcher.dispatch(routes, self.placement)
+        output = combine(self.run_moe_core(layout))
+        if self.reduce_results and isinstance(self.dispatcher, LocalDispatcher):
+            output = get_parallel().tp_group.all_reduce(output)
+        return output.to(hidden_states.dtype)
+
+
+def moe_layers(model: torch.nn.Module) -> list[ExpertParallelMoE]:
+    return [module for module in model.modules() if isinstance(module, ExpertParallelMoE)]
+
+
+def moonep_dispatchers(model: torch.nn.Module) -> list[MoonEPDispatcher]:
+    return [layer.dispatcher for layer in moe_layers(model) if isinstance(layer.dispatcher, MoonEPDispatcher)]

@@ -1,0 +1,1 @@
+"""MoonEP: balance every batch, by splitting routes over replicas and prefetching hot experts."""

@@ -1,0 +1,9 @@
+"""The patch series: one file for each change to SGLang. Nothing outside this package alters it.
+
+A patch's docstring has three paragraphs: what it changes, "Why:" and "Drop when:". Its `apply()` raises if the
+change does not take.
+"""
+
+from sglang_ep.patches.series import install
+
+__all__ = ["install"]

@@ -1,0 +1,56 @@
+"""Wraps two steps of argument resolution: checks the launch, sets the portable defaults, and declares `moonep` as `deepep` in `normal` mode.
+
+Why: SGLang's `is_deepep()` guards already give model files the token layout that MoonEP needs. A refusal has to come from the launcher, before any rank loads weights.
+
+Drop when: SGLang knows `moonep`, and asks a platform for its defaults before it reads the model's config.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+from sglang_ep.host import needs_portable_platform
+from sglang_ep.patches.series import apply_for, needs_us
+from sglang_ep.settings import Settings, wants_moonep
+
+logger = logging.getLogger(__name__)
+
+Step = Callable[[Any], None]
+
+
+def apply() -> None:
+    # The first step that knows the DP layout, and the first after the model's files are located.
+    register_resolution_hook("handle_mega_moe")(_resolve_flags)
+    register_resolution_hook("handle_missing_default_values")(_check_model)
+
+
+def _who(server_args: Any) -> str:
+    if wants_moonep(server_args):
+        return "MoonEP on the portable platform"
+    return "The portable platform" if needs_portable_platform() else "sglang-ep"
+
+
+def _resolve_flags(server_args: Any, step: Step) -> None:
+    settings = Settings.of(server_args)
+    if not wants_moonep(server_args) and replace(settings, ep_model_files="auto") != Settings():
+        logger.warning("The --moonep-* flags do nothing without --moe-a2a-backend moonep")
+    if needs_us(server_args):
+        from sglang_ep.launch.flags import resolve_flags
+
+        declare_resolution(
+            server_args, "sglang-ep", **resolve_flags(resolving_view(server_args), _who(server_args))
+        )
+        apply_for(server_args)
+    step(server_args)
+
+
+def _check_model(server_args: Any, step: Step) -> None:
+    step(server_args)
+    if needs_us(server_args):
+        from sglang_ep.launch.model_checks import check_model
+
+        check_model(server_args, _who(server_args))

@@ -1,0 +1,83 @@
+"""Which patches a launch needs, and applying them."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+from sglang_ep import host
+from sglang_ep.settings import MOONEP, LaunchError, Settings, flag, wants_moonep
+
+logger = logging.getLogger(__name__)
+
+# In every process. They change nothing until a launch needs us.
+ENTRY = ("cli_flags", "resolve_launch", "process_entry")
+# In a launch that needs us, on any host.
+ANY_HOST = ("model_registry", "server_info", "recorder_layer_index")
+# On the portable platform. The DP controller, which runs no model, needs only the first.
+PORTABLE = (
+    "cpu_idle_waits",
+    "cpu_branches",
+    "cpu_device_module",
+    "cpu_cores",
+    "cpu_memory",
+    "cpu_rope",
+    "cpu_attention",
+    "moe_layer",
+    "weight_updates",
+    "recorder_counts_once",
+    "recorder_utilisation",
+)
+
+_applied: set[str] = set()
+
+
+def install() -> None:
+    """The `sglang.srt.plugins` entry point."""
+    try:
+        if host.installed_sglang() != host.SUPPORTED_SGLANG:
+            raise LaunchError(
+                f"sglang-ep supports SGLang {host.SUPPORTED_SGLANG}, but {host.installed_sglang()} is installed; "
+                f"install sglang=={host.SUPPORTED_SGLANG}"
+            )
+        _apply(ENTRY)
+    except LaunchError as error:
+        if host.needs_portable_platform() or _names_our_flags(sys.argv):
+            # SGLang logs and ignores an Exception from a plugin, and would then run without us.
+            raise SystemExit(str(error)) from error
+        logger.warning("%s. This launch does not need it, and goes on without it.", error)
+
+
+def needs_us(server_args: Any) -> bool:
+    return (
+        host.needs_portable_platform()
+        or wants_moonep(server_args)
+        or Settings.of(server_args).ep_model_files == "plugin"
+    )
+
+
+def apply_for(server_args: Any, *, runs_model: bool = True) -> None:
+    """Apply what this launch needs. The launcher does so too, so that a failure stops it before any rank starts."""
+    portable = PORTABLE if host.needs_portable_platform() else ()
+    if needs_us(server_args):
+        _apply(ANY_HOST + portable if runs_model else portable[:1])
+
+
+def _apply(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in _applied:
+            try:
+                importlib.import_module(f"{__package__}.{name}").apply()
+            except Exception as error:
+                cause = " ".join(f"{type(error).__name__}: {error}".split())
+                raise LaunchError(
+                    f"sglang-ep's patch {name} did not take on SGLang {host.installed_sglang()} ({cause})"
+                ) from error
+            _applied.add(name)
+
+
+def _names_our_flags(argv: list[str]) -> bool:
+    words = {word for argument in argv for word in argument.split("=", 1)}
+    return bool(words & {MOONEP, *(flag(field.name) for field in fields(Settings))})

@@ -1,0 +1,35 @@
+"""Makes `/server_info` report `moonep` and our flags, and adds MoonEP's running totals to each scheduler's state.
+
+Why: the resolved backend is `deepep`, which is not what runs, and our flags are not fields of `ServerArgs`.
+
+Drop when: SGLang knows `moonep`, and lets a plugin add to `/server_info`.
+"""
+
+from dataclasses import asdict
+from typing import Any
+
+from sglang_ep.layers.moe.layer import moonep_dispatchers
+from sglang_ep.layers.moe.moonep.stats import MoonEPStats
+from sglang_ep.patches import hooks
+from sglang_ep.settings import MOONEP, Settings, wants_moonep
+
+
+def apply() -> None:
+    hooks.after("sglang.srt.server_args.ServerArgs.resolved_dict", _add_flags)
+    hooks.after(
+        "sglang.srt.managers.scheduler_components.internal_state.SchedulerInternalStateController.get_internal_state",
+        _add_totals,
+    )
+
+
+def _add_flags(resolved: dict[str, Any], server_args: Any) -> None:
+    resolved.update(asdict(Settings.of(server_args)))
+    if wants_moonep(server_args):
+        resolved["moe_a2a_backend"] = MOONEP
+
+
+def _add_totals(reply: Any, controller: Any, _: Any) -> None:
+    if dispatchers := moonep_dispatchers(controller.scheduler.tp_worker.model_runner.model):
+        reply.internal_state[MOONEP] = asdict(
+            MoonEPStats.total(dispatcher.stats for dispatcher in dispatchers)
+        )

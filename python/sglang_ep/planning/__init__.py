@@ -1,0 +1,1 @@
+"""Planners and metrics: pure functions of arrays, in NumPy and Numba."""

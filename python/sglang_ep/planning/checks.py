@@ -1,0 +1,44 @@
+"""Argument checks for the planners, whose compiled code trusts its input."""
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sglang_ep.planning.split import Ints
+
+# Sums over a million such values still fit in int64.
+_LARGEST_COUNT = 2**40
+
+
+def whole_matrix(name: str, value: ArrayLike, shape: str, lowest: int, highest: int = _LARGEST_COUNT) -> Ints:
+    """A private int64 copy of a two-dimensional array of whole numbers."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a {shape} array, but its rows differ in length") from error
+    if array.ndim != 2:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    if array.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold whole numbers, got dtype {array.dtype}")
+    if array.dtype.kind == "f" and (fractional := array[array != np.floor(array)]).size:
+        raise ValueError(f"{name} must hold whole numbers, got {fractional[0]}")
+    if array.size:
+        if (smallest := array.min().item()) < lowest:
+            raise ValueError(f"{name} must not be below {lowest}, got the negative value {smallest}")
+        if (largest := array.max().item()) > highest:
+            raise ValueError(f"{name} must not be above {highest}, got {largest}")
+    return np.array(array, dtype=np.int64, order="C")
+
+
+def whole_number(name: str, value: object, lowest: int, highest: int) -> int:
+    if not isinstance(value, Integral) or not lowest <= int(value) <= highest:
+        raise ValueError(f"{name} must be a whole number from {lowest} to {highest}, got {value!r}")
+    return int(value)
+
+
+def non_negative(name: str, value: object, highest: float = math.inf) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= highest:
+        raise ValueError(f"{name} must be a number from 0 to {highest}, got {value!r}")
+    return float(value)

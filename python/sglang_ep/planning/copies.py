@@ -1,0 +1,168 @@
+"""Choose the few experts to copy into prefetch slots, when the replicas that exist are not enough."""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from sglang_ep.planning.active_experts import balance
+from sglang_ep.planning.moonep_rule import moonep_rule
+from sglang_ep.planning.split import (
+    EMPTY,
+    Ints,
+    Split,
+    clone,
+    nearest_split,
+    occupy,
+    route_table,
+    vacate,
+)
+
+_RECEIVERS_TRIED = 3
+_EXPERTS_TRIED = 2
+
+
+@njit(cache=True)
+def _unevenness(split: Split, target: int) -> tuple[int, float]:
+    """The cost above the target, summed over ranks; then the squared costs, to break ties."""
+    excess, squares = 0, 0.0
+    for cost in split.cost:
+        excess += max(cost - target, 0)
+        squares += float(cost) ** 2
+    return excess, squares
+
+
+@njit(cache=True)
+def _spare_seat(split: Split, rank: int, slots: int, fresh: NDArray[np.bool_]) -> int:
+    """The prefetch seat that a rank would miss least: a free one, else the least used. EMPTY if none."""
+    best, best_use = EMPTY, 0
+    for seat in range((rank + 1) * split.width - slots, (rank + 1) * split.width):
+        use = -1 if split.expert[seat] == EMPTY else split.routes[seat]
+        if not fresh[seat] and (best == EMPTY or use < best_use):
+            best, best_use = seat, use
+    return best
+
+
+@njit(cache=True)
+def _may_copy(split: Split, expert: int, rank: int, slots: int, node_size: int) -> bool:
+    """Whether the rank lacks the expert, and its node has it resident."""
+    in_node = False
+    seat = split.first[expert]
+    while seat != EMPTY:
+        holder = seat // split.width
+        if holder == rank:
+            return False
+        in_node |= holder // node_size == rank // node_size and seat % split.width < split.width - slots
+        seat = split.following[seat]
+    return in_node
+
+
+@njit(cache=True)
+def _best_copy(
+    split: Split, pool: Ints, target: int, slots: int, node_size: int, fresh: NDArray[np.bool_]
+) -> tuple[Split, Ints, int]:
+    """Try the busiest pool's hottest experts on the lightest ranks.
+
+    Returns the best split, its pools, and the seat that was filled: EMPTY if no copy helps.
+    """
+    busiest = pool[split.cost.argmax()]
+    heat = np.zeros(len(split.first), np.int64)
+    for seat in range(len(split.expert)):
+        if split.routes[seat] > 0 and pool[seat // split.width] == busiest:
+            heat[split.expert[seat]] += split.routes[seat]
+
+    best, best_pool, best_seat = split, pool, EMPTY
+    best_score = (_unevenness(split, target)[0], 0.0)
+    untried = split.cost.copy()
+    receivers = 0
+    while receivers < _RECEIVERS_TRIED:
+        rank = untried.argmin()
+        if untried[rank] >= split.cost.max():
+            break
+        untried[rank] = split.cost.max()
+        seat = _spare_seat(split, rank, slots, fresh)
+        if seat == EMPTY or pool[rank] == busiest:
+            continue
+        candidates = heat.copy()
+        tried = 0
+        while tried < _EXPERTS_TRIED and candidates.max() > 0:
+            expert = candidates.argmax()
+            candidates[expert] = 0
+            if not _may_copy(split, expert, rank, slots, node_size):
+                continue
+            tried += 1
+            trial = clone(split)
+            vacate(trial, seat)
+            occupy(trial, seat, expert)
+            trial_pool = balance(trial)
+            score = _unevenness(trial, target)
+            if score < best_score:
+                best, best_pool, best_seat, best_score = trial, trial_pool, seat, score
+        receivers += int(tried > 0)
+    return best, best_pool, best_seat
+
+
+@njit(cache=True)
+def _exact_slots(counts: Ints, resident: Ints, prefetched: Ints, node_size: int) -> Ints:
+    """The slots, [ranks, B], that MoonEP's rule asks for within each node, as far as they fit."""
+    at_home = nearest_split(counts, resident, node_size, 0)
+    balance(at_home)
+    table = route_table(at_home)
+    filled = prefetched.copy()
+    for start in range(0, len(counts), node_size):
+        wanted = moonep_rule(table[:, start : start + node_size].copy())
+        for rank in range(start, start + node_size):
+            needed = wanted[:, rank - start].copy()
+            for expert in resident[rank]:
+                needed[expert] = 0
+            kept = np.zeros(filled.shape[1], np.bool_)
+            for slot in range(len(kept)):
+                expert = filled[rank, slot]
+                if expert != EMPTY and needed[expert] > 0:
+                    kept[slot], needed[expert] = True, 0
+            for slot in range(len(kept)):
+                if not kept[slot] and needed.max() > 0:
+                    filled[rank, slot] = needed.argmax()
+                    needed[filled[rank, slot]] = 0
+    return filled
+
+
+@njit(cache=True)
+def choose_copies(
+    counts: Ints,
+    resident: Ints,
+    prefetched: Ints,
+    split: Split,
+    pool: Ints,
+    target: int,
+    copy_cost: float,
+    node_size: int,
+) -> tuple[Ints, Split]:
+    """Copy greedily until the target is met, then keep as many of the copies, in order, as pay best.
+
+    A lone copy takes nothing off the peak while a second rank is as busy, so copies are priced together.
+    counts: [ranks, experts]; resident: [ranks, m]; prefetched: [ranks, B]; split, pool: balanced with those.
+    Returns the slots afterwards, [ranks, B], and a balanced split over them.
+    """
+    homes, slots = resident.shape[1], prefetched.shape[1]
+    best_slots, best_split, best_price = prefetched, split, float(split.cost.max())
+    filled = prefetched.copy()
+    fresh = np.zeros(len(split.expert), np.bool_)
+    floor = split.cost.sum() // len(split.cost) if split.expert_cost == 0 else 0
+    while split.cost.max() > target and floor + (fresh.sum() + 1) * copy_cost <= best_price:
+        split, pool, seat = _best_copy(split, pool, target, slots, node_size, fresh)
+        if seat == EMPTY:
+            break
+        fresh[seat] = True
+        filled[seat // split.width, seat % split.width - homes] = split.expert[seat]
+        price = split.cost.max() + fresh.sum() * copy_cost
+        if price <= best_price and split.cost.max() < best_split.cost.max():
+            best_slots, best_split, best_price = filled.copy(), split, price
+
+    if split.cost.max() > target and floor + copy_cost <= best_price:
+        filled = _exact_slots(counts, resident, prefetched, node_size)
+        split = nearest_split(counts, np.hstack((resident, filled)), node_size, split.expert_cost)
+        balance(split)
+        price = split.cost.max() + (filled != prefetched).sum() * copy_cost
+        if price <= best_price and split.cost.max() < best_split.cost.max():
+            return filled, split
+    return best_slots, best_split

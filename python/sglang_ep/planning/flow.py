@@ -1,0 +1,97 @@
+"""Even out ranks by passing routes along chains of replicas: a max-flow on the graph of seats.
+
+With no `expert_cost` the result is exact. With one, routes move only between seats that already have some.
+"""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes
+
+
+@njit(cache=True)
+def _search(split: Split, source: int, ceiling: int, closed: NDArray[np.bool_], trail: Ints) -> int:
+    """Walk breadth-first from `source` until a rank is below the ceiling. Returns how many were reached.
+
+    trail: [reached, 4] is filled with each rank, its parent's row, and the seats that give and take.
+    The ranks reached are marked in `closed`, which the walk never enters.
+    """
+    trail[0, 0] = source
+    closed[source] = True
+    done, reached = 0, 1
+    while done < reached:
+        rank = trail[done, 0]
+        for giver in range(rank * split.width, (rank + 1) * split.width):
+            taker = split.first[split.expert[giver]] if split.routes[giver] > 0 else EMPTY
+            while taker != EMPTY:
+                other = taker // split.width
+                if not closed[other] and (split.expert_cost == 0 or split.routes[taker] > 0):
+                    closed[other] = True
+                    trail[reached, 0], trail[reached, 1] = other, done
+                    trail[reached, 2], trail[reached, 3] = giver, taker
+                    reached += 1
+                    if split.cost[other] < ceiling:
+                        return reached
+                taker = split.following[taker]
+        done += 1
+    return reached
+
+
+@njit(cache=True)
+def drain(split: Split, ceiling: int, closed: NDArray[np.bool_]) -> None:
+    """Bring the ranks that are not `closed` down to the ceiling, moving no more routes than that takes.
+
+    closed: [ranks]. Afterwards it also marks the ranks still above the ceiling and all that they reach.
+    """
+    trail = np.empty((len(split.cost), 4), np.int64)
+    for source in range(len(split.cost)):
+        while not closed[source] and split.cost[source] > ceiling:
+            reached = _search(split, source, ceiling, closed, trail)
+            room = ceiling - split.cost[trail[reached - 1, 0]]
+            if room <= 0:
+                break
+            for row in range(reached):
+                closed[trail[row, 0]] = False
+            routes = min(room, split.cost[source] - ceiling)
+            row = reached - 1
+            while row > 0:
+                routes = min(routes, split.routes[trail[row, 2]])
+                row = trail[row, 1]
+            row = reached - 1
+            while row > 0:
+                add_routes(split, trail[row, 3], routes)
+                add_routes(split, trail[row, 2], -routes)
+                row = trail[row, 1]
+
+
+@njit(cache=True)
+def level(split: Split) -> Ints:
+    """Make the busiest rank as light as can be, then the next, and so on.
+
+    Drains to the mean; the ranks that cannot get there and the rest are then levelled apart.
+    Returns [ranks] pool labels: the ranks of a pool end up equally loaded, to within rounding.
+    """
+    ranks = len(split.cost)
+    pool = np.zeros(ranks, np.int64)
+    closed = np.empty(ranks, np.bool_)
+    current, pools = 0, 1
+    while current < pools:
+        size, total = 0, 0
+        for rank in range(ranks):
+            closed[rank] = pool[rank] != current
+            if not closed[rank]:
+                size += 1
+                total += split.cost[rank]
+        stuck = 0
+        if size > 1:
+            drain(split, -(-total // size), closed)
+            for rank in range(ranks):
+                if closed[rank] and pool[rank] == current:
+                    pool[rank] = pools
+                    stuck += 1
+        if stuck > 0:
+            pools += 1
+        else:
+            current += 1
+    return pool

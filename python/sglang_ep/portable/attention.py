@@ -1,0 +1,81 @@
+"""The `portable` attention backend: batched over requests, for MHA, GQA and absorbed MLA."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MLATokenToKVPool
+
+from sglang_ep.kernels.cpu.decode_attention import decode_attention
+from sglang_ep.kernels.cpu.extend_attention import Bucket, extend_attention, plan_buckets
+from sglang_ep.kernels.cpu.warm_up import warm_up_attention
+
+
+class PortableAttention(TorchNativeAttnBackend):
+    """Sliding-window, cross and bidirectional layers run on the base class, one request at a time."""
+
+    def __init__(self, model_runner: Any) -> None:
+        super().__init__(model_runner)
+        self._latent = isinstance(self.token_to_kv_pool, MLATokenToKVPool)
+        self._buckets: list[Bucket] = []
+        self._locations, self._ends = np.empty(0, np.int32), np.empty(0, np.int64)
+        warm_up_attention(self.token_to_kv_pool.dtype)
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        table, requests = self.req_to_token_pool.req_to_token, forward_batch.req_pool_indices
+        if forward_batch.forward_mode.is_decode():
+            lengths = forward_batch.seq_lens.long()
+            cached = torch.arange(int(lengths.max())) < lengths[:, None]
+            self._locations = table[requests, : cached.shape[1]][cached].int().numpy()
+            self._ends = lengths.cumsum(0).numpy()
+        elif forward_batch.forward_mode.is_extend():
+            self._buckets = plan_buckets(
+                table,
+                requests,
+                forward_batch.extend_prefix_lens.tolist(),
+                forward_batch.extend_seq_lens.tolist(),
+            )
+
+    def forward_extend(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
+    ) -> torch.Tensor:
+        if not _is_plain_causal(layer):
+            return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache)
+        operands = self._operands(q, k, v, layer, forward_batch, save_kv_cache)
+        return (
+            extend_attention(*operands, self._buckets, layer.scaling, layer.v_head_dim).flatten(1).to(q.dtype)
+        )
+
+    def forward_decode(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
+    ) -> torch.Tensor:
+        if not _is_plain_causal(layer):
+            return super().forward_decode(q, k, v, layer, forward_batch, save_kv_cache)
+        operands = self._operands(q, k, v, layer, forward_batch, save_kv_cache)
+        mixed = decode_attention(*operands, self._locations, self._ends, layer.scaling, layer.v_head_dim)
+        return mixed.flatten(1).to(q.dtype)
+
+    def _operands(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Cache the new tokens. Returns the queries by head, and the layer's key and value caches."""
+        if layer.logit_cap:
+            raise NotImplementedError("The portable attention backend does not cap attention logits")
+        pool = self.token_to_kv_pool
+        if save_kv_cache and k is not None:
+            pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc, self.swa_out_cache_loc), k, v)
+        keys = pool.get_key_buffer(layer.layer_id)
+        # A latent row is the key, and its first columns are the value.
+        values = keys if self._latent else pool.get_value_buffer(layer.layer_id)
+        return q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim), keys, values
+
+
+def _is_plain_causal(layer: Any) -> bool:
+    return (
+        layer.sliding_window_size < 0
+        and not layer.is_cross_attention
+        and layer.attn_type == AttentionType.DECODER
+    )

@@ -1,0 +1,25 @@
+"""The server arguments that the portable platform chooses when the user does not."""
+
+from typing import Any
+
+from sglang_ep.portable.platform import ATTENTION_BACKEND
+
+_RUNNING_REQUESTS_PER_REPLICA = 64
+_PREFILL_TOKENS_PER_REPLICA = 2048
+
+
+def portable_defaults(args: Any) -> dict[str, Any]:
+    """args: SGLang's view of the arguments as resolved so far."""
+    replicas = args.attn_dp_size
+    unless_given = {
+        "attention_backend": ATTENTION_BACKEND,
+        # SGLang divides these two among the replicas. Its own would allow a CPU to be busy for minutes on one step.
+        "max_running_requests": _RUNNING_REQUESTS_PER_REPLICA * replicas,
+        "chunked_prefill_size": _PREFILL_TOKENS_PER_REPLICA * replicas,
+    }
+    defaults = {name: value for name, value in unless_given.items() if getattr(args, name) is None}
+    if args.dtype == "auto":
+        # 16-bit arithmetic is slower on a CPU, not faster. The weights still keep the checkpoint's precision.
+        defaults["dtype"] = "float32"
+    # The cores that overlap scheduling would use are the ones that run the model.
+    return defaults | {"disable_overlap_schedule": True, "disable_cuda_graph": True}

@@ -1,0 +1,60 @@
+"""Run a model's dense layers and LM head on the experts' matmul kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+from sglang_ep.kernels.cpu.matmul import linear
+from sglang_ep.kernels.cpu.precision import fits, require_fit
+
+
+class CpuLinearMethod(UnquantizedLinearMethod):
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        product = linear(x, layer.weight)
+        return product if bias is None else product.add_(bias)
+
+
+class CpuEmbeddingMethod(UnquantizedEmbeddingMethod):
+    def __init__(self, model_dtype: torch.dtype) -> None:
+        self._model_dtype = model_dtype
+
+    def embedding(self, layer: Any, input_: torch.Tensor) -> torch.Tensor:
+        return super().embedding(layer, input_).to(self._model_dtype)
+
+
+def use_cpu_matmul(
+    model: torch.nn.Module, model_dtype: torch.dtype, storage: torch.dtype
+) -> set[torch.dtype]:
+    """Switch a loaded model over, keeping in `storage` each weight that it holds exactly. Returns the dtypes in use."""
+    dtypes = set()
+    for name, module in model.named_modules():
+        if type(getattr(module, "quant_method", None)) not in (
+            UnquantizedLinearMethod,
+            UnquantizedEmbeddingMethod,
+        ):
+            continue
+        layer: Any = module
+        if isinstance(layer, LinearBase | ParallelLMHead):
+            layer.quant_method = CpuLinearMethod()
+        elif isinstance(layer, VocabParallelEmbedding):
+            layer.quant_method = CpuEmbeddingMethod(model_dtype)
+        else:
+            continue
+        weight = layer.weight
+        if weight.dtype != storage and fits(weight.data, storage):
+            weight.data = weight.data.to(storage)
+            weight.weight_loader = functools.partial(_load_unrounded, weight.weight_loader, f"{name}.weight")
+        dtypes.add(weight.dtype)
+    return dtypes
+
+
+def _load_unrounded(
+    load: Callable[..., None], name: str, parameter: torch.Tensor, tensor: torch.Tensor, *shard: Any
+) -> None:
+    require_fit(tensor, parameter.dtype, name)
+    load(parameter, tensor, *shard)

@@ -1,0 +1,42 @@
+"""Get a loaded model ready to serve: our kernels in place and compiled, and the set-up logged."""
+
+import logging
+
+import torch
+from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.runtime_context import get_parallel
+
+from sglang_ep.kernels.cpu.warm_up import warm_up_matmul
+from sglang_ep.layers.moe.layer import moe_layers, moonep_dispatchers
+from sglang_ep.layers.moe.warm_up import warm_up_dispatch
+from sglang_ep.portable.linear import use_cpu_matmul
+
+logger = logging.getLogger(__name__)
+
+
+def tune_model(model: torch.nn.Module) -> None:
+    log = logger.info if get_parallel().tp_rank == 0 else logger.debug
+    layers = moe_layers(model)
+    if not layers:
+        if not get_moe_a2a_backend().is_none():
+            raise RuntimeError(
+                f"{type(model).__name__} did not take sglang-ep's MoE layer, which all-to-all needs"
+            )
+        log(
+            "%s does not take sglang-ep's MoE layer, so it runs on SGLang's torch fallbacks",
+            type(model).__name__,
+        )
+        return
+
+    moonep = moonep_dispatchers(model)
+    if moonep:
+        log(
+            "MoonEP: %d prefetch slots in each of %d layers take %.1f MiB on each rank",
+            moonep[0].slots.table.shape[1],
+            len(moonep),
+            sum(dispatcher.slots.nbytes for dispatcher in moonep) / 2**20,
+        )
+    model_dtype, storage = layers[0].params_dtype, layers[0].w13_weight.dtype
+    log("Compiling the CPU kernels for %s weights; after the first launch they come from a cache", storage)
+    warm_up_matmul(use_cpu_matmul(model, model_dtype, storage))
+    warm_up_dispatch(storage, moonep=bool(moonep))

@@ -56,9 +56,7 @@ def run_transformers(model: str, batches: list[Tokens], new_tokens: int):
 
     def generate(prompts: Tokens) -> Tokens:
         inputs = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
-        return network.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)[
-            :, -new_tokens:
-        ].tolist()
+        return network.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)[:, -new_tokens:].tolist()
 
     return timed(generate, batches)
 
@@ -91,9 +89,7 @@ def main() -> None:
     for name, (rates, outputs) in results.items():
         same = sum(ours == theirs for ours, theirs in zip(outputs, results["transformers"][1], strict=True))
         each = ", ".join(f"{rate:.1f}" for rate in rates)
-        print(
-            f"{name:16} {medians[name]:5.1f} tok/s ({each}); {same} of {len(outputs)} answers equal transformers'"
-        )
+        print(f"{name:16} {medians[name]:5.1f} tok/s ({each}); {same} of {len(outputs)} answers equal transformers'")
     print(f"sglang-ep over the faster baseline: {medians.pop('sglang-ep') / max(medians.values()):.2f}x")
 
 

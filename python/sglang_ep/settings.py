@@ -27,9 +27,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost"):
             if not 0 <= getattr(self, name) < math.inf:
-                raise LaunchError(
-                    f"MoonEP needs a finite {flag(name)} of 0 or more, got {getattr(self, name)}"
-                )
+                raise LaunchError(f"MoonEP needs a finite {flag(name)} of 0 or more, got {getattr(self, name)}")
 
     def attach_to(self, server_args: Any) -> None:
         setattr(server_args, _ATTRIBUTE, self)

@@ -27,9 +27,7 @@ def check_initial_location(value: str, *, layers: int, experts: int, slots: int)
     except Exception as error:  # torch.load raises whatever its unpickler meets
         shown = value if len(value) <= 200 else value[:200] + "..."
         cause = str(error).partition("\n")[0] or type(error).__name__
-        raise LaunchError(
-            f"--init-expert-location {' '.join(shown.split())} cannot be used: {cause}"
-        ) from None
+        raise LaunchError(f"--init-expert-location {' '.join(shown.split())} cannot be used: {cause}") from None
 
 
 def _read(value: str) -> Any:
@@ -60,8 +58,6 @@ def _check_placement(content: dict[str, Any], layers: int, experts: int, slots: 
 
 def _check_load(load: np.ndarray, layers: int, experts: int) -> None:
     if load.ndim not in (2, 3) or load.shape[-2:] != (layers, experts):
-        raise ValueError(
-            f"its shape is {list(load.shape)}, but the model has {layers} layers of {experts} experts"
-        )
+        raise ValueError(f"its shape is {list(load.shape)}, but the model has {layers} layers of {experts} experts")
     if not np.isfinite(load).all() or (load < 0).any():
         raise ValueError("its counts must be finite and not negative")

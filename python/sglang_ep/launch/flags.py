@@ -1,4 +1,7 @@
-"""Refuse flags that we cannot serve, and settle the rest. `args` is SGLang's view of the arguments as resolved so far."""
+"""Refuse flags that we cannot serve, and settle the rest.
+
+`args` is SGLang's view of the arguments as resolved so far.
+"""
 
 import logging
 from typing import Any
@@ -55,9 +58,7 @@ def resolve_flags(args: Any, who: str) -> dict[str, Any]:
     if moonep:
         logger.info("MoonEP plans every batch on the host, so CUDA graphs are disabled")
     if args.moe_a2a_backend != "none":
-        logger.info(
-            "DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo), in normal mode"
-        )
+        logger.info("DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo), in normal mode")
         declared |= {"moe_a2a_backend": "deepep", "deepep_mode": "normal"}
     return declared
 
@@ -65,13 +66,9 @@ def resolve_flags(args: Any, who: str) -> dict[str, Any]:
 def _check_moonep_flags(args: Any) -> None:
     for name in _OVERLAP:
         if getattr(args, name):
-            raise LaunchError(
-                f"MoonEP cannot run with {flag(name)}: it plans and dispatches a batch as a whole"
-            )
+            raise LaunchError(f"MoonEP cannot run with {flag(name)}: it plans and dispatches a batch as a whole")
     if args.deepep_mode == "low_latency":
-        raise LaunchError(
-            "MoonEP cannot run with --deepep-mode low_latency, which exchanges no counts to plan from"
-        )
+        raise LaunchError("MoonEP cannot run with --deepep-mode low_latency, which exchanges no counts to plan from")
     if not needs_portable_platform():
         raise LaunchError(
             "MoonEP (--moe-a2a-backend moonep) runs only on the portable CPU platform in this release of sglang-ep, "
@@ -94,9 +91,7 @@ def _check_rank_counts(args: Any, who: str) -> None:
     if ranks < 1:
         raise LaunchError(f"{who} needs --tp-size of 1 or more, got {ranks}")
     if args.ep_num_redundant_experts < 0:
-        raise LaunchError(
-            f"{who} needs --ep-num-redundant-experts of 0 or more, got {args.ep_num_redundant_experts}"
-        )
+        raise LaunchError(f"{who} needs --ep-num-redundant-experts of 0 or more, got {args.ep_num_redundant_experts}")
     require_divisor(who, "--dp-size (--attn-dp-size)", args.attn_dp_size, ranks, f"--tp-size {ranks}")
     require_divisor(who, "--ep-size", args.ep_size, ranks, f"--tp-size {ranks}")
     require_divisor(who, "--nnodes", args.nnodes, ranks * args.pp_size, f"the {ranks * args.pp_size} ranks")
@@ -115,9 +110,5 @@ def expert_ranks(args: Any) -> int:
 def require_divisor(who: str, name: str, value: int, total: int, of: str) -> None:
     if value < 1 or total % value:
         divisors = [size for size in range(1, total + 1) if total % size == 0]
-        nearest = [size for size in divisors if size < value][-1:] + [
-            size for size in divisors if size > value
-        ][:1]
-        raise LaunchError(
-            f"{who} needs {name} to divide {of}, but it is {value}; try {' or '.join(map(str, nearest))}"
-        )
+        nearest = [size for size in divisors if size < value][-1:] + [size for size in divisors if size > value][:1]
+        raise LaunchError(f"{who} needs {name} to divide {of}, but it is {value}; try {' or '.join(map(str, nearest))}")

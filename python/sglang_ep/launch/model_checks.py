@@ -38,21 +38,13 @@ def _check_expert_maths(config: Any, who: str) -> None:
     """Our MoE layer computes unquantised SwiGLU experts with no bias."""
     for key in _BIAS_KEYS:
         if getattr(config, key, False):
-            raise LaunchError(
-                f"{who} cannot run experts that have a bias, and the model's config sets `{key}`"
-            )
+            raise LaunchError(f"{who} cannot run experts that have a bias, and the model's config sets `{key}`")
     if config.model_type in _ALWAYS_BIASED:
-        raise LaunchError(
-            f"{who} cannot run experts that have a bias, as `model_type` {config.model_type} has"
-        )
+        raise LaunchError(f"{who} cannot run experts that have a bias, as `model_type` {config.model_type} has")
     if getattr(config, "quantization_config", None):
-        raise LaunchError(
-            f"{who} cannot run quantised experts, and the model's config sets `quantization_config`"
-        )
+        raise LaunchError(f"{who} cannot run quantised experts, and the model's config sets `quantization_config`")
     if (activation := getattr(config, "hidden_act", "silu")) != "silu":
-        raise LaunchError(
-            f"{who} computes SwiGLU experts, but the model's config sets `hidden_act` to {activation}"
-        )
+        raise LaunchError(f"{who} computes SwiGLU experts, but the model's config sets `hidden_act` to {activation}")
 
 
 def _check_plugin_model(args: Any) -> None:
@@ -66,9 +58,7 @@ def _check_plugin_model(args: Any) -> None:
             raise LaunchError(f"sglang-ep's model files cannot run with {name}; try --ep-model-files sglang")
 
 
-def _check_expert_layout(
-    args: Any, model_config: Any, model_class: type, prefetch_slots: int, who: str
-) -> None:
+def _check_expert_layout(args: Any, model_config: Any, model_class: type, prefetch_slots: int, who: str) -> None:
     describe = getattr(model_class, "get_model_config_for_expert_location", None)
     layout = describe(model_config.hf_config) if describe else None
     if layout is None:
@@ -95,8 +85,7 @@ def _check_expert_layout(
     _check_heads(args, model_config.hf_text_config, who)
     if prefetch_slots > experts:
         raise LaunchError(
-            f"MoonEP cannot use --moonep-prefetch-slots {prefetch_slots}: "
-            f"the model has only {experts} experts"
+            f"MoonEP cannot use --moonep-prefetch-slots {prefetch_slots}: the model has only {experts} experts"
         )
     check_initial_location(
         args.init_expert_location, layers=layout.num_layers, experts=experts, slots=experts + redundant

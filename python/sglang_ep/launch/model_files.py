@@ -22,7 +22,7 @@ def chosen_class(model_config: Any, settings: Settings) -> type | None:
     architecture, choice = model_config.hf_config.architectures[0], settings.ep_model_files
     if choice == "plugin" and architecture not in MODEL_FILES:
         raise LaunchError(
-            f"--ep-model-files plugin: sglang-ep has no model file for {architecture}, only for {', '.join(MODEL_FILES)}"
+            f"--ep-model-files plugin: there is no model file for {architecture}, only for {', '.join(MODEL_FILES)}"
         )
     if choice != "plugin" and envs.SGLANG_EXTERNAL_MODEL_PACKAGE.get():
         return None

@@ -72,9 +72,7 @@ class LayerCommunicator:
         hidden, carried = self._mlp.read(self._attention.write(residual, self._reduce_attention(attended)))
         return self._to_mlp(hidden, tokens), carried
 
-    def finish_layer(
-        self, mlp_output: torch.Tensor, residual: Carried, tokens: ReplicaTokens
-    ) -> torch.Tensor:
+    def finish_layer(self, mlp_output: torch.Tensor, residual: Carried, tokens: ReplicaTokens) -> torch.Tensor:
         """Returns the stream in `modes.output`."""
         return self._to_output(self._mlp.write(residual, self._reduce_mlp(mlp_output, tokens)))
 
@@ -115,9 +113,7 @@ class LayerCommunicator:
 
     def _gather_replicas(self, hidden: torch.Tensor, tokens: ReplicaTokens) -> torch.Tensor:
         if len(hidden) != tokens[self._replica]:
-            raise ValueError(
-                f"Replica {self._replica} has {len(hidden)} tokens, but the batch says {list(tokens)}"
-            )
+            raise ValueError(f"Replica {self._replica} has {len(hidden)} tokens, but the batch says {list(tokens)}")
         if self._splits_evenly(tokens):
             return _all_gather(self._tp_group, self._own_part(hidden))
         # An all-gather needs equal parts, so each replica's first rank adds its rows into zeros.

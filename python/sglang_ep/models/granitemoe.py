@@ -53,12 +53,8 @@ class GraniteMoeLayer(DecoderLayer):
 class GraniteMoeForCausalLM(CausalLM):
     def __init__(self, config: Any, quant_config: None = None) -> None:
         layers = (GraniteMoeLayer(config, index) for index in range(config.num_hidden_layers))
-        super().__init__(
-            config, DecoderStack(config, layers, config.embedding_multiplier), 1 / config.logits_scaling
-        )
-        self._loader = CheckpointLoader(
-            _NAMES, experts=config.num_local_experts, tied_head=config.tie_word_embeddings
-        )
+        super().__init__(config, DecoderStack(config, layers, config.embedding_multiplier), 1 / config.logits_scaling)
+        self._loader = CheckpointLoader(_NAMES, experts=config.num_local_experts, tied_head=config.tie_word_embeddings)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._loader.load(self, weights)

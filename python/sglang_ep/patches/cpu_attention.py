@@ -1,6 +1,8 @@
-"""Registers the `portable` attention backend, and has SGLang's DeepSeek files use absorbed MLA with it and with `torch_native`.
+"""Registers the `portable` attention backend, and has SGLang's DeepSeek files use absorbed MLA with it and with
+`torch_native`.
 
-Why: `torch_native` loops over requests in Python, cannot pad a DP batch on the CPU, and fails on the non-absorbed path.
+Why: `torch_native` loops over requests in Python, cannot pad a DP batch on the CPU, and fails on the non-absorbed
+path.
 
 Drop when: SGLang has a batched attention backend for any CPU.
 """

@@ -1,6 +1,8 @@
-"""Turns on the CPU branches of four SGLang modules, which avoid pinned memory, Triton and accelerator-only custom ops.
+"""Turns on the CPU branches of four SGLang modules, which avoid pinned memory, Triton and accelerator-only custom
+ops.
 
-Why: they test a module-level `_is_cpu` that is true only under SGLang's own CPU engine, and that engine needs a build for Intel AMX or Arm.
+Why: they test a module-level `_is_cpu` that is true only under SGLang's own CPU engine, and that engine needs a build
+for Intel AMX or Arm.
 
 Drop when: they ask the platform for its capabilities.
 """

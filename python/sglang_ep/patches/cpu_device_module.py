@@ -1,6 +1,7 @@
 """Makes `torch.get_device_module()` give `torch.cpu`, with the two calls added that EPLB makes on it.
 
-Why: a CUDA build of torch answers `torch.cuda` even on a host with no GPU, and EPLB and the recorder then synchronise a device that is not there.
+Why: a CUDA build of torch answers `torch.cuda` even on a host with no GPU, and EPLB and the recorder then synchronise
+a device that is not there.
 
 Drop when: SGLang's `eplb` package goes through `current_platform`.
 """

@@ -1,4 +1,5 @@
-"""Divides the KV cache's budget between the ranks of a host, and takes only a part of it unless the user sizes the cache.
+"""Divides the KV cache's budget between the ranks of a host, and takes only a part of it unless the user sizes the
+cache.
 
 Why: SGLang gives each rank nearly all of the free memory, as if it had a device to itself.
 
@@ -15,9 +16,7 @@ from sglang_ep.portable.memory import kv_cache_bytes, ranks_on_host
 
 
 def apply() -> None:
-    hooks.around(
-        "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes", _budget
-    )
+    hooks.around("sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes", _budget)
     # Used only to divide free memory by NUMA nodes, which our ranks are not tied to. It needs `lscpu`.
     hooks.replace("sglang.srt.utils.common.get_cpu_ids_by_node", lambda: ["all"])
 

@@ -1,6 +1,7 @@
 """Registers the model file that `--ep-model-files` chooses, and imports SGLang's others only if one is needed.
 
-Why: `SGLANG_EXTERNAL_MODEL_PACKAGE` cannot choose by flag, ignores import errors, and may be the user's already. Importing every stock model is much of start-up.
+Why: `SGLANG_EXTERNAL_MODEL_PACKAGE` cannot choose by flag, ignores import errors, and may be the user's already.
+Importing every stock model is much of start-up.
 
 Drop when: SGLang's registry is lazy, and lets a plugin choose the class for an architecture.
 """

@@ -18,8 +18,4 @@ def apply() -> None:
 
 
 def _create_dispatcher(create: Callable[..., Any], config: Any, **kwargs: Any) -> Any:
-    return (
-        config.layer.create_dispatcher()
-        if isinstance(config.layer, ExpertParallelMoE)
-        else create(config, **kwargs)
-    )
+    return config.layer.create_dispatcher() if isinstance(config.layer, ExpertParallelMoE) else create(config, **kwargs)

@@ -1,6 +1,7 @@
 """Applies the rest of the series in each of the server's processes, once that has its arguments.
 
-Why: plugins load before the arguments are known. Patching then would touch launches that do not need us, and make the detokenizer import the whole model runner.
+Why: plugins load before the arguments are known. Patching then would touch launches that do not need us, and make the
+detokenizer import the whole model runner.
 
 Drop when: SGLang calls plugins with the resolved arguments and the process's role.
 """

@@ -1,6 +1,7 @@
 """With `--moe-a2a-backend none`, makes each rank record only its own replica's real tokens, and one rank a replica.
 
-Why: every rank routes every token there, padding too, and the recorder sums over ranks. Counts would be several times too high, and would differ from those under an all-to-all backend.
+Why: every rank routes every token there, padding too, and the recorder sums over ranks. Counts would be several times
+too high, and would differ from those under an all-to-all backend.
 
 Drop when: SGLang's recorder counts each route once in that layout.
 """
@@ -28,9 +29,7 @@ def _remember_batch(gatherer: Any, forward_batch: Any) -> None:
     gatherer.sglang_ep_batch = forward_batch
 
 
-def _record_own_tokens(
-    record: Callable[..., None], gatherer: Any, layer_idx: int, topk_ids: torch.Tensor
-) -> None:
+def _record_own_tokens(record: Callable[..., None], gatherer: Any, layer_idx: int, topk_ids: torch.Tensor) -> None:
     if get_moe_a2a_backend().is_none():
         parallel, batch = get_parallel(), gatherer.sglang_ep_batch
         start = sum((batch.global_num_tokens_cpu or ())[: parallel.attn_dp_rank])

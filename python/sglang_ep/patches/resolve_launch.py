@@ -1,6 +1,8 @@
-"""Wraps two steps of argument resolution: checks the launch, sets the portable defaults, and declares `moonep` as `deepep` in `normal` mode.
+"""Wraps two steps of argument resolution: checks the launch, sets the portable defaults, and declares `moonep` as
+`deepep` in `normal` mode.
 
-Why: SGLang's `is_deepep()` guards already give model files the token layout that MoonEP needs. A refusal has to come from the launcher, before any rank loads weights.
+Why: SGLang's `is_deepep()` guards already give model files the token layout that MoonEP needs. A refusal has to come
+from the launcher, before any rank loads weights.
 
 Drop when: SGLang knows `moonep`, and asks a platform for its defaults before it reads the model's config.
 """
@@ -41,9 +43,7 @@ def _resolve_flags(server_args: Any, step: Step) -> None:
     if needs_us(server_args):
         from sglang_ep.launch.flags import resolve_flags
 
-        declare_resolution(
-            server_args, "sglang-ep", **resolve_flags(resolving_view(server_args), _who(server_args))
-        )
+        declare_resolution(server_args, "sglang-ep", **resolve_flags(resolving_view(server_args), _who(server_args)))
         apply_for(server_args)
     step(server_args)
 

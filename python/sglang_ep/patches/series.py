@@ -62,7 +62,7 @@ def apply_for(server_args: Any, *, runs_model: bool = True) -> None:
     """Apply what this launch needs. The launcher does so too, so that a failure stops it before any rank starts."""
     portable = PORTABLE if host.needs_portable_platform() else ()
     if needs_us(server_args):
-        _apply(ANY_HOST + portable if runs_model else portable[:1])
+        _apply(portable + ANY_HOST if runs_model else portable[:1])
 
 
 def _apply(names: Iterable[str]) -> None:

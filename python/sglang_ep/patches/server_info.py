@@ -30,6 +30,4 @@ def _add_flags(resolved: dict[str, Any], server_args: Any) -> None:
 
 def _add_totals(reply: Any, controller: Any, _: Any) -> None:
     if dispatchers := moonep_dispatchers(controller.scheduler.tp_worker.model_runner.model):
-        reply.internal_state[MOONEP] = asdict(
-            MoonEPStats.total(dispatcher.stats for dispatcher in dispatchers)
-        )
+        reply.internal_state[MOONEP] = asdict(MoonEPStats.total(dispatcher.stats for dispatcher in dispatchers))

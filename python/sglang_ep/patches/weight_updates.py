@@ -1,6 +1,7 @@
 """Drops MoonEP's prefetch slots before weights are updated from tensors.
 
-Why: the `direct` and custom formats write to parameters without the layer's weight loader, which is what drops the slots on every other path. A slot would go on serving the old weights.
+Why: the `direct` and custom formats write to parameters without the layer's weight loader, which is what drops the
+slots on every other path. A slot would go on serving the old weights.
 
 Drop when: SGLang tells modules that their weights changed.
 """

@@ -1,28 +1,37 @@
 """Choose which replicas to wake when each active expert costs its rank a read of the weights.
 
-That problem is NP-hard, so this is a descent: one expert at a time is dealt out afresh over its holders.
+That problem is NP-hard, so this is a descent from two starts: the split as it stands, and a greedy deal.
 """
 
 import numpy as np
 from numba import njit
 
 from sglang_ep.planning.flow import level
-from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes, is_replicated
+from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes, clone, is_replicated
 
 _MAX_SWEEPS = 8
 
 
 @njit(cache=True)
-def _redeal(split: Split, expert: int, seats: Ints) -> None:
-    """Put an expert on as few of its lightest holders as keeps the busiest rank lightest.
-
-    seats: [ranks] scratch.
-    """
-    holders, routes = 0, 0
+def _take_back(split: Split, expert: int) -> int:
+    routes = 0
     seat = split.first[expert]
     while seat != EMPTY:
         routes += split.routes[seat]
         add_routes(split, seat, -split.routes[seat])
+        seat = split.following[seat]
+    return routes
+
+
+@njit(cache=True)
+def _deal(split: Split, expert: int, routes: int, ceiling: int, seats: Ints) -> None:
+    """Put routes on as few of the expert's lightest holders as stay under the ceiling, or come closest to it.
+
+    seats: [ranks] scratch.
+    """
+    holders = 0
+    seat = split.first[expert]
+    while seat != EMPTY:
         place = holders
         while place > 0 and split.cost[seats[place - 1] // split.width] > split.cost[seat // split.width]:
             seats[place] = seats[place - 1]
@@ -31,10 +40,9 @@ def _redeal(split: Split, expert: int, seats: Ints) -> None:
         holders += 1
         seat = split.following[seat]
 
-    peak_without = split.cost.max()
     used = 1
     total = routes + split.cost[seats[0] // split.width] + split.expert_cost
-    while used < holders and total > used * peak_without:
+    while used < holders and total > used * ceiling:
         entry = split.cost[seats[used] // split.width] + split.expert_cost
         if (entry + 1) * used > total:
             break
@@ -47,18 +55,42 @@ def _redeal(split: Split, expert: int, seats: Ints) -> None:
 
 
 @njit(cache=True)
-def balance(split: Split) -> Ints:
-    """Lower the busiest rank's cost with the seats as they are. Returns `level`'s pools, [ranks]."""
-    pool = level(split)
-    if split.expert_cost == 0:
-        return pool
-    seats = np.empty(len(split.cost), np.int64)
+def _deal_afresh(split: Split, seats: Ints) -> None:
+    """Take back every replicated expert, and deal them out again, the largest first."""
+    routes = np.zeros(len(split.first), np.int64)
+    for expert in range(len(routes)):
+        if is_replicated(split, expert):
+            routes[expert] = _take_back(split, expert)
+    mean = -(-(split.cost.sum() + routes.sum() + (routes > 0).sum() * split.expert_cost) // len(split.cost))
+    while routes.max() > 0:
+        largest = routes.argmax()
+        _deal(split, largest, routes[largest], max(mean, split.cost.max()), seats)
+        routes[largest] = 0
+
+
+@njit(cache=True)
+def _descend(split: Split, seats: Ints) -> tuple[int, int]:
+    """Deal one expert at a time again, while that helps. Returns the peak cost and the total."""
     for _ in range(_MAX_SWEEPS):
         before = (split.cost.max(), split.cost.sum())
+        level(split)
         for expert in range(len(split.first)):
             if is_replicated(split, expert):
-                _redeal(split, expert, seats)
-        pool = level(split)
+                routes = _take_back(split, expert)
+                _deal(split, expert, routes, split.cost.max(), seats)
         if (split.cost.max(), split.cost.sum()) >= before:
             break
-    return pool
+    return split.cost.max(), split.cost.sum()
+
+
+@njit(cache=True)
+def balance(split: Split) -> Ints:
+    """Lower the busiest rank's cost with the seats as they are. Returns `level`'s pools, [ranks]."""
+    if split.expert_cost > 0:
+        seats = np.empty(len(split.cost), np.int64)
+        fresh = clone(split)
+        _deal_afresh(fresh, seats)
+        if _descend(fresh, seats) < _descend(split, seats):
+            for seat in range(len(split.routes)):
+                add_routes(split, seat, fresh.routes[seat] - split.routes[seat])
+    return level(split)

@@ -45,9 +45,7 @@ class PortableAttention(TorchNativeAttnBackend):
         if not _is_plain_causal(layer):
             return super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache)
         operands = self._operands(q, k, v, layer, forward_batch, save_kv_cache)
-        return (
-            extend_attention(*operands, self._buckets, layer.scaling, layer.v_head_dim).flatten(1).to(q.dtype)
-        )
+        return extend_attention(*operands, self._buckets, layer.scaling, layer.v_head_dim).flatten(1).to(q.dtype)
 
     def forward_decode(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
@@ -74,8 +72,4 @@ class PortableAttention(TorchNativeAttnBackend):
 
 
 def _is_plain_causal(layer: Any) -> bool:
-    return (
-        layer.sliding_window_size < 0
-        and not layer.is_cross_attention
-        and layer.attn_type == AttentionType.DECODER
-    )
+    return layer.sliding_window_size < 0 and not layer.is_cross_attention and layer.attn_type == AttentionType.DECODER

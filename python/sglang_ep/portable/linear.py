@@ -27,9 +27,7 @@ class CpuEmbeddingMethod(UnquantizedEmbeddingMethod):
         return super().embedding(layer, input_).to(self._model_dtype)
 
 
-def use_cpu_matmul(
-    model: torch.nn.Module, model_dtype: torch.dtype, storage: torch.dtype
-) -> set[torch.dtype]:
+def use_cpu_matmul(model: torch.nn.Module, model_dtype: torch.dtype, storage: torch.dtype) -> set[torch.dtype]:
     """Switch a loaded model over, keeping in `storage` each weight that it holds exactly. Returns the dtypes in use."""
     dtypes = set()
     for name, module in model.named_modules():

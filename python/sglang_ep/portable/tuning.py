@@ -10,6 +10,8 @@ from sglang_ep.kernels.cpu.warm_up import warm_up_matmul
 from sglang_ep.layers.moe.layer import moe_layers, moonep_dispatchers
 from sglang_ep.layers.moe.warm_up import warm_up_dispatch
 from sglang_ep.portable.linear import use_cpu_matmul
+from sglang_ep.portable.memory import keep_freed_memory
+from sglang_ep.portable.pointwise import use_cpu_pointwise
 
 logger = logging.getLogger(__name__)
 
@@ -19,9 +21,7 @@ def tune_model(model: torch.nn.Module) -> None:
     layers = moe_layers(model)
     if not layers:
         if not get_moe_a2a_backend().is_none():
-            raise RuntimeError(
-                f"{type(model).__name__} did not take sglang-ep's MoE layer, which all-to-all needs"
-            )
+            raise RuntimeError(f"{type(model).__name__} did not take sglang-ep's MoE layer, which all-to-all needs")
         log(
             "%s does not take sglang-ep's MoE layer, so it runs on SGLang's torch fallbacks",
             type(model).__name__,
@@ -39,4 +39,6 @@ def tune_model(model: torch.nn.Module) -> None:
     model_dtype, storage = layers[0].params_dtype, layers[0].w13_weight.dtype
     log("Compiling the CPU kernels for %s weights; after the first launch they come from a cache", storage)
     warm_up_matmul(use_cpu_matmul(model, model_dtype, storage))
+    use_cpu_pointwise(model)
     warm_up_dispatch(storage, moonep=bool(moonep))
+    keep_freed_memory()

@@ -30,9 +30,9 @@ def plan_buckets(
     req_to_token: [pool, context] cache rows; requests: [batch] rows of it.
     """
     alike = defaultdict(list)
-    for index, (prefix, extend) in enumerate(zip(prefix_lens, extend_lens, strict=True)):
-        if extend > 0:
-            alike[prefix == 0, extend.bit_length(), (prefix + extend).bit_length()].append(index)
+    for index, (cached, new) in enumerate(zip(prefix_lens, extend_lens, strict=True)):
+        if new > 0:
+            alike[cached == 0, new.bit_length(), (cached + new).bit_length()].append(index)
 
     prefixes, extends = torch.tensor(prefix_lens), torch.tensor(extend_lens)
     starts = extends.cumsum(0) - extends

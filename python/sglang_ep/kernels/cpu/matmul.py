@@ -82,9 +82,7 @@ def _multiply_chunk(
     for block in range(top, bottom, block_rows):
         for token in range(0, tokens, TILE_TOKENS):
             for row in range(block, min(block + block_rows, bottom), TILE_ROWS):
-                dot_tile(
-                    packed, token // TILE_TOKENS, min(TILE_TOKENS, tokens - token), weight, row, out, token
-                )
+                dot_tile(packed, token // TILE_TOKENS, min(TILE_TOKENS, tokens - token), weight, row, out, token)
     for column in range(packed.shape[1] * STEP, depth):
         for token in range(tokens):
             for row in range(top, bottom):

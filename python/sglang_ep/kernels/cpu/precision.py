@@ -13,11 +13,7 @@ def storage_dtype(model_dtype: torch.dtype, checkpoint_dtype: object) -> torch.d
 
 def fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether `dtype` holds every value exactly."""
-    return (
-        tensor.dtype == dtype
-        or dtype == torch.float32
-        or torch.equal(tensor.to(dtype).float(), tensor.float())
-    )
+    return tensor.dtype == dtype or dtype == torch.float32 or torch.equal(tensor.to(dtype).float(), tensor.float())
 
 
 def require_fit(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> None:

@@ -17,9 +17,7 @@ def count_routes(ids: np.ndarray, size: int) -> np.ndarray:
 
 
 @njit(cache=True)
-def assign_routes(
-    slots: np.ndarray, placement: np.ndarray, share: np.ndarray, held: np.ndarray
-) -> np.ndarray:
+def assign_routes(slots: np.ndarray, placement: np.ndarray, share: np.ndarray, held: np.ndarray) -> np.ndarray:
     """Give each route the rank and physical row that the plan has for it, as `rank * rows + row`.
 
     slots: [tokens, top_k] placed slots; placement: [P] their logical experts.
@@ -76,9 +74,7 @@ def split_by_rank(
 
 
 @njit(cache=True)
-def group_by_row(
-    row_ids: np.ndarray, weights: np.ndarray, rows: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def group_by_row(row_ids: np.ndarray, weights: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Sort the live routes by physical row, keeping token order within a row.
 
     row_ids, weights: [tokens, top_k]. Returns each route's token and weight, [routes], and cu_seqlens, [rows].

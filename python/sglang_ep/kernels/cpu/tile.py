@@ -64,27 +64,19 @@ def _pairwise_sums(builder: Any, left: Any, right: Any) -> Any:
 def _lane_sums(builder: Any, vectors: list[Any]) -> list[Any]:
     """The sum of each of TILE_ROWS vectors."""
     first, second, third = vectors
-    halves = _pairwise_sums(
-        builder, _pairwise_sums(builder, first, second), _pairwise_sums(builder, third, third)
-    )
+    halves = _pairwise_sums(builder, _pairwise_sums(builder, first, second), _pairwise_sums(builder, third, third))
     sums = builder.fadd(halves, builder.shuffle_vector(halves, halves, _WORDS([4, 5, 6, 7, 0, 1, 2, 3])))
     return [builder.extract_element(sums, _I32(lane)) for lane in range(TILE_ROWS)]
 
 
-def _emit_tile(
-    builder: Any, dtype: Any, tokens: int, packed: Any, rows: list[Any], steps: Any, ahead: Any
-) -> Any:
+def _emit_tile(builder: Any, dtype: Any, tokens: int, packed: Any, rows: list[Any], steps: Any, ahead: Any) -> Any:
     """Emit the loop for a fixed number of tokens. Returns the sums, [tokens][TILE_ROWS]."""
     module, index = builder.module, steps.type
-    fma = cgutils.get_or_insert_function(
-        module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), "llvm.fmuladd.v8f32"
-    )
+    fma = cgutils.get_or_insert_function(module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), "llvm.fmuladd.v8f32")
     prefetch = cgutils.get_or_insert_function(
         module, ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32]), "llvm.prefetch.p0"
     )
-    totals = [
-        [cgutils.alloca_once_value(builder, _FLOATS([0.0] * LANES)) for _ in rows] for _ in range(tokens)
-    ]
+    totals = [[cgutils.alloca_once_value(builder, _FLOATS([0.0] * LANES)) for _ in rows] for _ in range(tokens)]
     with cgutils.for_range(builder, steps) as loop:
         column = builder.mul(loop.index, index(STEP))
         # The next tile's rows are one run of memory, and a step consumes TILE_ROWS * STEP of it.
@@ -96,9 +88,7 @@ def _emit_tile(
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
             weights = [_load_weights(builder, dtype, row, column, half) for row in rows]
             for token in range(tokens):
-                offset = builder.add(
-                    builder.mul(column, index(TILE_TOKENS)), index(token * STEP + half * LANES)
-                )
+                offset = builder.add(builder.mul(column, index(TILE_TOKENS)), index(token * STEP + half * LANES))
                 values = _load(builder, packed, offset, _FLOATS)
                 for weight, total in zip(weights, totals[token], strict=True):
                     builder.store(builder.call(fma, [values, weight, builder.load(total)]), total)
@@ -129,9 +119,7 @@ def dot_tile(
         start = builder.gep(x.data, [builder.mul(builder.mul(tile_index, steps), index(TILE_TOKENS * STEP))])
         for count in range(1, TILE_TOKENS + 1):
             with builder.if_then(builder.icmp_signed("==", token_count, index(count))):
-                for token, sums in enumerate(
-                    _emit_tile(builder, weight.dtype, count, start, rows, steps, ahead)
-                ):
+                for token, sums in enumerate(_emit_tile(builder, weight.dtype, count, start, rows, steps, ahead)):
                     base = builder.mul(builder.add(first_route, index(token)), height)
                     for row_id, value in zip(row_ids, sums, strict=True):
                         builder.store(value, builder.gep(y.data, [builder.add(base, row_id)]))

@@ -60,9 +60,7 @@ class AllToAllDispatcher:
         return send_routes(self._transport, routes, RowAddresses(routes.slots), own)
 
 
-def send_routes(
-    transport: Transport, routes: Routes, addresses: RowAddresses, expert_ids: LogicalIds
-) -> Dispatched:
+def send_routes(transport: Transport, routes: Routes, addresses: RowAddresses, expert_ids: LogicalIds) -> Dispatched:
     """Send each token once to every rank that has any of its routes. One sum comes back from each.
 
     addresses: [tokens, top_k]; expert_ids: [rows] this rank's.

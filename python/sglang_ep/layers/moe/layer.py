@@ -13,13 +13,10 @@ from sglang_ep.kernels.cpu.precision import require_fit, storage_dtype
 from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Dispatcher, LocalDispatcher, Routes
 from sglang_ep.layers.moe.ids import LogicalIds, PlacedSlots
 from sglang_ep.layers.moe.method import CpuExpertMethod
-from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
+from sglang_ep.layers.moe.moonep.dispatcher import CPU_EXPERT_COST, MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.settings import LaunchError, Settings, wants_moonep
-
-# Reading an expert from memory takes a core about as long as computing this many of its routes.
-_CPU_EXPERT_COST = 3
 
 # The constructor arguments of FusedMoE that change the maths, and the only values that the runner computes.
 _PLAIN_SWIGLU = {
@@ -70,7 +67,7 @@ class ExpertParallelMoE(FusedMoE):
             PrefetchSlots(transport, self.quant_method.rows, self._moonep.moonep_prefetch_slots, nodes),
             tolerance=self._moonep.moonep_tolerance,
             copy_cost=self._moonep.moonep_copy_cost,
-            expert_cost=_CPU_EXPERT_COST,
+            expert_cost=CPU_EXPERT_COST,
         )
 
     @property
@@ -103,9 +100,7 @@ class ExpertParallelMoE(FusedMoE):
         if isinstance(self.dispatcher, MoonEPDispatcher):
             self.dispatcher.weights_changed()
 
-    def forward(
-        self, hidden_states: torch.Tensor, topk_output: Any, pre_quant_input: None = None
-    ) -> torch.Tensor:
+    def forward(self, hidden_states: torch.Tensor, topk_output: Any, pre_quant_input: None = None) -> torch.Tensor:
         """hidden_states: [tokens, hidden]; topk_output names placed slots, and -1 for padding.
 
         With no all-to-all backend the result is a partial sum, unless the layer was built with `reduce_results`.

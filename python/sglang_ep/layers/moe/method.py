@@ -48,9 +48,7 @@ class CpuExpertMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         for parameter, rows in zip((layer.w13_weight, layer.w2_weight), self.rows, strict=True):
             if parameter.data_ptr() != rows.data_ptr():
-                raise RuntimeError(
-                    f"The loader replaced the experts' storage in {layer.layer_name}; use another"
-                )
+                raise RuntimeError(f"The loader replaced the experts' storage in {layer.layer_name}; use another")
 
     def apply(self, layer: torch.nn.Module, dispatch_output: RowLayout) -> torch.Tensor:
         return run_experts(dispatch_output, *self.rows)

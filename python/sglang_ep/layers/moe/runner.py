@@ -15,6 +15,4 @@ def run_experts(layout: RowLayout, gate_up: torch.Tensor, down: torch.Tensor) ->
     """
     gate, up = grouped_matmul(layout.hidden, gate_up, layout.cu_seqlens, layout.token_of).chunk(2, dim=1)
     outputs = grouped_matmul(silu(gate).mul_(up), down, layout.cu_seqlens)
-    return torch.from_numpy(
-        weighted_sum(outputs.numpy(), layout.token_of, layout.weight_of, len(layout.hidden))
-    )
+    return torch.from_numpy(weighted_sum(outputs.numpy(), layout.token_of, layout.weight_of, len(layout.hidden)))

@@ -34,9 +34,7 @@ class GroupedQueryAttention(nn.Module):
             parallel_group="attn_tp",
         )
         rope = config.rope_parameters
-        self.rotary_emb = get_rope(
-            head_dim, head_dim, config.max_position_embeddings, rope["rope_theta"], True, rope
-        )
+        self.rotary_emb = get_rope(head_dim, head_dim, config.max_position_embeddings, rope["rope_theta"], True, rope)
         own_heads, own_kv_heads = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads
         self.attn = RadixAttention(own_heads, head_dim, scale, own_kv_heads, index, prefix=f"{prefix}.attn")
         self._widths = [count * head_dim for count in (own_heads, own_kv_heads, own_kv_heads)]

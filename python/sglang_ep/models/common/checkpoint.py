@@ -34,22 +34,16 @@ class CheckpointLoader:
                 try:
                     self._load_tensor(parameters[target], tensor, name, shards)
                 except (AssertionError, RuntimeError, IndexError) as error:
-                    raise ValueError(
-                        f"Tensor {name}, of shape {list(tensor.shape)}, does not fit: {error}"
-                    ) from error
+                    raise ValueError(f"Tensor {name}, of shape {list(tensor.shape)}, does not fit: {error}") from error
                 missing -= {(target, shard) for shard in shards or ("",)}
         if missing and not self._is_update:
             name, shard = min(missing)
             part = f" (its {shard} part)" if shard else ""
-            raise ValueError(
-                f"The checkpoint has no tensor for {name}{part}; {len(missing)} are missing in all"
-            )
+            raise ValueError(f"The checkpoint has no tensor for {name}{part}; {len(missing)} are missing in all")
         self._is_update = True
 
     def _shards_of(self, parameter: str) -> set[str]:
-        return {
-            s for ending, shards in self._names.values() if parameter.endswith(ending) for s in shards
-        } or {""}
+        return {s for ending, shards in self._names.values() if parameter.endswith(ending) for s in shards} or {""}
 
     def _targets(self, name: str, parameters: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...]]]:
         if self._tied_head and name in (_EMBEDDING, _HEAD):

@@ -17,9 +17,7 @@ from sglang_ep.layers.residual import Connection
 from sglang_ep.models.common.sparse import SparseBlock
 
 
-def layer_communicator(
-    index: int, sparse: Sequence[bool], attention: Connection, mlp: Connection
-) -> LayerCommunicator:
+def layer_communicator(index: int, sparse: Sequence[bool], attention: Connection, mlp: Connection) -> LayerCommunicator:
     """The communicator for one layer under this launch's flags. sparse: whether each layer is MoE."""
     parallel = get_parallel()
     modes = LayerScatterModes.derive(
@@ -28,9 +26,7 @@ def layer_communicator(
         all_to_all=not get_moe_a2a_backend().is_none(),
         dense_data_parallel=parallel.moe_dense_tp_size == 1,
     )
-    return LayerCommunicator(
-        modes, attention, mlp, tp_group=parallel.tp_group, attention_group=parallel.attn_tp_group
-    )
+    return LayerCommunicator(modes, attention, mlp, tp_group=parallel.tp_group, attention_group=parallel.attn_tp_group)
 
 
 class DecoderLayer(nn.Module):
@@ -54,9 +50,7 @@ class DecoderStack(nn.Module):
 
     def __init__(self, config: Any, layers: Iterable[DecoderLayer], embedding_scale: float = 1.0) -> None:
         super().__init__()
-        self.embed_tokens = VocabParallelEmbedding(
-            config.vocab_size, config.hidden_size, use_attn_tp_group=True
-        )
+        self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size, use_attn_tp_group=True)
         self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self._embedding_scale = embedding_scale
@@ -68,9 +62,7 @@ class DecoderStack(nn.Module):
         forward_batch: Any,
         input_embeds: torch.Tensor | None,
     ) -> torch.Tensor:
-        stream = (
-            self.embed_tokens(input_ids) if input_embeds is None else input_embeds
-        ) * self._embedding_scale
+        stream = (self.embed_tokens(input_ids) if input_embeds is None else input_embeds) * self._embedding_scale
         for index, layer in enumerate(self.layers):
             with layer_context(index):
                 stream = layer(positions, stream, forward_batch)
@@ -107,6 +99,4 @@ class CausalLM(nn.Module):
     def routed_experts_weights_of_layer(self) -> dict[int, list[torch.Tensor]]:
         """What EPLB moves: each MoE layer's per-expert tensors, [P/R, ...]."""
         blocks = {index: layer.mlp for index, layer in enumerate(self.model.layers)}
-        return {
-            index: block.expert_tensors() for index, block in blocks.items() if isinstance(block, SparseBlock)
-        }
+        return {index: block.expert_tensors() for index, block in blocks.items() if isinstance(block, SparseBlock)}

@@ -29,11 +29,7 @@ class SparseBlock(nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         # A rank with no tokens still goes on: it has experts to serve.
-        routes = (
-            self.topk(hidden, self.gate(hidden)[0])
-            if len(hidden)
-            else self.topk.empty_topk_output(hidden.device)
-        )
+        routes = self.topk(hidden, self.gate(hidden)[0]) if len(hidden) else self.topk.empty_topk_output(hidden.device)
         return self.experts(hidden, routes)
 
     def expert_tensors(self) -> list[torch.Tensor]:

@@ -11,6 +11,9 @@ from sglang_ep.layers.moe.moonep.stats import MoonEPStats
 from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.planning.step import StepPlan, plan_step
 
+# Reading an expert from memory takes a core about as long as computing this many of its routes.
+CPU_EXPERT_COST = 3
+
 
 class MoonEPDispatcher:
     def __init__(

@@ -24,4 +24,4 @@ class CopyHorizon:
             return
         ceiling = max(total * (1 + self._tolerance), total + len(rank_loads) - 1) / len(rank_loads)
         self._streaks = (self._streaks + 1) * (rank_loads > ceiling) * (not copied)
-        self.steps = min(1 + int(self._streaks.max()), _LONGEST)
+        self.steps = int(np.clip(self._streaks.max(), 1, _LONGEST))

@@ -10,9 +10,7 @@ from sglang_ep.layers.moe.transport import Transport
 
 
 class PrefetchSlots:
-    def __init__(
-        self, transport: Transport, tensors: Sequence[torch.Tensor], slots: int, nodes: int = 1
-    ) -> None:
+    def __init__(self, transport: Transport, tensors: Sequence[torch.Tensor], slots: int, nodes: int = 1) -> None:
         """tensors: every per-expert tensor of the layer, each [P/R + slots, ...], placed rows first."""
         self._transport = transport
         self._tensors = tensors

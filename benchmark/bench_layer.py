@@ -1,0 +1,96 @@
+"""One MoE layer on two ranks, a core each: MoonEP beside plain dispatch, on skewed and on even routing.
+
+    python -m benchmark.bench_layer
+
+The layer has Granite's shape. Every step has fresh routes, and the two dispatchers take turns on each.
+MoonEP starts with empty slots and the server's defaults, and its copies are in its time.
+"""
+
+import argparse
+import time
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from devtools.ranks import run_ranks
+from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Routes
+from sglang_ep.layers.moe.moonep.dispatcher import CPU_EXPERT_COST, MoonEPDispatcher
+from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
+from sglang_ep.layers.moe.runner import run_experts
+from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.layers.moe.warm_up import warm_up_dispatch
+from sglang_ep.portable.cores import take_share
+from sglang_ep.portable.memory import keep_freed_memory
+from sglang_ep.settings import Settings
+
+RANKS, EXPERTS, TOP_K, HIDDEN, WIDTH = 2, 32, 8, 1024, 512
+HOMES = EXPERTS // RANKS
+
+
+def draw_routes(rng: np.random.Generator, tokens: int, first_rank_share: float) -> np.ndarray:
+    """[tokens, TOP_K] distinct experts. Within a rank all are equally likely, so that no one copy helps much."""
+    on_first = rng.binomial(TOP_K, first_rank_share, tokens)[:, None]
+    first, second = (rng.random((tokens, HOMES)).argsort()[:, :TOP_K] + HOMES * rank for rank in range(RANKS))
+    return np.where(np.arange(TOP_K) < on_first, first, second).astype(np.int32)
+
+
+def measure(share: float, tokens: int, steps: int, slots: int) -> dict:
+    rank = dist.get_rank()
+    take_share(rank, RANKS)
+    keep_freed_memory()
+    warm_up_dispatch(torch.bfloat16, moonep=True)
+    torch.manual_seed(rank)
+    rows = [(torch.randn(HOMES + slots, *shape) / 32).bfloat16() for shape in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))]
+    transport = Transport(dist.group.WORLD)
+    moonep = MoonEPDispatcher(
+        transport,
+        PrefetchSlots(transport, rows, slots),
+        tolerance=Settings.moonep_tolerance,
+        copy_cost=Settings.moonep_copy_cost,
+        expert_cost=CPU_EXPERT_COST,
+    )
+    contenders = [
+        ("plain", AllToAllDispatcher(transport), [tensor[:HOMES] for tensor in rows]),
+        ("moonep", moonep, rows),
+    ]
+
+    rng = np.random.default_rng(rank)
+    seconds = {"plain": [], "moonep": []}
+    for _ in range(steps):
+        weights = rng.random((tokens, TOP_K), np.float32)
+        routes = Routes(torch.randn(tokens, HIDDEN), draw_routes(rng, tokens, share), weights)
+        outputs = []
+        contenders.reverse()
+        for name, dispatcher, tensors in contenders:
+            dist.barrier()
+            start = time.perf_counter()
+            layout, combine = dispatcher.dispatch(routes, np.arange(EXPERTS))
+            outputs.append(combine(run_experts(layout, *tensors)))
+            dist.barrier()
+            seconds[name].append(time.perf_counter() - start)
+        torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    return {"stats": moonep.stats, **{name: np.array(times) for name, times in seconds.items()}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tokens", type=int, default=512, help="tokens a step, on each rank")
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--slots", type=int, nargs="+", default=[Settings.moonep_prefetch_slots, 6])
+    args = parser.parse_args()
+
+    for name, share in (("skewed (3/4 on one rank)", 0.75), ("even", 0.5)):
+        for slots in args.slots:
+            result = run_ranks(RANKS, measure, share, args.tokens, args.steps, slots)[0]
+            plain, moonep, stats = result["plain"], result["moonep"], result["stats"]
+            print(
+                f"{name}, {slots} slots: plain {plain.mean() * 1e3:.0f} ms, MoonEP {moonep.mean() * 1e3:.0f} ms; "
+                f"speed-up {plain.sum() / moonep.sum():.3f}x (median step {np.median(plain / moonep):.3f}x); "
+                f"balancedness {stats.mean_load / stats.peak_as_routed:.3f} -> "
+                f"{stats.mean_load / stats.peak_as_computed:.3f} with {stats.copies} copies"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+"""Fill Numba's cache at install time, so that no first launch or test run has to."""
+
+import torch
+
+from sglang_ep.kernels.cpu.warm_up import warm_up_attention
+from sglang_ep.layers.moe.warm_up import warm_up_dispatch
+
+if __name__ == "__main__":
+    print("Compiling the planner and the CPU kernels for this host (about a minute)")
+    for dtype in (torch.bfloat16, torch.float32):
+        warm_up_dispatch(dtype, moonep=True)
+        warm_up_attention(dtype)

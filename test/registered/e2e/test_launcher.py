@@ -1,0 +1,38 @@
+"""What `python -m sglang.launch_server` prints when it stops a launch."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support.checkpoints import granite_config
+
+pytestmark = pytest.mark.slow
+
+# SGLang as a later release might be: a hook's target is gone.
+WITHOUT_A_TARGET = """
+import runpy
+import sglang.srt.layers.rotary_embedding.factory as factory
+del factory.get_rope_cpu
+runpy.run_module("sglang.launch_server", run_name="__main__")
+"""
+
+
+def last_line(folder, entry, *flags):
+    """The folder has a config and no weights, so a launch that got as far as loading would end otherwise."""
+    granite_config().save_pretrained(folder)
+    command = [sys.executable, *entry, "--model-path", str(folder), "--host", "127.0.0.1", *flags]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
+    assert result.returncode != 0
+    return result.stdout.splitlines()[-1]
+
+
+def test_a_refusal_is_the_last_line(tmp_path):
+    flags = ("--tp", "2", "--moe-a2a-backend", "moonep", "--ep-num-redundant-experts", "3")
+    line = last_line(tmp_path, ("-m", "sglang.launch_server"), *flags)
+    assert "MoonEP" in line
+    assert "try --ep-num-redundant-experts 2 or 4" in line
+
+
+def test_a_patch_that_does_not_take_stops_the_launch(tmp_path):
+    assert "patch cpu_rope did not take" in last_line(tmp_path, ("-c", WITHOUT_A_TARGET))

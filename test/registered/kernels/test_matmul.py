@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+
+from sglang_ep.kernels.cpu.matmul import grouped_matmul, linear
+from sglang_ep.kernels.cpu.precision import fits, require_fit, storage_dtype
+from sglang_ep.kernels.cpu.threads import use_threads
+
+
+@pytest.fixture(params=[1, 2, 5])
+def threads(request):
+    before = torch.get_num_threads()
+    use_threads(request.param)
+    yield
+    use_threads(before)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("height", "depth"), [(1, 1), (2, 15), (7, 16), (64, 37), (200, 512)])
+def test_grouped_matmul_equals_float64(dtype, height, depth):
+    torch.manual_seed(0)
+    sizes = np.array([0, 1, 2, 3, 4, 5, 0, 9, 131, 0])
+    x, weight = torch.randn(40, depth), torch.randn(len(sizes), height, depth).to(dtype)
+    source = torch.randint(40, (sizes.sum(),)).numpy()
+    parts = x[source].double().split(sizes.tolist())
+    expected = torch.cat([part @ rows.double().T for part, rows in zip(parts, weight, strict=True)])
+    actual = grouped_matmul(x, weight, sizes.cumsum(), source)
+    assert actual.dtype == torch.float32
+    torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=1e-5)
+
+
+def test_linear_keeps_the_leading_shape_and_dtype():
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 3, 32).bfloat16(), torch.randn(5, 32).bfloat16()
+    torch.testing.assert_close(linear(x, weight), (x.float() @ weight.float().T).bfloat16())
+    assert linear(x[:0], weight).shape == (0, 3, 5)
+
+
+@pytest.mark.parametrize(
+    ("ends", "source", "message"),
+    [([1], [0], "1 groups"), ([2, 1], [0], "must rise"), ([1, 2], [0], "must rise"), ([0, 1], [3], "token")],
+)
+def test_a_layout_that_would_read_out_of_bounds_is_refused(ends, source, message):
+    with pytest.raises(ValueError, match=message):
+        grouped_matmul(torch.ones(3, 16), torch.ones(2, 4, 16), np.array(ends), np.array(source))
+
+
+def test_weights_that_the_kernel_cannot_read_are_refused():
+    with pytest.raises(ValueError, match="contiguous"):
+        linear(torch.ones(1, 16), torch.ones(16, 4).T)
+    with pytest.raises(TypeError, match="int8"):
+        linear(torch.ones(1, 16), torch.ones(4, 16, dtype=torch.int8))
+
+
+def test_weights_are_stored_narrow_only_where_nothing_is_lost():
+    assert storage_dtype(torch.float32, "bfloat16") == storage_dtype(torch.float32, torch.bfloat16) == torch.bfloat16
+    assert storage_dtype(torch.float32, None) == torch.float32
+    assert storage_dtype(torch.bfloat16, torch.float32) == torch.bfloat16
+    assert fits(torch.tensor([0.5, 3.0]), torch.bfloat16)
+    with pytest.raises(ValueError, match=r"gate\.weight .* would be rounded"):
+        require_fit(torch.tensor([0.1]), torch.bfloat16, "gate.weight")

@@ -1,0 +1,165 @@
+"""SGLang's own parser and argument resolution, with the plugin loaded, and no server."""
+
+import json
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.eplb.expert_distribution import _SelectExpertsSinglePassGatherer
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs, prepare_server_args
+
+from sglang_ep.launch import flags as launch_flags
+from sglang_ep.settings import LaunchError, Settings
+from support.checkpoints import granite_config
+
+MOONEP = "--moe-a2a-backend moonep --tp 2"
+
+
+@pytest.fixture
+def resolve(tmp_path):
+    load_plugins()
+
+    def resolved(flags, *more, **config):
+        granite_config(**config).save_pretrained(tmp_path)
+        args = prepare_server_args(["--model-path", str(tmp_path), *flags.split(), *more])
+        args.resolve_once()
+        return args
+
+    return resolved
+
+
+def refusal(resolve, *args, **config):
+    with pytest.raises(LaunchError) as raised:
+        resolve(*args, **config)
+    assert "\n" not in str(raised.value)
+    return str(raised.value)
+
+
+def test_the_platform_needs_no_flag(resolve):
+    resolved = resolve("").resolved_dict()
+    assert (resolved["device"], resolved["dtype"], resolved["attention_backend"]) == (
+        "cpu",
+        "float32",
+        "portable",
+    )
+    assert resolved["disable_overlap_schedule"]
+
+
+def test_the_users_choices_win_over_the_defaults(resolve):
+    resolved = resolve("--dtype bfloat16 --chunked-prefill-size 64 --max-running-requests 3").resolved_dict()
+    assert (resolved["dtype"], resolved["chunked_prefill_size"], resolved["max_running_requests"]) == (
+        "bfloat16",
+        64,
+        3,
+    )
+
+
+def test_our_flags_reach_a_child_process(resolve):
+    args = resolve(f"{MOONEP} --moonep-prefetch-slots 3 --moonep-tolerance 0.1 --moonep-copy-cost 7")
+    args = pickle.loads(pickle.dumps(args))
+    assert Settings.of(args) == Settings("auto", 3, 0.1, 7)
+    resolved = args.resolved_dict()
+    assert (resolved["moe_a2a_backend"], resolved["ep_size"], resolved["deepep_mode"]) == (
+        "moonep",
+        2,
+        "normal",
+    )
+    assert {phase["backend"] for phase in resolved["cuda_graph_config"].values()} == {"disabled"}
+
+
+def test_arguments_that_skip_the_parser_get_the_defaults(resolve, tmp_path):
+    resolve("")
+    args = ServerArgs(model_path=str(tmp_path), tp_size=2, moe_a2a_backend="moonep")
+    args.resolve_once()
+    assert args.resolved_dict()["moonep_prefetch_slots"] == Settings.moonep_prefetch_slots
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--enable-two-batch-overlap", "--enable-two-batch-overlap"),
+        ("--enable-single-batch-overlap", "--enable-single-batch-overlap"),
+        ("--deepep-mode low_latency", "--deepep-mode low_latency"),
+        ("--ep-num-redundant-experts 1", "try --ep-num-redundant-experts 0 or 2"),
+        ("--ep-num-redundant-experts -2", "--ep-num-redundant-experts"),
+        ("--tp 3", "try --ep-num-redundant-experts 1"),
+        ("--tp 3 --ep-num-redundant-experts 1", "num_attention_heads"),
+        ("--tp 4 --dp 3 --enable-dp-attention", "--dp-size"),
+        ("--tp 4 --nnodes 3", "--nnodes to divide the 4 ranks, but it is 3; try 2 or 4"),
+        ("--tp 1 --enable-eplb", "--enable-eplb"),
+        ("--moonep-prefetch-slots -1", "--moonep-prefetch-slots"),
+        ("--moonep-prefetch-slots 9", "--moonep-prefetch-slots"),
+        ("--moonep-tolerance nan", "--moonep-tolerance"),
+        ("--moonep-copy-cost -1", "--moonep-copy-cost"),
+        ("--ep-dispatch-algorithm lp", "--ep-dispatch-algorithm lp"),
+        ("--quantization fp8", "--quantization"),
+        ("--ep-model-files sglang", "sglang.srt.models.granitemoe"),
+    ],
+)
+def test_moonep_refuses_a_flag_by_name(resolve, flags, named):
+    message = refusal(resolve, f"{MOONEP} {flags}")
+    assert "MoonEP" in message
+    assert named in message
+
+
+@pytest.mark.parametrize(("key", "value"), [("mlp_bias", True), ("moe_bias", True), ("hidden_act", "gelu")])
+def test_moonep_refuses_a_config_key_by_name(resolve, key, value):
+    message = refusal(resolve, MOONEP, **{key: value})
+    assert "MoonEP" in message
+    assert key in message
+
+
+def test_other_launches_that_cannot_work_are_refused(resolve, monkeypatch):
+    assert "--moe-a2a-backend mooncake" in refusal(resolve, "--moe-a2a-backend mooncake")
+    assert "--pp-size" in refusal(resolve, "--pp-size 2")
+    other = json.dumps({"architectures": ["MixtralForCausalLM"]})
+    assert "no model file for Mixtral" in refusal(resolve, "--ep-model-files plugin --json-model-override-args", other)
+    monkeypatch.setattr(launch_flags, "needs_portable_platform", lambda: False)
+    assert "only on the portable CPU platform" in refusal(resolve, MOONEP)
+
+
+def test_moonep_flags_without_moonep_get_a_warning(resolve, capsys):
+    resolve("--moonep-prefetch-slots 4")
+    assert "do nothing without --moe-a2a-backend moonep" in capsys.readouterr().err
+
+
+IN_ORDER = [list(range(8))] * 3
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"physical_to_logical_map": IN_ORDER[:2]}, "shape is [2, 8]"),
+        ({"physical_to_logical_map": [*IN_ORDER[:2], [0] * 8]}, "layer 2 has no slot for expert 1"),
+        ({"physical_to_logical_map": [[8] * 8] * 3}, "from 0 to 7"),
+        ({"physical_to_logical_map": IN_ORDER, "note": ""}, "no other key"),
+        ({"logical_count": [[1] * 7] * 3}, "shape is [3, 7]"),
+        ({"logical_count": [[-1] * 8] * 3}, "not negative"),
+        ([], "neither"),
+        (None, "No such file"),
+    ],
+)
+def test_a_bad_initial_location_is_refused_with_its_cause(resolve, tmp_path, content, cause):
+    path = tmp_path / "location.json"
+    if content is not None:
+        path.write_text(json.dumps(content))
+    message = refusal(resolve, f"{MOONEP} --init-expert-location {path}")
+    assert str(path) in message
+    assert cause in message
+
+
+def test_a_recorders_dump_is_a_good_initial_location_unless_truncated(resolve, tmp_path):
+    path = tmp_path / "dump.pt"
+    torch.save({"rank": 0, "logical_count": torch.ones(5, 3, 8, dtype=torch.int32)}, path)
+    flags = f"{MOONEP} --init-expert-location {path}"
+    assert resolve(flags).resolved_dict()["ep_dispatch_algorithm"] == "static"
+    path.write_bytes(path.read_bytes()[:200])
+    assert str(path) in refusal(resolve, flags)
+
+
+def test_recording_with_no_layer_index_is_a_clear_error(resolve):
+    resolve("")
+    with pytest.raises(RuntimeError, match="no layer index"):
+        _SelectExpertsSinglePassGatherer.on_select_experts(SimpleNamespace(), layer_idx=None, topk_ids=torch.ones(1, 2))

@@ -1,0 +1,82 @@
+"""Which launches the patch series touches, and what happens when it cannot."""
+
+import pkgutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from devtools import patch_list
+from sglang_ep import host, patches
+from sglang_ep.patches import series
+from sglang_ep.settings import Settings
+
+
+@pytest.fixture
+def gpu_host(monkeypatch):
+    monkeypatch.setattr(host, "needs_portable_platform", lambda: False)
+
+
+@pytest.fixture
+def applied(monkeypatch):
+    names = []
+    monkeypatch.setattr(series, "_apply", names.extend)
+    return names
+
+
+@pytest.fixture
+def other_sglang(monkeypatch):
+    monkeypatch.setattr(host, "installed_sglang", lambda: "1.0.1")
+
+
+def test_every_patch_is_in_the_series_and_in_the_docs():
+    files = {module.name for module in pkgutil.iter_modules(patches.__path__)} - {"hooks", "series"}
+    assert files == {*series.ENTRY, *series.ANY_HOST, *series.PORTABLE}
+    assert patch_list.PAGE.read_text() == patch_list.render(), "run python -m devtools.patch_list"
+
+
+@pytest.mark.usefixtures("gpu_host")
+def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
+    args = SimpleNamespace(moe_a2a_backend="deepep")
+    series.apply_for(args)
+    assert applied == []
+    Settings(ep_model_files="plugin").attach_to(args)
+    series.apply_for(args)
+    assert applied == list(series.ANY_HOST)
+
+
+@pytest.mark.usefixtures("other_sglang")
+def test_another_sglang_stops_a_launch_that_needs_the_platform(monkeypatch, applied):
+    monkeypatch.setattr(host, "needs_portable_platform", lambda: True)
+    assert host.activate_platform() is None
+    with pytest.raises(SystemExit, match=r"supports SGLang 0\.5\.23, but 1\.0\.1 is installed"):
+        series.install()
+    assert applied == []
+
+
+@pytest.mark.usefixtures("other_sglang", "gpu_host")
+@pytest.mark.parametrize("flags", ["--moe-a2a-backend moonep", "--moe-a2a-backend=moonep", "--ep-model-files plugin"])
+def test_another_sglang_stops_a_gpu_launch_that_names_our_flags(monkeypatch, flags):
+    monkeypatch.setattr(sys, "argv", ["launch_server", *flags.split()])
+    with pytest.raises(SystemExit, match="supports SGLang"):
+        series.install()
+
+
+@pytest.mark.usefixtures("other_sglang", "gpu_host")
+def test_another_sglang_leaves_any_other_launch_alone(monkeypatch, applied):
+    monkeypatch.setattr(sys, "argv", ["launch_server", "--moe-a2a-backend", "deepep"])
+    series.install()
+    assert applied == []
+
+
+def test_the_platform_yields_to_an_accelerator_or_another_engine(monkeypatch):
+    needed = host.needs_portable_platform.__wrapped__
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert not needed()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert needed()
+    for name, value in (("SGLANG_USE_CPU_ENGINE", "1"), ("SGLANG_PLATFORM", "another")):
+        with monkeypatch.context() as scoped:
+            scoped.setenv(name, value)
+            assert not needed()

@@ -75,8 +75,8 @@ def measure(share: float, tokens: int, steps: int, slots: int) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=512, help="tokens a step, on each rank")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--tokens", type=int, default=2048, help="a step, on each rank; default: one prefill chunk")
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--slots", type=int, nargs="+", default=[Settings.moonep_prefetch_slots, 6])
     args = parser.parse_args()
 

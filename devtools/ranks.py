@@ -40,6 +40,8 @@ def run_ranks(ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]
                     failure, results[rank] = cloudpickle.loads(reader.recv_bytes())
                     if failure:
                         raise RuntimeError(f"Rank {rank} failed:\n{failure}")
+            for process in processes:
+                process.join(timeout=30)
             return [results[rank] for rank in range(ranks)]
         finally:
             for process in processes:

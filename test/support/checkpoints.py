@@ -46,6 +46,10 @@ def deepseek_v3_config():
         qk_nope_head_dim=16,
         qk_rope_head_dim=8,
         v_head_dim=16,
+        # DeepSeek's released configs have these. transformers needs none of them, but SGLang's file does.
+        moe_layer_freq=1,
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
     )
 
 

@@ -24,6 +24,7 @@ PORTABLE = (
     "cpu_cores",
     "cpu_memory",
     "cpu_rope",
+    "cpu_reduce_scatter",
     "cpu_attention",
     "moe_layer",
     "weight_updates",

@@ -9,19 +9,30 @@ class CopyHorizon:
     """An overload that has lasted n steps is expected to last n more.
 
     Lasting skew therefore gets its copy even when no single step repays it. Noise, which moves from rank to
-    rank, does not.
+    rank, does not. Each round of copies that fails to end an overload doubles the wait for the next, so that too
+    few slots are not refilled for ever with whichever expert is hottest by chance.
     """
 
     def __init__(self, ranks: int, tolerance: float) -> None:
-        self._streaks = np.zeros(ranks, np.int64)
+        self._streaks = [0] * ranks
+        self._patience = 1
         self._tolerance = tolerance
-        self.steps = 1
 
-    def observe(self, rank_loads: np.ndarray, copied: bool) -> None:
-        """rank_loads: [ranks] as computed. A copy changes the picture, so the count starts again after one."""
-        total = int(rank_loads.sum())
-        if total == 0:
+    @property
+    def steps(self) -> int:
+        return min(max(max(self._streaks) // self._patience, 1), _LONGEST)
+
+    def observe(self, rank_costs: np.ndarray, copied: bool) -> None:
+        """rank_costs: [ranks] as computed."""
+        costs = rank_costs.tolist()
+        if not any(costs):
             return
-        ceiling = max(total * (1 + self._tolerance), total + len(rank_loads) - 1) / len(rank_loads)
-        self._streaks = (self._streaks + 1) * (rank_loads > ceiling) * (not copied)
-        self.steps = int(np.clip(self._streaks.max(), 1, _LONGEST))
+        ceiling = max(sum(costs) * (1 + self._tolerance), sum(costs) + len(costs) - 1) / len(costs)
+        if max(costs) <= ceiling:
+            self._patience = 1
+        elif copied:
+            self._patience = min(2 * self._patience, _LONGEST)
+        self._streaks = [
+            streak + 1 if cost > ceiling and not copied else 0
+            for streak, cost in zip(self._streaks, costs, strict=True)
+        ]

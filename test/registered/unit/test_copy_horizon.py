@@ -1,0 +1,25 @@
+import numpy as np
+
+from sglang_ep.layers.moe.moonep.horizon import CopyHorizon
+
+FIRST_BUSY, SECOND_BUSY, EVEN, IDLE = np.array([[90, 10], [10, 90], [51, 50], [0, 0]])
+
+
+def after(*steps):
+    """Each step is its loads, or a tuple of them if it made a copy."""
+    horizon = CopyHorizon(2, tolerance=0)
+    for step in steps:
+        horizon.observe(step[0] if isinstance(step, tuple) else step, copied=isinstance(step, tuple))
+    return horizon.steps
+
+
+def test_the_horizon_is_as_long_as_one_rank_has_been_overloaded():
+    assert after() == 1
+    assert after(*[FIRST_BUSY] * 5) == after(*[FIRST_BUSY, IDLE] * 5) == 5
+    assert after(*[FIRST_BUSY] * 500) == 32
+    assert after(*[FIRST_BUSY, SECOND_BUSY] * 5) == after(*[FIRST_BUSY] * 5, EVEN) == after(*[EVEN] * 5) == 1
+
+
+def test_copies_that_do_not_end_the_overload_slow_the_next():
+    assert after((FIRST_BUSY,), (FIRST_BUSY,), *[FIRST_BUSY] * 8) == 2
+    assert after((FIRST_BUSY,), (EVEN,), *[FIRST_BUSY] * 8) == 8

@@ -15,7 +15,7 @@ _COMMON = {
 
 
 def granite_config(**changes):
-    shape = {"num_hidden_layers": 3, "num_key_value_heads": 2, "intermediate_size": 64}
+    shape = {"num_hidden_layers": 3, "num_key_value_heads": 2, "intermediate_size": 40}
     multipliers = {"embedding_multiplier": 2.0, "attention_multiplier": 0.2, "residual_multiplier": 0.7}
     return GraniteMoeConfig(
         **_COMMON | shape | multipliers | changes,

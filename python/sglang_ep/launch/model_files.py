@@ -24,8 +24,16 @@ def chosen_class(model_config: Any, settings: Settings) -> type | None:
         raise LaunchError(
             f"--ep-model-files plugin: there is no model file for {architecture}, only for {', '.join(MODEL_FILES)}"
         )
-    if choice != "plugin" and envs.SGLANG_EXTERNAL_MODEL_PACKAGE.get():
+    users_package = envs.SGLANG_EXTERNAL_MODEL_PACKAGE.get()
+    if choice != "plugin" and users_package and architecture in _classes_in(users_package):
         return None
     ours = choice == "plugin" or (choice == "auto" and needs_portable_platform())
     module = (_STOCK_FILES | MODEL_FILES if ours else _STOCK_FILES).get(architecture)
     return getattr(importlib.import_module(module), architecture) if module else None
+
+
+def _classes_in(package: str) -> dict[str, type]:
+    # Imported late: importing the registry imports every stock model, until the model_registry patch has run.
+    from sglang.srt.models.registry import import_model_classes
+
+    return import_model_classes(package)

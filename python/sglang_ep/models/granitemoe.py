@@ -1,9 +1,7 @@
 """IBM's Granite MoE: a pre-norm decoder whose every MLP is sparse, with a multiplier on each path."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation
 from sglang.srt.layers.layernorm import RMSNorm
 
@@ -53,11 +51,12 @@ class GraniteMoeLayer(DecoderLayer):
 class GraniteMoeForCausalLM(CausalLM):
     def __init__(self, config: Any, quant_config: None = None) -> None:
         layers = (GraniteMoeLayer(config, index) for index in range(config.num_hidden_layers))
-        super().__init__(config, DecoderStack(config, layers, config.embedding_multiplier), 1 / config.logits_scaling)
-        self._loader = CheckpointLoader(_NAMES, experts=config.num_local_experts, tied_head=config.tie_word_embeddings)
-
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._loader.load(self, weights)
+        super().__init__(
+            config,
+            DecoderStack(config, layers, config.embedding_multiplier),
+            CheckpointLoader(_NAMES, experts=config.num_local_experts, tied_head=config.tie_word_embeddings),
+            logit_scale=1 / config.logits_scaling,
+        )
 
     @classmethod
     def get_model_config_for_expert_location(cls, config: Any) -> ModelConfigForExpertLocation:

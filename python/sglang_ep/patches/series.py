@@ -24,10 +24,10 @@ PORTABLE = (
     "cpu_cores",
     "cpu_memory",
     "cpu_rope",
+    "cpu_unpadded_config",
     "cpu_reduce_scatter",
     "cpu_attention",
     "moe_layer",
-    "weight_updates",
     "recorder_counts_once",
     "recorder_utilisation",
 )

@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MLATokenToKVPool
 
 from sglang_ep.kernels.cpu.decode_attention import decode_attention
 from sglang_ep.kernels.cpu.extend_attention import Bucket, extend_attention, plan_buckets
-from sglang_ep.kernels.cpu.warm_up import warm_up_attention
+from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time, warm_up_attention
 
 
 class PortableAttention(TorchNativeAttnBackend):
@@ -21,7 +21,8 @@ class PortableAttention(TorchNativeAttnBackend):
         self._latent = isinstance(self.token_to_kv_pool, MLATokenToKVPool)
         self._buckets: list[Bucket] = []
         self._locations, self._ends = np.empty(0, np.int32), np.empty(0, np.int64)
-        warm_up_attention(self.token_to_kv_pool.dtype)
+        with one_compiler_at_a_time():
+            warm_up_attention(self.token_to_kv_pool.dtype)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)

@@ -1,5 +1,6 @@
 """Share this host's cores between its ranks."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -7,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sglang_ep.kernels.cpu.threads import use_threads
+
+logger = logging.getLogger(__name__)
 
 
 def share_of(cores: Sequence[int], rank: int, ranks: int) -> list[int]:
@@ -45,10 +48,13 @@ def calm_gloo_threads() -> None:
     Such a thread spins on a lock that the preempted sender still holds, for the rest of its time slice. When a
     rank has no core to spare, a small message then takes milliseconds.
     """
-    for thread in _threads():
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
-                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+    try:
+        for thread in _threads():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+    except OSError as error:
+        logger.warning("This host does not allow SCHED_BATCH (%s), so messages between ranks may be slow", error)
 
 
 def _threads() -> list[Path]:

@@ -6,7 +6,7 @@ import torch
 from sglang.srt.layers.moe import get_moe_a2a_backend
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ep.kernels.cpu.warm_up import warm_up_matmul
+from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time, warm_up_matmul
 from sglang_ep.layers.moe.layer import moe_layers, moonep_dispatchers
 from sglang_ep.layers.moe.warm_up import warm_up_dispatch
 from sglang_ep.portable.linear import use_cpu_matmul
@@ -38,7 +38,9 @@ def tune_model(model: torch.nn.Module) -> None:
         )
     model_dtype, storage = layers[0].params_dtype, layers[0].w13_weight.dtype
     log("Compiling the CPU kernels for %s weights; after the first launch they come from a cache", storage)
-    warm_up_matmul(use_cpu_matmul(model, model_dtype, storage))
-    use_cpu_pointwise(model)
-    warm_up_dispatch(storage, moonep=bool(moonep))
+    weight_dtypes = use_cpu_matmul(model, model_dtype, storage)
+    with one_compiler_at_a_time():
+        warm_up_matmul(weight_dtypes)
+        use_cpu_pointwise(model)
+        warm_up_dispatch(storage, moonep=bool(moonep))
     keep_freed_memory()

@@ -1,5 +1,7 @@
 """A small Granite on four ranks, DP attention with TP inside, from a wheel that is installed outside the checkout."""
 
+import base64
+import pickle
 import subprocess
 import sys
 import sysconfig
@@ -55,7 +57,10 @@ def server(checkpoint, tmp_path_factory):
     wheels = tmp_path_factory.mktemp("wheels")
     subprocess.run([*UV, "build", "--wheel", "--out-dir", wheels, ROOT], check=True)
     python = install(next(wheels.glob("*.whl")), tmp_path_factory.mktemp("venv"))
-    with serve(checkpoint, (*FLAGS, *COPY_EAGERLY, *REBALANCE_OFTEN, *SMALL_MODEL), python=str(python)) as running:
+    load = tmp_path_factory.mktemp("load") / "dump.pt"
+    torch.save({"logical_count": torch.arange(3 * 8).view(1, 3, 8) ** 2}, load)
+    flags = (*FLAGS, *COPY_EAGERLY, *REBALANCE_OFTEN, *SMALL_MODEL, "--init-expert-location", str(load))
+    with serve(checkpoint, flags, python=str(python)) as running:
         yield running
 
 
@@ -78,6 +83,26 @@ def test_padding_is_not_counted(server, oracle):
     oracle.check(server, [prompt], 1)
     assert (server.moonep_totals()["mean_load"] - before) * 4 == oracle.counts(prompt).sum()
     assert torch.equal(recorded_counts(server, prompt), oracle.counts(prompt))
+
+
+def test_weights_written_directly_leave_no_stale_slot(server, checkpoint):
+    prompts = random_prompts([40, 41], seed=3)
+    changed = Oracle(checkpoint)
+    changed.check(server, prompts, 2)
+    tensors = []
+    for index, layer in enumerate(changed.model.model.layers):
+        # All experts get one down projection, so that the update is right wherever they are placed.
+        down = layer.block_sparse_moe.experts.down_proj
+        down[1:] = down[0]
+        tensors.append((f"model.layers.{index}.mlp.experts.w2_weight", down[:3].clone()))
+    payload = base64.b64encode(pickle.dumps(tensors)).decode()
+    try:
+        server.post("/begin_weight_update")
+        server.post("/update_weights_from_tensor", serialized_named_tensors=[payload] * 4, load_format="direct")
+        server.post("/end_weight_update")
+        changed.check(server, prompts, 2)
+    finally:
+        server.post("/update_weights_from_disk", model_path=str(checkpoint))
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")

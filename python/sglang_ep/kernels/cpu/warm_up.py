@@ -1,12 +1,24 @@
 """Compile the kernels, or load them from Numba's cache, before a request has to wait for that."""
 
-from collections.abc import Iterable
+import fcntl
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
 
 from sglang_ep.kernels.cpu.decode_attention import decode_attention
 from sglang_ep.kernels.cpu.matmul import linear
+
+
+@contextmanager
+def one_compiler_at_a_time() -> Iterator[None]:
+    """The first rank compiles, and the others then find its work in the cache."""
+    with open(__file__, "rb") as lock:
+        # Some network file systems refuse the lock. Each rank then compiles for itself, to the same result.
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def warm_up_matmul(weight_dtypes: Iterable[torch.dtype]) -> None:

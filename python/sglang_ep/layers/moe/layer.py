@@ -27,6 +27,7 @@ _PLAIN_SWIGLU = {
     "num_fused_shared_experts": 0,
     "apply_router_weight_on_input": False,
     "no_combine": False,
+    "use_presharded_weights": False,
     "gemm1_alpha": None,
     "gemm1_beta": None,
     "gemm1_clamp_limit": None,
@@ -90,8 +91,13 @@ class ExpertParallelMoE(FusedMoE):
 
         SGLang's own loader fills only the nearest, and so leaves a second one on the same rank uninitialised.
         """
+        name = f"{weight_name} of expert {expert_id}"
+        width = self.intermediate_size_per_partition * self.moe_tp_size
+        shape = [self.hidden_size, width] if shard_id == "w2" else [width, self.hidden_size]
+        if list(loaded_weight.shape) != shape:
+            raise ValueError(f"{name} has shape {list(loaded_weight.shape)}, but the config makes it {shape}")
         if self.params_dtype == torch.float32:
-            require_fit(loaded_weight, param.dtype, f"{weight_name} of expert {expert_id}")
+            require_fit(loaded_weight, param.dtype, name)
         self.weights_changed()
         for slot in np.flatnonzero(self.placement == expert_id).tolist():
             self._weight_loader_physical(param, loaded_weight, weight_name, shard_id, slot)

@@ -46,6 +46,8 @@ class CpuExpertMethod(FusedMoEMethodBase):
         """SGLang's runners are all for accelerators."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        """Ends every update, also one that wrote to the parameters without the layer's weight loader."""
+        layer.weights_changed()
         for parameter, rows in zip((layer.w13_weight, layer.w2_weight), self.rows, strict=True):
             if parameter.data_ptr() != rows.data_ptr():
                 raise RuntimeError(f"The loader replaced the experts' storage in {layer.layer_name}; use another")

@@ -22,7 +22,7 @@ class CheckpointLoader:
 
     def __init__(self, names: NameTable, *, experts: int, tied_head: bool) -> None:
         self._names, self._experts, self._tied_head = names, experts, tied_head
-        self._is_update = False
+        self.filled = False
 
     def load(self, model: nn.Module, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         parameters = dict(model.named_parameters())
@@ -36,11 +36,11 @@ class CheckpointLoader:
                 except (AssertionError, RuntimeError, IndexError) as error:
                     raise ValueError(f"Tensor {name}, of shape {list(tensor.shape)}, does not fit: {error}") from error
                 missing -= {(target, shard) for shard in shards or ("",)}
-        if missing and not self._is_update:
+        if missing and not self.filled:
             name, shard = min(missing)
             part = f" (its {shard} part)" if shard else ""
             raise ValueError(f"The checkpoint has no tensor for {name}{part}; {len(missing)} are missing in all")
-        self._is_update = True
+        self.filled = True
 
     def _shards_of(self, parameter: str) -> set[str]:
         return {s for ending, shards in self._names.values() if parameter.endswith(ending) for s in shards} or {""}

@@ -14,6 +14,7 @@ from torch import nn
 from sglang_ep.eplb.layer_context import layer_context
 from sglang_ep.layers.communicator import LayerCommunicator, LayerScatterModes
 from sglang_ep.layers.residual import Connection
+from sglang_ep.models.common.checkpoint import CheckpointLoader
 from sglang_ep.models.common.sparse import SparseBlock
 
 
@@ -72,10 +73,13 @@ class DecoderStack(nn.Module):
 class CausalLM(nn.Module):
     """What SGLang asks of a model, and what its EPLB asks."""
 
-    def __init__(self, config: Any, model: DecoderStack, logit_scale: float | None = None) -> None:
+    def __init__(
+        self, config: Any, model: DecoderStack, loader: CheckpointLoader, logit_scale: float | None = None
+    ) -> None:
         super().__init__()
         self.config = config
         self.model = model
+        self._loader = loader
         self.lm_head = ParallelLMHead(
             config.vocab_size, config.hidden_size, use_attn_tp_group=get_parallel().enable_dp_lm_head
         )
@@ -94,6 +98,13 @@ class CausalLM(nn.Module):
     ) -> Any:
         hidden = self.model(input_ids, positions, forward_batch, input_embeds)
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._loader.load(self, weights)
+
+    def post_load_weights(self) -> None:
+        """Called by SGLang's loaders that fill the parameters themselves, such as `--load-format dummy`."""
+        self._loader.filled = True
 
     @property
     def routed_experts_weights_of_layer(self) -> dict[int, list[torch.Tensor]]:

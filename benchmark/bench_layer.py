@@ -73,20 +73,27 @@ def measure(share: float, tokens: int, steps: int, slots: int) -> dict:
     return {"stats": moonep.stats, **{name: np.array(times) for name, times in seconds.items()}}
 
 
+def speed_up(plain: np.ndarray, moonep: np.ndarray) -> str:
+    """Total time over total time, with a 95% interval from resampling the steps."""
+    picks = np.random.default_rng(0).integers(len(plain), size=(2000, len(plain)))
+    low, high = np.percentile(plain[picks].sum(axis=1) / moonep[picks].sum(axis=1), [2.5, 97.5])
+    return f"{plain.sum() / moonep.sum():.3f}x ({low:.3f} to {high:.3f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=2048, help="a step, on each rank; default: one prefill chunk")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--tokens", type=int, default=512, help="a step, on each rank")
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--slots", type=int, nargs="+", default=[Settings.moonep_prefetch_slots, 6])
     args = parser.parse_args()
 
-    for name, share in (("skewed (3/4 on one rank)", 0.75), ("even", 0.5)):
-        for slots in args.slots:
+    for name, share, slot_counts in (("3/4 on one rank", 0.75, args.slots), ("even", 0.5, args.slots[-1:])):
+        for slots in slot_counts:
             result = run_ranks(RANKS, measure, share, args.tokens, args.steps, slots)[0]
             plain, moonep, stats = result["plain"], result["moonep"], result["stats"]
             print(
                 f"{name}, {slots} slots: plain {plain.mean() * 1e3:.0f} ms, MoonEP {moonep.mean() * 1e3:.0f} ms; "
-                f"speed-up {plain.sum() / moonep.sum():.3f}x (median step {np.median(plain / moonep):.3f}x); "
+                f"speed-up {speed_up(plain, moonep)}; "
                 f"balancedness {stats.mean_load / stats.peak_as_routed:.3f} -> "
                 f"{stats.mean_load / stats.peak_as_computed:.3f} with {stats.copies} copies"
             )

@@ -16,9 +16,10 @@ logger = logging.getLogger(__name__)
 ENTRY = ("cli_flags", "resolve_launch", "process_entry")
 # In a launch that needs us, on any host.
 ANY_HOST = ("model_registry", "server_info", "recorder_layer_index")
-# On the portable platform. The DP controller, which runs no model, needs only the first.
+# On the portable platform. The DP controller runs no model, and is spared the imports that the rest bring.
+_PORTABLE_CONTROLLER = ("cpu_idle_waits",)
 PORTABLE = (
-    "cpu_idle_waits",
+    *_PORTABLE_CONTROLLER,
     "cpu_branches",
     "cpu_device_module",
     "cpu_cores",
@@ -61,9 +62,10 @@ def needs_us(server_args: Any) -> bool:
 
 def apply_for(server_args: Any, *, runs_model: bool = True) -> None:
     """Apply what this launch needs. The launcher does so too, so that a failure stops it before any rank starts."""
-    portable = PORTABLE if host.needs_portable_platform() else ()
-    if needs_us(server_args):
-        _apply(portable + ANY_HOST if runs_model else portable[:1])
+    if host.needs_portable_platform():
+        _apply(PORTABLE if runs_model else _PORTABLE_CONTROLLER)
+    if runs_model and needs_us(server_args):
+        _apply(ANY_HOST)
 
 
 def _apply(names: Iterable[str]) -> None:

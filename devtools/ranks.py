@@ -1,32 +1,31 @@
 """Run a function on several gloo ranks over loopback, without a server."""
 
-import multiprocessing
 import os
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 import torch.distributed as dist
 
+from devtools.forks import CONTEXT
 from sglang_ep.kernels.cpu.threads import use_threads
 from sglang_ep.portable.cores import calm_gloo_threads
 
-# Ranks fork from a process that has torch and Numba imported but no threads yet: quick, and safe under OpenMP.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "numba.cpython.builtins", "numba.np.arraymath", "numba.np.linalg"])
 
+def run_ranks(ranks: int, function: Callable[..., Any], *args: Any, group: bool = True) -> list[Any]:
+    """Each rank's result of function(*args). A rank's failure is raised.
 
-def run_ranks(ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]:
-    """Each rank's result of function(*args), with the default process group set up. A rank's failure is raised."""
+    group: set up the default process group. Without it, the function is given its rank before the arguments.
+    """
     with TemporaryDirectory() as folder:
         work = cloudpickle.dumps((function, args))
-        pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(ranks)]
+        pipes = [CONTEXT.Pipe(duplex=False) for _ in range(ranks)]
         processes = [
-            _CONTEXT.Process(target=_main, args=(rank, ranks, f"file://{folder}/store", work, writer))
+            CONTEXT.Process(target=_main, args=(rank, ranks, group and f"file://{folder}/store", work, writer))
             for rank, (_, writer) in enumerate(pipes)
         ]
         for process, (_, writer) in zip(processes, pipes, strict=True):
@@ -49,14 +48,15 @@ def run_ranks(ranks: int, function: Callable[..., Any], *args: Any) -> list[Any]
                 process.join()
 
 
-def _main(rank: int, ranks: int, store: str, work: bytes, writer: Connection) -> None:
+def _main(rank: int, ranks: int, store: str | Literal[False], work: bytes, writer: Connection) -> None:
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         use_threads(1)
-        dist.init_process_group("gloo", store, timedelta(minutes=5), ranks, rank)
-        calm_gloo_threads()
+        if store:
+            dist.init_process_group("gloo", store, timedelta(minutes=5), ranks, rank)
+            calm_gloo_threads()
         function, args = cloudpickle.loads(work)
-        result = function(*args)
+        result = function(*args) if store else function(rank, *args)
         dist.barrier()
         writer.send_bytes(cloudpickle.dumps((None, result)))
     except BaseException:

@@ -1,10 +1,11 @@
 """Start `python -m sglang.launch_server` on loopback and talk to it: for the demo, the tests and the benchmarks."""
 
+import multiprocessing
 import os
 import random
+import runpy
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import requests
+
+from devtools.forks import CONTEXT
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DP_ATTENTION = ("--tp", "2", "--dp", "2", "--enable-dp-attention")
@@ -30,6 +34,7 @@ MOONEP_WITH_EPLB = (
 # Without these, SGLang and gloo look for an address that other hosts could reach.
 LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
+_LAUNCHER = "sglang.launch_server"
 _START_TIMEOUT = 900
 _REQUEST_TIMEOUT = 900
 
@@ -66,46 +71,56 @@ def serve(
     *,
     python: str = sys.executable,
     env: Mapping[str, str] | None = None,
+    forked: bool = False,
 ) -> Iterator[Server]:
-    """Yields once the server is ready. It runs outside the checkout, and all its processes end with the block."""
+    """Yields once the server is ready. It runs outside the checkout, and all its processes end with the block.
+
+    forked: its processes inherit their imports, where a user's each start a new interpreter.
+    """
     with TemporaryDirectory(prefix="sglang-ep-") as folder:
-        port = _free_port()
+        port = free_port()
         server = Server(f"http://127.0.0.1:{port}", Path(folder))
-        command = [python, "-m", "sglang.launch_server", "--model-path", str(model), *flags]
-        variables = {
-            **os.environ,
-            **LOOPBACK,
-            "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": folder,
-            **(env or {}),
-        }
-        with (server.folder / "server.log").open("w") as log:
-            process = subprocess.Popen(
-                [*command, "--host", "127.0.0.1", "--port", str(port)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                cwd=folder,
-                env=variables,
-                start_new_session=True,
-            )
+        arguments = ["--model-path", str(model), *flags, "--host", "127.0.0.1", "--port", str(port)]
+        variables = {**os.environ, **LOOPBACK, "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": folder, **(env or {})}
+        log = server.folder / "server.log"
+        log.touch()
+        process = CONTEXT.Process(target=_launch, args=(None if forked else python, arguments, variables, log))
+        process.start()
         try:
             _wait_until_ready(server, process)
             yield server
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            process.kill()
+            process.join()
 
 
-def _wait_until_ready(server: Server, process: subprocess.Popen) -> None:
+def _launch(python: str | None, arguments: list[str], variables: dict[str, str], log: Path) -> None:
+    """Become the server: a new interpreter if one is named, and otherwise this one."""
+    os.setsid()
+    os.chdir(log.parent)
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    if python:
+        os.execve(python, [python, "-m", _LAUNCHER, *arguments], variables)
+    os.environ.update(variables)
+    sys.argv = [_LAUNCHER, *arguments]
+    multiprocessing.set_start_method("fork", force=True)
+    with mock.patch("multiprocessing.set_start_method"):
+        runpy.run_module(_LAUNCHER, run_name="__main__")
+
+
+def _wait_until_ready(server: Server, process: Any) -> None:
     deadline = time.monotonic() + _START_TIMEOUT
     while "The server is fired up" not in server.log:
-        if process.poll() is not None or time.monotonic() > deadline:
+        if not process.is_alive() or time.monotonic() > deadline:
             raise RuntimeError(f"The server did not start. Its log ends:\n{server.log[-6000:]}")
-        time.sleep(0.5)
+        time.sleep(0.2)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     """Below the ephemeral range, since DP attention takes further ports at fixed offsets from this one."""
     while True:
         port = random.SystemRandom().randrange(20000, 30000)

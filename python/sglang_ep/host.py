@@ -30,6 +30,11 @@ def needs_portable_platform() -> bool:
     return entry_points(group="sglang.srt.platforms").names <= {ENTRY_POINT}
 
 
+def prefers_our_files(choice: str) -> bool:
+    """choice: that of `--ep-model-files`."""
+    return choice == "plugin" or (choice == "auto" and needs_portable_platform())
+
+
 def activate_platform() -> str | None:
     """The `sglang.srt.platforms` entry point. On a version that we do not support, the plugin stops the launch."""
     if needs_portable_platform() and installed_sglang() == SUPPORTED_SGLANG:

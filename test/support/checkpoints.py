@@ -1,7 +1,7 @@
 """Small random checkpoints, written by transformers, with nothing left at a value that could hide a fault."""
 
 import torch
-from transformers import AutoModelForCausalLM, DeepseekV3Config, GraniteMoeConfig
+from transformers import AutoModelForCausalLM, DeepseekV2Config, DeepseekV3Config, DeepseekV4Config, GraniteMoeConfig
 
 VOCABULARY = 301
 _COMMON = {
@@ -28,41 +28,92 @@ def granite_config(**changes):
     )
 
 
-def deepseek_v3_config():
-    return DeepseekV3Config(
-        **_COMMON,
-        architectures=["DeepseekV3ForCausalLM"],
-        num_hidden_layers=4,
-        first_k_dense_replace=1,
-        num_key_value_heads=4,
-        intermediate_size=128,
-        moe_intermediate_size=64,
-        n_routed_experts=16,
-        n_group=4,
-        topk_group=2,
-        num_experts_per_tok=3,
-        q_lora_rank=32,
-        kv_lora_rank=32,
-        qk_nope_head_dim=16,
-        qk_rope_head_dim=8,
-        v_head_dim=16,
-        # DeepSeek's released configs have these. transformers needs none of them, but SGLang's file does.
-        moe_layer_freq=1,
-        topk_method="noaux_tc",
-        scoring_func="sigmoid",
-    )
+_LATENT_ATTENTION = {
+    "num_hidden_layers": 4,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "intermediate_size": 128,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64, "beta_fast": 8.0, "beta_slow": 1.0}
+
+# DeepSeek's released configs have these. transformers needs none of them, but SGLang's own file does.
+RELEASED_V3_KEYS = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 
 
-def write_checkpoint(config, folder, seed=0, dtype=torch.bfloat16):
+def deepseek_v2_config(**changes):
+    """As V2-Lite has it: no query LoRA, and two shared experts. The routing is V2's, within groups."""
+    own = {
+        "q_lora_rank": None,
+        "n_shared_experts": 2,
+        "topk_method": "group_limited_greedy",
+        "routed_scaling_factor": 3.0,
+        "attention_bias": True,
+        "rope_parameters": YARN | {"rope_theta": 1000.0, "mscale": 0.707, "mscale_all_dim": 0.707},
+    }
+    return DeepseekV2Config(**_COMMON | _LATENT_ATTENTION | own | changes, architectures=["DeepseekV2ForCausalLM"])
+
+
+def deepseek_v3_config(**changes):
+    own = {"q_lora_rank": 48, "rope_parameters": YARN | {"rope_theta": 1000.0, "mscale": 1.0, "mscale_all_dim": 0.5}}
+    return DeepseekV3Config(**_COMMON | _LATENT_ATTENTION | own | changes, architectures=["DeepseekV3ForCausalLM"])
+
+
+def deepseek_v4_config(**changes):
+    """Every kind of attention and of router. Both the indexer's limit and the SwiGLU's are low enough to bite."""
+    own = {
+        "num_hidden_layers": 4,
+        "compress_ratios": [0, 4, 128, 4],
+        "num_hash_layers": 2,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 48,
+        "o_groups": 2,
+        "o_lora_rank": 24,
+        # With few heads, all of them are often below zero, and which of the tied entries wins is not defined.
+        "index_n_heads": 32,
+        "index_head_dim": 16,
+        "index_topk": 12,
+        "sliding_window": 48,
+        "hc_mult": 3,
+        "hc_sinkhorn_iters": 4,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+        "rope_parameters": dict(YARN),
+    }
+    return DeepseekV4Config(**_COMMON | own | changes, architectures=["DeepseekV4ForCausalLM"])
+
+
+DEEPSEEK_CONFIGS = {"v2": deepseek_v2_config, "v3": deepseek_v3_config, "v4": deepseek_v4_config}
+
+
+def random_model(config, seed=0):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, tensor in model.state_dict().items():
-            if tensor.ndim > 1:
-                tensor.normal_(std=tensor.shape[-1] ** -0.5)
-            else:
-                tensor.normal_(mean=float("norm" in name), std=0.1)
-    model.to(dtype).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif name.endswith(("sinks", "position_bias", "base", "scale")):
+            tensor.normal_()
+        elif tensor.ndim > 1:
+            tensor.normal_(std=tensor.shape[-1] ** -0.5)
+        else:
+            tensor.normal_(mean=float("norm" in name), std=0.1)
+    return model
+
+
+def write_checkpoint(config, folder, seed=0, dtype=torch.bfloat16, **options):
+    random_model(config, seed).to(dtype).save_pretrained(folder, **options)
     return folder
 
 

@@ -72,17 +72,27 @@ def attention(hidden, layer, *shard):
     return project(hidden.cumsum(0), 100 + layer, *shard)
 
 
+def token_ids(case, replica):
+    return torch.arange(case.tokens[replica]) + 130_000 + 100 * replica
+
+
+def mlp(hidden, ids, layer, *shard):
+    """It depends on each token's id, as a hash-routed MoE does."""
+    return project(hidden, layer, *shard) * ids.double().cos()[:, None]
+
+
 def in_one_process(case, replica):
     stream, link = embed(case, replica), connection(case)
     for layer in range(len(SPARSE)):
         hidden, carried = link.read(stream)
         hidden, carried = link.read(link.write(carried, attention(hidden, layer)))
-        stream = link.write(carried, project(hidden, layer))
+        stream = link.write(carried, mlp(hidden, token_ids(case, replica), layer))
     return stream
 
 
 def in_parallel(case, tp, inner):
-    stream = embed(case, tp.rank_in_group // inner.world_size)
+    replica = tp.rank_in_group // inner.world_size
+    stream = embed(case, replica)
     for layer in range(len(SPARSE)):
         modes = LayerScatterModes.derive(
             layer, SPARSE, all_to_all=case.all_to_all, dense_data_parallel=case.dense_data_parallel
@@ -92,7 +102,8 @@ def in_parallel(case, tp, inner):
         hidden = attention(hidden, layer, inner.rank_in_group, inner.world_size)
         hidden, residual = communicator.prepare_mlp(hidden, residual, case.tokens)
         shard = (tp.rank_in_group, tp.world_size) if modes.mlp is ScatterMode.FULL else ()
-        stream = communicator.finish_layer(project(hidden, layer, *shard), residual, case.tokens)
+        ids = communicator.ids_for_mlp(token_ids(case, replica), case.tokens)
+        stream = communicator.finish_layer(mlp(hidden, ids, layer, *shard), residual, case.tokens)
     return stream
 
 

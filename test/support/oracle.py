@@ -1,7 +1,10 @@
 """Check a running server against transformers, in float32."""
 
 import functools
+import itertools
+import json
 
+import requests
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -18,22 +21,40 @@ def generate(server, prompts, new_tokens, **options):
     return server.post("/generate", input_ids=prompts, sampling_params=sampling, return_logprob=True, **options)
 
 
+def generate_with_retraction(server, prompt, new_tokens):
+    """The request is taken out of the batch after its first tokens, and has to be prefilled again."""
+    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "stream": True}
+    with requests.post(f"{server.url}/generate", json=body, stream=True, timeout=300) as response:
+        events = (line.removeprefix(b"data: ") for line in response.iter_lines(chunk_size=None) if b"{" in line)
+        next(itertools.islice(events, 2, None))
+        server.post("/pause_generation", mode="retract")
+        server.post("/continue_generation")
+        return json.loads(list(events)[-1])
+
+
 def rebalances(server):
     """Counted on every rank."""
     return server.log.count("rebalance end")
 
 
 def recorded_counts(server, prompt):
-    """The recorder's [layers, experts] for one prefill, taken over its HTTP endpoints."""
+    """The recorder's [layers, experts] for one prefill."""
+    return recorded_steps(server, prompt, 1)[0].sum(dim=0)
+
+
+def recorded_steps(server, prompt, new_tokens):
+    """The recorder's [steps, layers, experts] for one request, taken over its HTTP endpoints, and the new tokens."""
     for _ in range(3):
         server.post("/flush_cache?timeout=30")
         server.post("/start_expert_distribution_record")
         before = rebalances(server)
-        generate(server, [prompt], 1)
+        (reply,) = generate(server, [prompt], new_tokens)
         server.post("/dump_expert_distribution_record")
         # A rebalance takes the counts with it.
         if rebalances(server) == before:
-            return torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"].sum(dim=0)
+            steps = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"]
+            return steps[steps.flatten(1).any(dim=1)], reply["output_ids"]
     raise AssertionError("A rebalance interrupted every recording")
 
 
@@ -42,8 +63,10 @@ class Oracle:
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
 
     def check(self, server, prompts, new_tokens, tolerance=NEAR_TIE):
+        return self.check_replies(prompts, generate(server, prompts, new_tokens), new_tokens, tolerance)
+
+    def check_replies(self, prompts, replies, new_tokens, tolerance=NEAR_TIE):
         """Every token is transformers' greedy choice after the tokens before it, with its log-probability."""
-        replies = generate(server, prompts, new_tokens)
         for prompt, reply in zip(prompts, replies, strict=True):
             tokens = reply["output_ids"]
             assert len(tokens) == new_tokens
@@ -57,7 +80,8 @@ class Oracle:
 
     def counts(self, prompt):
         """[layers, experts] the routes that transformers' own routers choose."""
-        counts = torch.zeros(self.model.config.num_hidden_layers, self.model.config.num_local_experts).long()
+        experts = getattr(self.model.config, "n_routed_experts", None) or self.model.config.num_local_experts
+        counts = torch.zeros(self.model.config.num_hidden_layers, experts).long()
 
         def count(row, _, inputs):
             row += inputs[1].flatten().bincount(minlength=len(row))

@@ -25,9 +25,7 @@ _SWITCHES_NEEDING_ACCELERATOR = (
     "enable_prefill_cp",
     "enable_torch_compile",
     "enable_waterfill",
-    "enforce_shared_experts_fusion",
     "lora_paths",
-    "quantization",
     "speculative_algorithm",
 )
 _PORTABLE_CHOICES = {
@@ -95,6 +93,8 @@ def _check_rank_counts(args: Any, who: str) -> None:
     require_divisor(who, "--dp-size (--attn-dp-size)", args.attn_dp_size, ranks, f"--tp-size {ranks}")
     require_divisor(who, "--ep-size", args.ep_size, ranks, f"--tp-size {ranks}")
     require_divisor(who, "--nnodes", args.nnodes, ranks * args.pp_size, f"the {ranks * args.pp_size} ranks")
+    if args.enable_eplb and args.pp_size > 1:
+        raise LaunchError(f"{who} cannot run --enable-eplb with --pp-size: SGLang's rebalance would stall the pipeline")
     if args.enable_eplb and expert_ranks(args) == 1:
         raise LaunchError(
             f"{who} needs experts on two ranks or more for --enable-eplb: "

@@ -7,9 +7,12 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.models.registry import ModelRegistry
 
 from sglang_ep.eplb.initial_location import check_initial_location
+from sglang_ep.host import needs_portable_platform
+from sglang_ep.launch.deepseek import check_v2, check_v4
 from sglang_ep.launch.flags import expert_ranks, require_divisor
-from sglang_ep.launch.model_files import chosen_class
-from sglang_ep.models import MODEL_FILES
+from sglang_ep.launch.model_files import chosen_class, is_ours
+from sglang_ep.launch.quantisation import check_quantisation
+from sglang_ep.models import DEEPSEEK_V4
 from sglang_ep.settings import LaunchError, Settings, wants_moonep
 
 # These give the experts' own projections a bias. A router's bias, as in DeepSeek-V3, is another matter.
@@ -22,35 +25,54 @@ def check_model(server_args: Any, who: str) -> None:
     args, settings = resolving_view(server_args), Settings.of(server_args)
     model_config = model_config_of(server_args)
     config = model_config.hf_text_config
-    if args.moe_a2a_backend != "none":
-        _check_expert_maths(config, who)
     model_class = chosen_class(model_config, settings)
+    if is_ours(model_class) or args.moe_a2a_backend != "none":
+        _check_expert_maths(config, who)
+    if is_ours(model_class):
+        _check_plugin_model(args, config, who)
+    elif needs_portable_platform():
+        _check_stock_model(args, config, who)
     if model_class is None:
         model_class, _ = ModelRegistry.resolve_model_cls(model_config.hf_config.architectures)
-    if model_class.__module__ in MODEL_FILES.values():
-        _check_expert_maths(config, who)
-        _check_plugin_model(args)
     slots = settings.moonep_prefetch_slots if wants_moonep(server_args) else 0
     _check_expert_layout(args, model_config, model_class, slots, who)
 
 
 def _check_expert_maths(config: Any, who: str) -> None:
-    """Our MoE layer computes unquantised SwiGLU experts with no bias."""
+    """Our MoE layer computes SwiGLU experts with no bias."""
     for key in _BIAS_KEYS:
         if getattr(config, key, False):
             raise LaunchError(f"{who} cannot run experts that have a bias, and the model's config sets `{key}`")
     if config.model_type in _ALWAYS_BIASED:
         raise LaunchError(f"{who} cannot run experts that have a bias, as `model_type` {config.model_type} has")
-    if getattr(config, "quantization_config", None):
-        raise LaunchError(f"{who} cannot run quantised experts, and the model's config sets `quantization_config`")
     if (activation := getattr(config, "hidden_act", "silu")) != "silu":
         raise LaunchError(f"{who} computes SwiGLU experts, but the model's config sets `hidden_act` to {activation}")
 
 
-def _check_plugin_model(args: Any) -> None:
+def _check_stock_model(args: Any, config: Any, who: str) -> None:
+    if DEEPSEEK_V4 in config.architectures:
+        raise LaunchError(f"{who} cannot run SGLang's own DeepSeek-V4 file, which needs CUDA; drop --ep-model-files")
+    if args.enforce_shared_experts_fusion:
+        raise LaunchError(f"{who} runs --enforce-shared-experts-fusion only with sglang-ep's model files")
+    if args.quantization or getattr(config, "quantization_config", None):
+        cause = "--quantization is given" if args.quantization else "the config sets `quantization_config`"
+        raise LaunchError(f"{who} runs quantised weights only with sglang-ep's model files, and {cause}")
+
+
+def _check_plugin_model(args: Any, config: Any, who: str) -> None:
+    check_quantisation(args, config, who)
+    if DEEPSEEK_V4 in config.architectures:
+        check_v4(args, config, who)
+    elif config.architectures[0].startswith("Deepseek"):
+        check_v2(config, who)
+    if args.enforce_shared_experts_fusion and (shared := getattr(config, "n_shared_experts", 0)) != 1:
+        raise LaunchError(f"{who} needs `n_shared_experts` 1 for --enforce-shared-experts-fusion, and it is {shared}")
+    width = "moe_intermediate_size" if hasattr(config, "moe_intermediate_size") else "intermediate_size"
+    size = getattr(config, width)
+    require_divisor(who, "--tp-size over --ep-size", args.tp_size // expert_ranks(args), size, f"`{width}` {size}")
+    if args.pp_size > config.num_hidden_layers:
+        raise LaunchError(f"{who} cannot split {config.num_hidden_layers} layers over --pp-size {args.pp_size}")
     for unsupported, name in (
-        (args.pp_size > 1, "--pp-size above 1"),
-        (args.quantization, "--quantization"),
         (args.is_embedding, "--is-embedding"),
         (args.enable_two_batch_overlap, "--enable-two-batch-overlap"),
     ):

@@ -4,8 +4,9 @@ import importlib
 from typing import Any
 
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_server_args
 
-from sglang_ep.host import needs_portable_platform
+from sglang_ep.host import prefers_our_files
 from sglang_ep.models import MODEL_FILES
 from sglang_ep.settings import LaunchError, Settings
 
@@ -27,9 +28,17 @@ def chosen_class(model_config: Any, settings: Settings) -> type | None:
     users_package = envs.SGLANG_EXTERNAL_MODEL_PACKAGE.get()
     if choice != "plugin" and users_package and architecture in _classes_in(users_package):
         return None
-    ours = choice == "plugin" or (choice == "auto" and needs_portable_platform())
-    module = (_STOCK_FILES | MODEL_FILES if ours else _STOCK_FILES).get(architecture)
+    module = (_STOCK_FILES | MODEL_FILES if prefers_our_files(choice) else _STOCK_FILES).get(architecture)
     return getattr(importlib.import_module(module), architecture) if module else None
+
+
+def is_ours(model_class: type | None) -> bool:
+    return model_class is not None and model_class.__module__ in MODEL_FILES.values()
+
+
+def runs_our_file(model_config: Any) -> bool:
+    """In a process that has the server's arguments."""
+    return is_ours(chosen_class(model_config, Settings.of(get_server_args())))
 
 
 def _classes_in(package: str) -> dict[str, type]:

@@ -49,6 +49,7 @@ class LayerCommunicator:
 
         self._to_attention = self._mover(modes.input, modes.attention)
         self._to_residual = self._mover(modes.input, modes.residual)
+        self._ids_to_residual = self._mover(modes.attention, modes.residual)
         self._to_output = self._mover(modes.residual, modes.output)
         self._reduce_attention = self._reducer(modes.residual)
 
@@ -71,6 +72,11 @@ class LayerCommunicator:
         """attended: attention's output. Returns the MLP's input, and the residual to pass on."""
         hidden, carried = self._mlp.read(self._attention.write(residual, self._reduce_attention(attended)))
         return self._to_mlp(hidden, tokens), carried
+
+    def ids_for_mlp(self, token_ids: torch.Tensor, tokens: ReplicaTokens) -> torch.Tensor:
+        """token_ids: [tokens] the replica's. Returns the id of each row that `prepare_mlp` gives."""
+        # Custom all-reduce kernels take only floats, and float32 holds any vocabulary's ids.
+        return self._to_mlp(self._ids_to_residual(token_ids).float(), tokens).long()
 
     def finish_layer(self, mlp_output: torch.Tensor, residual: Carried, tokens: ReplicaTokens) -> torch.Tensor:
         """Returns the stream in `modes.output`."""

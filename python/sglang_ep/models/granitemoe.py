@@ -1,26 +1,19 @@
 """IBM's Granite MoE: a pre-norm decoder whose every MLP is sparse, with a multiplier on each path."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation
 from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.linear import ReplicatedLinear
 
 from sglang_ep.layers.residual import PreNorm
 from sglang_ep.models.common.attention import GroupedQueryAttention
-from sglang_ep.models.common.checkpoint import ATTENTION_NAMES, CheckpointLoader, NameTable
 from sglang_ep.models.common.decoder import CausalLM, DecoderLayer, DecoderStack, layer_communicator
 from sglang_ep.models.common.sparse import SparseBlock
-
-# Each tensor under its released name, and under the name that transformers gives it in memory.
-_NAMES: NameTable = ATTENTION_NAMES | {
-    f".block_sparse_moe.{name}": target
-    for names, target in {
-        ("router.layer.weight", "router.weight"): (".mlp.gate.weight", ()),
-        ("input_linear.weight", "experts.gate_up_proj"): (".mlp.experts.w13_weight", ("w1", "w3")),
-        ("output_linear.weight", "experts.down_proj"): (".mlp.experts.w2_weight", ("w2",)),
-    }.items()
-    for name in names
-}
+from sglang_ep.models.loading.loader import Tensors, WeightLoaderMixin
+from sglang_ep.models.loading.spellings import GRANITE
 
 
 class GraniteMoeLayer(DecoderLayer):
@@ -34,6 +27,8 @@ class GraniteMoeLayer(DecoderLayer):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.mlp = SparseBlock(
             index,
+            ReplicatedLinear(config.hidden_size, config.num_local_experts, bias=False),
+            {"scoring_func": "softmax", "renormalize": True},
             hidden=config.hidden_size,
             width=config.intermediate_size,
             experts=config.num_local_experts,
@@ -48,19 +43,24 @@ class GraniteMoeLayer(DecoderLayer):
         )
 
 
-class GraniteMoeForCausalLM(CausalLM):
-    def __init__(self, config: Any, quant_config: None = None) -> None:
-        layers = (GraniteMoeLayer(config, index) for index in range(config.num_hidden_layers))
-        super().__init__(
-            config,
-            DecoderStack(config, layers, config.embedding_multiplier),
-            CheckpointLoader(_NAMES, experts=config.num_local_experts, tied_head=config.tie_word_embeddings),
-            logit_scale=1 / config.logits_scaling,
-        )
+class GraniteMoeStack(DecoderStack):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, partial(GraniteMoeLayer, config))
+        self._embedding_multiplier = config.embedding_multiplier
+
+    def start_stream(self, embeddings: torch.Tensor) -> torch.Tensor:
+        return embeddings * self._embedding_multiplier
+
+
+class GraniteMoeForCausalLM(CausalLM, WeightLoaderMixin):
+    checkpoint_naming = GRANITE
+
+    def __init__(self, config: Any, quant_config: Any = None) -> None:
+        super().__init__(config, quant_config, GraniteMoeStack(config), logit_scale=1 / config.logits_scaling)
+
+    def load_weights(self, weights: Tensors) -> None:
+        self.load_checkpoint(weights)
 
     @classmethod
     def get_model_config_for_expert_location(cls, config: Any) -> ModelConfigForExpertLocation:
         return ModelConfigForExpertLocation(config.num_hidden_layers, config.num_local_experts)
-
-
-EntryClass = GraniteMoeForCausalLM

@@ -1,5 +1,5 @@
-"""Wraps two steps of argument resolution: checks the launch, sets the portable defaults, and declares `moonep` as
-`deepep` in `normal` mode.
+"""Wraps three steps of argument resolution: checks the launch, sets the portable defaults and those of our V4 file,
+and declares `moonep` as `deepep` in `normal` mode.
 
 Why: SGLang's `is_deepep()` guards already give model files the token layout that MoonEP needs. A refusal has to come
 from the launcher, before any rank loads weights.
@@ -12,10 +12,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from sglang_ep.host import needs_portable_platform
+from sglang_ep.host import needs_portable_platform, prefers_our_files
+from sglang_ep.models import DEEPSEEK_V4
 from sglang_ep.patches.series import apply_for, needs_us
 from sglang_ep.settings import Settings, wants_moonep
 
@@ -28,6 +29,7 @@ def apply() -> None:
     # The first step that knows the DP layout, and the first after the model's files are located.
     register_resolution_hook("handle_mega_moe")(_resolve_flags)
     register_resolution_hook("handle_missing_default_values")(_check_model)
+    register_resolution_hook("handle_model_specific_adjustments")(_keep_our_attention)
 
 
 def _who(server_args: Any) -> str:
@@ -54,3 +56,21 @@ def _check_model(server_args: Any, step: Step) -> None:
         from sglang_ep.launch.model_checks import check_model
 
         check_model(server_args, _who(server_args))
+    if _runs_our_v4(server_args):
+        from sglang_ep.launch.deepseek import v4_defaults
+
+        declare_resolution(server_args, "sglang-ep", **v4_defaults(resolving_view(server_args)))
+
+
+def _keep_our_attention(server_args: Any, step: Step) -> None:
+    kv_cache_dtype = resolving_view(server_args).kv_cache_dtype
+    step(server_args)
+    if _runs_our_v4(server_args):
+        from sglang_ep.launch.deepseek import v4_attention
+
+        declare_resolution(server_args, "sglang-ep", **v4_attention(kv_cache_dtype))
+
+
+def _runs_our_v4(server_args: Any) -> bool:
+    preferred = prefers_our_files(Settings.of(server_args).ep_model_files)
+    return preferred and DEEPSEEK_V4 in model_config_of(server_args).hf_config.architectures

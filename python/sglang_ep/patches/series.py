@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 ENTRY = ("cli_flags", "resolve_launch", "process_entry")
 # In a launch that needs us, on any host.
 ANY_HOST = ("model_registry", "server_info", "recorder_layer_index")
+# Where our model files are preferred, on any host.
+OUR_MODEL_FILES = ("checkpoint_reader", "checkpoint_update", "v4_config", "v4_cache")
 # On the portable platform. The DP controller runs no model, and is spared the imports that the rest bring.
 _PORTABLE_CONTROLLER = ("cpu_idle_waits",)
 PORTABLE = (
@@ -28,6 +30,7 @@ PORTABLE = (
     "cpu_unpadded_config",
     "cpu_reduce_scatter",
     "cpu_attention",
+    "cpu_weights",
     "moe_layer",
     "recorder_counts_once",
     "recorder_utilisation",
@@ -66,6 +69,8 @@ def apply_for(server_args: Any, *, runs_model: bool = True) -> None:
         _apply(PORTABLE if runs_model else _PORTABLE_CONTROLLER)
     if runs_model and needs_us(server_args):
         _apply(ANY_HOST)
+        if host.prefers_our_files(Settings.of(server_args).ep_model_files):
+            _apply(OUR_MODEL_FILES)
 
 
 def _apply(names: Iterable[str]) -> None:

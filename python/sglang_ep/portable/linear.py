@@ -9,8 +9,9 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from sglang_ep.kernels.cpu.matmul import linear
+from sglang_ep.kernels.cpu.matmul import grouped_linear, linear
 from sglang_ep.kernels.cpu.precision import fits, require_fit
+from sglang_ep.layers.linear import GroupedLinear
 
 
 class CpuLinearMethod(UnquantizedLinearMethod):
@@ -31,6 +32,9 @@ def use_cpu_matmul(model: torch.nn.Module, model_dtype: torch.dtype, storage: to
     """Switch a loaded model over, keeping in `storage` each weight that it holds exactly. Returns the dtypes in use."""
     dtypes = set()
     for name, module in model.named_modules():
+        if isinstance(module, GroupedLinear):
+            module.forward = functools.partial(grouped_linear, weight=module.weight)  # type: ignore[method-assign]
+            dtypes.add(module.weight.dtype)
         if type(getattr(module, "quant_method", None)) not in (
             UnquantizedLinearMethod,
             UnquantizedEmbeddingMethod,
@@ -43,8 +47,10 @@ def use_cpu_matmul(model: torch.nn.Module, model_dtype: torch.dtype, storage: to
             layer.quant_method = CpuEmbeddingMethod(model_dtype)
         else:
             continue
-        weight = layer.weight
-        if weight.dtype != storage and fits(weight.data, storage):
+        # A draft's embedding and head are not there yet.
+        if (weight := layer.weight) is None:
+            continue
+        if not hasattr(weight, "precision") and weight.dtype != storage and fits(weight.data, storage):
             weight.data = weight.data.to(storage)
             weight.weight_loader = functools.partial(_load_unrounded, weight.weight_loader, f"{name}.weight")
         dtypes.add(weight.dtype)

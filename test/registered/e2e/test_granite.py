@@ -46,7 +46,8 @@ def backend(request):
 
 @pytest.fixture(scope="module")
 def server(granite, backend):
-    with serve(granite, (*BACKENDS[backend], *REBALANCE_OFTEN)) as running:
+    # The README's command starts as a user's does.
+    with serve(granite, (*BACKENDS[backend], *REBALANCE_OFTEN), forked=backend != "moonep") as running:
         yield running
 
 

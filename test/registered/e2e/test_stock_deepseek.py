@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from devtools.server import DP_ATTENTION, serve
-from support.checkpoints import deepseek_v3_config, random_prompts, write_checkpoint
+from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, random_prompts, write_checkpoint
 from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances, recorded_counts
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ BACKENDS = {
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return write_checkpoint(deepseek_v3_config(), tmp_path_factory.mktemp("v3"))
+    return write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path_factory.mktemp("v3"))
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def server(checkpoint, backend, tmp_path_factory):
         "--init-expert-location",
         str(placement),
     )
-    with serve(checkpoint, (*flags, *BACKENDS[backend], *REBALANCE_OFTEN, *SMALL_MODEL)) as running:
+    with serve(checkpoint, (*flags, *BACKENDS[backend], *REBALANCE_OFTEN, *SMALL_MODEL), forked=True) as running:
         yield running
 
 
@@ -78,7 +78,7 @@ def test_the_recorder_counts_transformers_own_routes(server, oracle, length):
 def test_reloaded_weights_land_by_the_live_placement(server, oracle, checkpoint, tmp_path):
     prompts = random_prompts([60, 9], seed=3)
     oracle.check(server, prompts, 8)
-    other = write_checkpoint(deepseek_v3_config(), tmp_path, seed=1)
+    other = write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path, seed=1)
     try:
         assert server.post("/update_weights_from_disk", model_path=str(other))["success"]
         Oracle(other).check(server, prompts, 8)

@@ -12,7 +12,7 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from sglang_ep.launch import flags as launch_flags
 from sglang_ep.settings import LaunchError, Settings
-from support.checkpoints import granite_config
+from support.checkpoints import YARN, deepseek_v2_config, deepseek_v3_config, deepseek_v4_config, granite_config
 
 MOONEP = "--moe-a2a-backend moonep --tp 2"
 
@@ -21,8 +21,8 @@ MOONEP = "--moe-a2a-backend moonep --tp 2"
 def resolve(tmp_path):
     load_plugins()
 
-    def resolved(flags, *more, **config):
-        granite_config(**config).save_pretrained(tmp_path)
+    def resolved(flags, *more, family=granite_config, **config):
+        family(**config).save_pretrained(tmp_path)
         args = prepare_server_args(["--model-path", str(tmp_path), *flags.split(), *more])
         args.resolve_once()
         return args
@@ -113,11 +113,41 @@ def test_moonep_refuses_a_config_key_by_name(resolve, key, value):
 
 def test_other_launches_that_cannot_work_are_refused(resolve, monkeypatch):
     assert "--moe-a2a-backend mooncake" in refusal(resolve, "--moe-a2a-backend mooncake")
-    assert "--pp-size" in refusal(resolve, "--pp-size 2")
+    assert "--pp-size" in refusal(resolve, f"{MOONEP} --pp-size 2 --enable-eplb")
+    assert "3 layers over --pp-size 4" in refusal(resolve, "--pp-size 4")
     other = json.dumps({"architectures": ["MixtralForCausalLM"]})
     assert "no model file for Mixtral" in refusal(resolve, "--ep-model-files plugin --json-model-override-args", other)
     monkeypatch.setattr(launch_flags, "needs_portable_platform", lambda: False)
     assert "only on the portable CPU platform" in refusal(resolve, MOONEP)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "config", "named"),
+    [
+        (deepseek_v2_config, "", {"topk_method": "random"}, "`topk_method` to random"),
+        (deepseek_v2_config, "--enforce-shared-experts-fusion", {}, "`n_shared_experts` 1"),
+        (deepseek_v3_config, "", {"n_group": 3}, "`n_group`"),
+        (deepseek_v3_config, "", {"rope_parameters": YARN | {"rope_type": "linear"}}, "`rope_type` to linear"),
+        (deepseek_v3_config, "", {"quantization_config": {"quant_method": "mxfp8"}}, "`quant_method` mxfp8"),
+        (deepseek_v3_config, "", {"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "`version`"),
+        (deepseek_v3_config, "--ep-model-files sglang", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),
+        (deepseek_v3_config, "--tp 2", {"moe_intermediate_size": 33}, "`moe_intermediate_size`"),
+        (deepseek_v4_config, "--ep-model-files sglang", {}, "needs CUDA"),
+        (deepseek_v4_config, "--tp 4", {}, "`o_groups`"),
+        (deepseek_v4_config, "", {"compress_rate_hca": 64}, "heavily_compressed_attention` to 64"),
+        (deepseek_v4_config, "--enable-hierarchical-cache", {}, "--enable-hierarchical-cache"),
+    ],
+)
+def test_a_deepseek_that_our_files_cannot_run_is_refused_by_name(resolve, family, flags, config, named):
+    assert named in refusal(resolve, flags, family=family, **config)
+
+
+@pytest.mark.parametrize(("given", "cache"), [("auto", "auto"), ("bf16", "bfloat16")])
+def test_v4_keeps_our_attention_and_a_window_that_holds_a_request(resolve, given, cache):
+    flags = f"--max-total-tokens 16384 --kv-cache-dtype {given}"
+    resolved = resolve(flags, family=deepseek_v4_config).resolved_dict()
+    assert (resolved["attention_backend"], resolved["kv_cache_dtype"]) == ("compressed", cache)
+    assert resolved["swa_full_tokens_ratio"] == 0.5
 
 
 def test_moonep_flags_without_moonep_get_a_warning(resolve, capsys):

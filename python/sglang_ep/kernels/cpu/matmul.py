@@ -38,6 +38,14 @@ def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return out.view(*x.shape[:-1], len(weight)).to(x.dtype)
 
 
+def grouped_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """x: [tokens, groups, K]; weight: [groups, N, K]. Returns [tokens, groups, N] in x's dtype."""
+    tokens, groups = x.shape[:2]
+    by_group = np.arange(tokens * groups).reshape(tokens, groups).T.ravel()
+    out = grouped_matmul(x.flatten(0, 1), weight, tokens * np.arange(1, groups + 1), by_group)
+    return out.view(groups, tokens, weight.shape[1]).transpose(0, 1).to(x.dtype)
+
+
 @njit(cache=True)
 def _aligned_floats(size: int) -> np.ndarray:
     """Aligned to a cache line, so that no vector load straddles two."""

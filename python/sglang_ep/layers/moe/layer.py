@@ -24,14 +24,12 @@ _PLAIN_SWIGLU = {
     "with_bias": False,
     "activation": "silu",
     "is_gated": True,
-    "num_fused_shared_experts": 0,
     "apply_router_weight_on_input": False,
     "no_combine": False,
     "use_presharded_weights": False,
     "gemm1_alpha": None,
     "gemm1_beta": None,
     "gemm1_clamp_limit": None,
-    "swiglu_limit": None,
     "use_weight_loader_fused": False,
 }
 
@@ -73,11 +71,7 @@ class ExpertParallelMoE(FusedMoE):
 
     @property
     def placement(self) -> LogicalIds:
-        """[P] the logical expert in each placed slot, as of now."""
-        metadata = get_global_expert_location_metadata() if self.uses_expert_location else None
-        if metadata is None:
-            return LogicalIds(np.arange(self.num_experts))
-        return LogicalIds(metadata.physical_to_logical_map_cpu.numpy()[self.layer_id].astype(np.int64))
+        return live_placement(self)
 
     def weight_loader(
         self,
@@ -111,13 +105,32 @@ class ExpertParallelMoE(FusedMoE):
 
         With no all-to-all backend the result is a partial sum, unless the layer was built with `reduce_results`.
         """
-        slots = PlacedSlots(topk_output.topk_ids.int().contiguous().numpy())
-        routes = Routes(hidden_states, slots, topk_output.topk_weights.float().contiguous().numpy())
-        layout, combine = self.dispatcher.dispatch(routes, self.placement)
-        output = combine(self.run_moe_core(layout))
+        ids, weights = topk_output.topk_ids.int().numpy(), topk_output.topk_weights.float().numpy()
+        if self.num_fused_shared_experts:
+            output = self._routed(hidden_states, self._placed_slots(ids[:, :-1]), weights[:, :-1])
+            output += self.quant_method.apply_shared(hidden_states, weights[:, -1:])
+        else:
+            output = self._routed(hidden_states, ids, weights)
         if self.reduce_results and isinstance(self.dispatcher, LocalDispatcher):
             output = get_parallel().tp_group.all_reduce(output)
         return output.to(hidden_states.dtype)
+
+    def _routed(self, hidden: torch.Tensor, slots: np.ndarray, weights: np.ndarray) -> torch.Tensor:
+        routes = Routes(hidden, PlacedSlots(np.ascontiguousarray(slots)), np.ascontiguousarray(weights))
+        layout, combine = self.dispatcher.dispatch(routes, self.placement)
+        return combine(self.run_moe_core(layout))
+
+    def _placed_slots(self, ids: np.ndarray) -> np.ndarray:
+        """Under all-to-all, SGLang's ids count a fused shared expert's slot on every rank."""
+        return ids if isinstance(self.dispatcher, LocalDispatcher) else ids - ids.clip(0) // self.num_local_experts
+
+
+def live_placement(layer: Any) -> LogicalIds:
+    """[P] the logical expert in each of a `FusedMoE`'s placed slots, as of now."""
+    metadata = get_global_expert_location_metadata() if layer.uses_expert_location else None
+    if metadata is None:
+        return LogicalIds(np.arange(layer._num_global_routed))
+    return LogicalIds(metadata.physical_to_logical_map_cpu.numpy()[layer.layer_id].astype(np.int64))
 
 
 def moe_layers(model: torch.nn.Module) -> list[ExpertParallelMoE]:

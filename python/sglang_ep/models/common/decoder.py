@@ -1,29 +1,41 @@
 """The parts of a decoder that do not depend on its architecture: the layer loop, the embedding and the head."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from sglang.srt.distributed import get_pp_indices
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.runtime_context import get_parallel
 from torch import nn
 
 from sglang_ep.eplb.layer_context import layer_context
 from sglang_ep.layers.communicator import LayerCommunicator, LayerScatterModes
 from sglang_ep.layers.residual import Connection
-from sglang_ep.models.common.checkpoint import CheckpointLoader
 from sglang_ep.models.common.sparse import SparseBlock
+
+# The name under which SGLang's graph runners keep a buffer for what passes between pipeline stages.
+_STREAM = "hidden_states"
+
+
+def stage_layers(layers: int) -> range:
+    """This pipeline stage's."""
+    parallel = get_parallel()
+    return range(*get_pp_indices(layers, parallel.pp_rank, parallel.pp_size))
 
 
 def layer_communicator(index: int, sparse: Sequence[bool], attention: Connection, mlp: Connection) -> LayerCommunicator:
     """The communicator for one layer under this launch's flags. sparse: whether each layer is MoE."""
-    parallel = get_parallel()
+    parallel, stage = get_parallel(), stage_layers(len(sparse))
+    # A stage takes and gives all of a replica's tokens, as a whole model does.
     modes = LayerScatterModes.derive(
-        index,
-        sparse,
+        index - stage.start,
+        sparse[stage.start : stage.stop],
         all_to_all=not get_moe_a2a_backend().is_none(),
         dense_data_parallel=parallel.moe_dense_tp_size == 1,
     )
@@ -36,55 +48,77 @@ class DecoderLayer(nn.Module):
     self_attn: nn.Module
     mlp: nn.Module
     communicator: LayerCommunicator
+    mlp_takes_token_ids = False
 
-    def forward(self, positions: torch.Tensor, stream: torch.Tensor, forward_batch: Any) -> torch.Tensor:
+    def forward(
+        self, input_ids: torch.Tensor, positions: torch.Tensor, stream: torch.Tensor, forward_batch: Any
+    ) -> torch.Tensor:
         tokens = forward_batch.global_num_tokens_cpu or ()
         hidden, residual = self.communicator.prepare_attention(stream)
         if len(hidden):
             hidden = self.self_attn(positions, hidden, forward_batch)
         hidden, residual = self.communicator.prepare_mlp(hidden, residual, tokens)
-        return self.communicator.finish_layer(self.mlp(hidden), residual, tokens)
+        token_ids = [self.communicator.ids_for_mlp(input_ids, tokens)] if self.mlp_takes_token_ids else []
+        return self.communicator.finish_layer(self.mlp(hidden, *token_ids), residual, tokens)
 
 
 class DecoderStack(nn.Module):
-    """Embedding, layers and final norm. Every model runs its layers here, and so each is recorded under its index."""
+    """This pipeline stage's part of the embedding, the layers and the final norm.
 
-    def __init__(self, config: Any, layers: Iterable[DecoderLayer], embedding_scale: float = 1.0) -> None:
+    Every model runs its layers here, and so each is recorded under its index.
+    """
+
+    def __init__(self, config: Any, build_layer: Callable[[int], DecoderLayer]) -> None:
         super().__init__()
-        self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size, use_attn_tp_group=True)
-        self.layers = nn.ModuleList(layers)
-        self.norm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self._embedding_scale = embedding_scale
+        indices = range(config.num_hidden_layers)
+        self.stage = stage_layers(len(indices))
+        self.is_first, self.is_last = indices[0] in self.stage, indices[-1] in self.stage
+        self.embed_tokens = token_embedding(config) if self.is_first else PPMissingLayer()
+        self.layers = nn.ModuleList(build_layer(i) if i in self.stage else PPMissingLayer() for i in indices)
+        self.norm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps) if self.is_last else PPMissingLayer()
+
+    def start_stream(self, embeddings: torch.Tensor) -> torch.Tensor:
+        return embeddings
+
+    def end_stream(self, stream: torch.Tensor) -> torch.Tensor:
+        return stream
 
     def forward(
-        self,
-        input_ids: torch.Tensor,
-        positions: torch.Tensor,
-        forward_batch: Any,
-        input_embeds: torch.Tensor | None,
+        self, input_ids: torch.Tensor, positions: torch.Tensor, forward_batch: Any, given: torch.Tensor | None
     ) -> torch.Tensor:
-        stream = (self.embed_tokens(input_ids) if input_embeds is None else input_embeds) * self._embedding_scale
-        for index, layer in enumerate(self.layers):
+        """given: the stream from the stage before, or in the first stage any embeddings that came with the batch."""
+        stream = self.embed_tokens(input_ids) if given is None else given
+        if self.is_first:
+            stream = self.start_stream(stream)
+        for index in self.stage:
             with layer_context(index):
-                stream = layer(positions, stream, forward_batch)
-        return self.norm(stream) if len(stream) else stream
+                stream = self.layers[index](input_ids, positions, stream, forward_batch)
+        if not self.is_last:
+            return stream
+        hidden = self.end_stream(stream)
+        return self.norm(hidden) if len(hidden) else hidden
+
+
+def token_embedding(config: Any) -> VocabParallelEmbedding:
+    return VocabParallelEmbedding(config.vocab_size, config.hidden_size, use_attn_tp_group=True)
+
+
+def lm_head(config: Any) -> ParallelLMHead:
+    return ParallelLMHead(config.vocab_size, config.hidden_size, use_attn_tp_group=get_parallel().enable_dp_lm_head)
 
 
 class CausalLM(nn.Module):
     """What SGLang asks of a model, and what its EPLB asks."""
 
-    def __init__(
-        self, config: Any, model: DecoderStack, loader: CheckpointLoader, logit_scale: float | None = None
-    ) -> None:
+    def __init__(self, config: Any, quant_config: Any, model: DecoderStack, logit_scale: float | None = None) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.quant_config = config, quant_config
         self.model = model
-        self._loader = loader
-        self.lm_head = ParallelLMHead(
-            config.vocab_size, config.hidden_size, use_attn_tp_group=get_parallel().enable_dp_lm_head
-        )
+        self.start_layer, self.end_layer = model.stage.start, model.stage.stop
+        self.lm_head = lm_head(config) if model.is_last else PPMissingLayer()
         # Under DP attention the two are sharded over different groups, and each loads its own part.
-        if config.tie_word_embeddings and self.lm_head.tp_size == model.embed_tokens.tp_size:
+        tied = config.tie_word_embeddings and model.is_first and model.is_last
+        if tied and self.lm_head.tp_size == model.embed_tokens.tp_size:
             self.lm_head.tie_weights(model.embed_tokens)
         self.logits_processor = LogitsProcessor(config, logit_scale=logit_scale)
 
@@ -95,19 +129,20 @@ class CausalLM(nn.Module):
         positions: torch.Tensor,
         forward_batch: Any,
         input_embeds: torch.Tensor | None = None,
+        pp_proxy_tensors: PPProxyTensors | None = None,
     ) -> Any:
-        hidden = self.model(input_ids, positions, forward_batch, input_embeds)
+        given = pp_proxy_tensors[_STREAM] if pp_proxy_tensors and not self.model.is_first else input_embeds
+        hidden = self.model(input_ids, positions, forward_batch, given)
+        if not self.model.is_last:
+            return PPProxyTensors({_STREAM: hidden})
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._loader.load(self, weights)
-
-    def post_load_weights(self) -> None:
-        """Called by SGLang's loaders that fill the parameters themselves, such as `--load-format dummy`."""
-        self._loader.filled = True
+    def get_embed_and_head(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """For a draft model to share."""
+        return self.model.embed_tokens.weight, self.lm_head.weight
 
     @property
     def routed_experts_weights_of_layer(self) -> dict[int, list[torch.Tensor]]:
         """What EPLB moves: each MoE layer's per-expert tensors, [P/R, ...]."""
-        blocks = {index: layer.mlp for index, layer in enumerate(self.model.layers)}
+        blocks = {index: self.model.layers[index].mlp for index in self.model.stage}
         return {index: block.expert_tensors() for index, block in blocks.items() if isinstance(block, SparseBlock)}

@@ -3,34 +3,88 @@
 from typing import Any
 
 import torch
-from sglang.srt.layers.linear import ReplicatedLinear
+from sglang.srt.configs.shared_experts import SharedExpertsConfig
 from sglang.srt.layers.moe.ep_moe import layer as ep_moe
-from sglang.srt.layers.moe.topk import TopK
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
+from sglang.srt.layers.moe.utils import (
+    filter_moe_weight_param_global_expert,
+    get_num_fused_shared_experts,
+    has_per_rank_fused_shared_slots,
+)
+from sglang.srt.runtime_context import get_exec, get_flags, get_model, get_parallel
 from torch import nn
 
 
 class SparseBlock(nn.Module):
-    """Routes by the softmax of the top k logits. The launch's flags decide which class computes the experts."""
+    """The launch's flags decide which class computes the experts, and whether a shared one is fused with them.
 
-    def __init__(self, index: int, *, hidden: int, width: int, experts: int, top_k: int, prefix: str) -> None:
+    gate: gives the router's logits. routing: options of SGLang's `TopK`. expert_options: those of its `FusedMoE`.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        gate: nn.Module,
+        routing: dict[str, Any],
+        *,
+        hidden: int,
+        width: int,
+        experts: int,
+        top_k: int,
+        prefix: str,
+        quant_config: Any = None,
+        shared_weight: float = 1.0,
+        **expert_options: Any,
+    ) -> None:
         super().__init__()
-        self.gate = ReplicatedLinear(hidden, experts, bias=False, prefix=f"{prefix}.gate")
-        self.topk = TopK(top_k, layer_id=index, renormalize=True)
-        self.experts: Any = ep_moe.get_moe_impl_class(None)(
-            num_experts=experts + get_exec().moe.ep_num_redundant_experts,
-            top_k=top_k,
+        fused, ranks = get_num_fused_shared_experts(), get_parallel().moe_ep_size
+        self._shared_slot_on_each_rank = has_per_rank_fused_shared_slots(fused)
+        # With no all-to-all every rank computes the shared expert for every token, and the results are summed.
+        self._shared_weight = shared_weight / (1 if self._shared_slot_on_each_rank else ranks)
+        # A draft's experts stay where they are, and so have no replicas.
+        redundant = 0 if get_flags().moe.in_speculative_scope else get_exec().moe.ep_num_redundant_experts
+        self.gate = gate
+        self.experts: Any = ep_moe.get_moe_impl_class(quant_config)(
+            num_experts=experts + redundant + fused * (ranks if self._shared_slot_on_each_rank else 1),
+            num_fused_shared_experts=fused,
+            top_k=top_k + fused,
             hidden_size=hidden,
             intermediate_size=width,
             layer_id=index,
+            quant_config=quant_config,
             prefix=f"{prefix}.experts",
+            **expert_options,
         )
+        self.experts.checkpoint_width = width
+        # Only some of SGLang's routers can add the shared expert's column, so none is asked to.
+        with get_model().override(shared_experts=SharedExpertsConfig()):
+            self.topk = TopK(top_k, layer_id=index, output_format=TopKOutputFormat.STANDARD, **routing)
         self.topk.bind_runner_backend(self.experts.runner_backend)
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        # A rank with no tokens still goes on: it has experts to serve.
-        routes = self.topk(hidden, self.gate(hidden)[0]) if len(hidden) else self.topk.empty_topk_output(hidden.device)
-        return self.experts(hidden, routes)
+    def forward(self, hidden: torch.Tensor, token_ids: torch.Tensor | None = None) -> torch.Tensor:
+        """token_ids: [tokens], which a custom routing function is then given in place of `hidden`."""
+        if len(hidden):
+            routes = self.topk(hidden if token_ids is None else token_ids, self.gate(hidden)[0])
+        else:
+            # A rank with no tokens still goes on: it has experts to serve.
+            routes = self.topk.empty_topk_output(hidden.device)
+        return self.experts(hidden, self._with_shared(routes) if self.experts.num_fused_shared_experts else routes)
 
     def expert_tensors(self) -> list[torch.Tensor]:
-        return [parameter.data for parameter in self.experts.parameters()]
+        rows = self.experts.num_local_experts
+        return [
+            parameter.data[: rows - self.experts.num_fused_shared_experts]
+            for name, parameter in self.experts.named_parameters()
+            if filter_moe_weight_param_global_expert(name, parameter, rows)
+        ]
+
+    def _with_shared(self, routes: Any) -> Any:
+        """Added after the remap and the recorder. Its slot follows all placed ones, or each rank's own."""
+        ids, rows, shared = routes.topk_ids, self.experts.num_local_experts, self.experts.num_experts - 1
+        if self._shared_slot_on_each_rank:
+            ids, shared = ids + ids.clamp(min=0) // (rows - 1), (self.experts.moe_ep_rank + 1) * rows - 1
+        pad = torch.nn.functional.pad
+        return routes._replace(
+            topk_ids=pad(ids, (0, 1), value=shared),
+            topk_weights=pad(routes.topk_weights, (0, 1), value=self._shared_weight),
+        )

@@ -1,0 +1,48 @@
+"""SGLang's runtime on a few ranks, with no server round it: for testing and timing models and their loader."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from devtools.ranks import run_ranks
+from devtools.server import free_port
+
+
+def on_ranks(model: str | Path, flags: Sequence[str], function: Callable[..., Any], *args: Any, ranks: int = 1) -> list:
+    """Each rank's result of function(*args), called where a scheduler would build its model runner."""
+    arguments = ["--model-path", str(model), "--skip-tokenizer-init", "--log-level", "warning", *flags]
+    return run_ranks(ranks, _enter, arguments, free_port(), function, args, group=False)
+
+
+def _enter(rank: int, arguments: list[str], port: int, function: Callable[..., Any], args: tuple) -> Any:
+    from sglang.srt.distributed import bootstrap
+    from sglang.srt.layers.moe import initialize_moe_config
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import prepare_server_args
+
+    load_plugins()
+    server_args = prepare_server_args(arguments)
+    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank, gpu_id=rank))
+    initialize_moe_config()
+    bootstrap.init_parallel_runtime(server_args=server_args, device="cpu", dist_port=port)
+    bootstrap.init_layer_runtime(model_config=model_config())
+    return function(*args)
+
+
+def model_config(folder: str | Path | None = None, **options: Any) -> Any:
+    """folder: another checkpoint than the launch's."""
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.runtime_context import get_server_args
+
+    return ModelConfig.from_server_args(get_server_args(), model_path=folder and str(folder), **options)
+
+
+def load_model(folder: str | Path | None = None, **options: Any) -> Any:
+    """Built and loaded as a server's is."""
+    from sglang.srt.configs.device_config import DeviceConfig
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    loader = DefaultModelLoader(LoadConfig())
+    return loader.load_model(model_config=model_config(folder, **options), device_config=DeviceConfig("cpu"))

@@ -1,0 +1,83 @@
+"""The `compressed` attention backend: caches the new tokens, closes the entries that they complete, and attends."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+
+from sglang_ep.kernels.gathered_attention import Keys, attend, best_entries
+from sglang_ep.layers.compressed.inputs import Compression, Selection
+from sglang_ep.layers.compressed.pool import CompressedPool
+from sglang_ep.layers.compressed.rows import BatchRows, EntryRows
+
+
+class CompressedAttention(AttentionBackend):
+    """Prefill and decode are one path, batched over requests. Its shapes vary, so it cannot be graph-captured."""
+
+    def __init__(self, model_runner: Any) -> None:
+        super().__init__()
+        self.req_to_token_pool = model_runner.req_to_token_pool
+        self.token_to_kv_pool: CompressedPool = model_runner.token_to_kv_pool
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """The length of the dummy requests that pad a DP batch."""
+        return 1
+
+    get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        if forward_batch.forward_mode.is_idle():
+            return
+        lengths = forward_batch.seq_lens.long()
+        new = torch.ones_like(lengths)
+        if not forward_batch.forward_mode.is_decode():
+            new = forward_batch.extend_seq_lens.long()
+        table, requests = self.req_to_token_pool.req_to_token, forward_batch.req_pool_indices
+        self._rows = BatchRows.plan(self.token_to_kv_pool, table, requests, lengths, new)
+
+    def forward_extend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        *,
+        sinks: torch.Tensor,
+        compression: Compression | None = None,
+        selection: Selection | None = None,
+    ) -> torch.Tensor:
+        """q: [tokens, heads, D]; k, which is also v: [tokens, 1, D]. Returns [tokens, heads * D]."""
+        pool, rows = self.token_to_kv_pool, self._rows
+        real = len(rows.request_of)
+        window, raw, index_raw = pool.window(layer.layer_id)
+        window[rows.window[:, 0]] = k[:real, 0].to(window.dtype)
+        key_sets = [Keys(window, rows.window, rows.window_seen)]
+
+        if compression:
+            entry_rows, entries = rows.entries[pool.compression_ratios[layer.layer_id]], pool.entries(layer.layer_id)
+            self._compress(compression, raw, entries, entry_rows)
+            if selection:
+                self._compress(selection.keys, index_raw, pool.index_keys(layer.layer_id), entry_rows)
+            key_sets.append(Keys(entries, self._choose(layer.layer_id, entry_rows, selection), entry_rows.seen))
+
+        out = attend(q[:real], key_sets, sinks, layer.scaling).flatten(1)
+        return torch.nn.functional.pad(out, (0, 0, 0, len(q) - real)) if real < len(q) else out
+
+    forward_decode = forward_extend
+
+    def _compress(self, compression: Compression, raw: torch.Tensor, entries: torch.Tensor, rows: EntryRows) -> None:
+        own = self._rows.window[:, 0]
+        raw[own] = compression.raw[: len(own)].to(raw.dtype)
+        if len(rows.closed):
+            entries[rows.closed] = compression.pool(raw[rows.pooled], rows.starts).to(entries.dtype)
+
+    def _choose(self, layer: int, rows: EntryRows, selection: Selection | None) -> torch.Tensor:
+        """[tokens, N] the entries that each token attends to, those that it may see first."""
+        request_of = self._rows.request_of
+        if selection is None or rows.of_request.shape[1] <= selection.kept:
+            return rows.of_request[request_of]
+        query, head_weights = selection.query[: len(request_of)], selection.head_weights[: len(request_of)]
+        keys = self.token_to_kv_pool.index_keys(layer)
+        return best_entries(query, head_weights, keys, rows.of_request, request_of, rows.seen, selection.kept)

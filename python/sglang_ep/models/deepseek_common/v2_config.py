@@ -1,0 +1,49 @@
+"""Read a V2 or V3 config alike, whether DeepSeek wrote it or transformers, which leaves out what it assumes."""
+
+from typing import Any, NamedTuple
+
+TOPK_METHODS = ("greedy", "group_limited_greedy", "noaux_tc")
+SCORING_FUNCTIONS = ("softmax", "sigmoid")
+
+
+class Routing(NamedTuple):
+    """The best `kept_groups` of `groups` are chosen first, and then the best experts within them."""
+
+    method: str
+    scoring: str
+    normalised: bool
+    groups: int
+    kept_groups: int
+
+    @property
+    def biased(self) -> bool:
+        """A learnt bias steers the choice, but not the weights."""
+        return self.method == "noaux_tc"
+
+    def top_k_options(self) -> dict[str, Any]:
+        return {
+            "use_grouped_topk": True,
+            "num_expert_group": self.groups,
+            "topk_group": self.kept_groups,
+            "scoring_func": self.scoring,
+            "renormalize": self.normalised,
+        }
+
+
+def routing_of(config: Any) -> Routing:
+    method = getattr(config, "topk_method", None) or ("greedy" if config.model_type == "deepseek_v2" else "noaux_tc")
+    scoring = getattr(config, "scoring_func", None) or ("sigmoid" if method == "noaux_tc" else "softmax")
+    # transformers never normalises V2's softmax weights, and no released V2 asks for it.
+    normalised = bool(config.norm_topk_prob) and (config.model_type != "deepseek_v2" or method == "noaux_tc")
+    groups = (1, 1) if method == "greedy" else (config.n_group or 1, config.topk_group or 1)
+    return Routing(method, scoring, normalised, *groups)
+
+
+def sparse_layers(config: Any) -> list[bool]:
+    first, every = config.first_k_dense_replace or 0, getattr(config, "moe_layer_freq", None) or 1
+    return [index >= first and index % every == 0 for index in range(config.num_hidden_layers)]
+
+
+def rope_of(config: Any) -> dict[str, Any]:
+    """The config classes that come with DeepSeek's checkpoints keep the base apart from the rest."""
+    return {"rope_theta": getattr(config, "rope_theta", None)} | (getattr(config, "rope_parameters", None) or {})

@@ -1,0 +1,22 @@
+"""V4's config. transformers reads both its own keys and those of DeepSeek's releases; SGLang needs the latter."""
+
+from typing import Any
+
+from transformers import DeepseekV4Config
+
+_SLIDING, _HASHED = "sliding_attention", "hash_moe"
+
+
+class V4Config(DeepseekV4Config):
+    # SGLang's pool reads this from any V4 config. Only V4.1 has layers that share their entries.
+    kv_source_layer_ids = ()
+
+    @property
+    def compress_ratios(self) -> list[int]:
+        """Each layer's tokens to an entry; 0 where it has only the window."""
+        config: Any = self
+        return [0 if kind == _SLIDING else config.compress_rates[kind] for kind in config.layer_types]
+
+    def is_hash_routed(self, layer: int) -> bool:
+        config: Any = self
+        return bool(config.mlp_layer_types[layer] == _HASHED)

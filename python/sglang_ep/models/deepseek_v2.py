@@ -1,0 +1,120 @@
+"""DeepSeek-V2, V2-Lite, V3 and R1: multi-head latent attention, a few dense layers, then shared and routed experts."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from torch import nn
+
+from sglang_ep.layers.linear import AbsorbedProjection, FusedReplicatedLinear
+from sglang_ep.layers.residual import PreNorm
+from sglang_ep.models.common.decoder import CausalLM, DecoderLayer, DecoderStack, layer_communicator
+from sglang_ep.models.deepseek_common.latent_cache import LatentCacheAttention
+from sglang_ep.models.deepseek_common.mlp import DeepseekMoE, GatedMLP, Router
+from sglang_ep.models.deepseek_common.rotary import Rotary, yarn_gain
+from sglang_ep.models.deepseek_common.v2_config import rope_of, routing_of, sparse_layers
+from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin
+from sglang_ep.models.loading.loader import Tensors
+
+# The two inner norms keep this whatever `rms_norm_eps` says.
+_LATENT_NORM_EPS = 1e-6
+
+
+class LatentAttention(nn.Module):
+    """The output is this rank's partial sum, which the layer's communicator reduces."""
+
+    def __init__(self, config: Any, index: int, quant_config: Any, prefix: str) -> None:
+        super().__init__()
+        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        latent, rotary, plain = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim
+        self._query_parts, self._key_parts = [plain, rotary], [latent, rotary]
+        self._query_rank = config.q_lora_rank
+
+        def whole(name: str) -> dict[str, Any]:
+            return {"quant_config": quant_config, "prefix": f"{prefix}.{name}"}
+
+        def by_head(name: str) -> dict[str, Any]:
+            return whole(name) | {"parallel_group": "attn_tp"}
+
+        queries = heads * (plain + rotary)
+        if self._query_rank:
+            self.fused_qkv_a_proj_with_mqa = FusedReplicatedLinear(
+                hidden, (self._query_rank, latent + rotary), bias=bias, **whole("fused_qkv_a_proj_with_mqa")
+            )
+            self.q_a_layernorm = RMSNorm(self._query_rank, eps=_LATENT_NORM_EPS)
+            self.q_b_proj = ColumnParallelLinear(self._query_rank, queries, bias=False, **by_head("q_b_proj"))
+        else:
+            self.q_proj = ColumnParallelLinear(hidden, queries, bias=False, **by_head("q_proj"))
+            self.kv_a_proj_with_mqa = ReplicatedLinear(hidden, latent + rotary, bias, **whole("kv_a_proj_with_mqa"))
+        self.kv_a_layernorm = RMSNorm(latent, eps=_LATENT_NORM_EPS)
+        self.kv_b_proj = AbsorbedProjection(heads, latent, plain, config.v_head_dim)
+        self.o_proj = RowParallelLinear(
+            heads * config.v_head_dim, hidden, bias, reduce_results=False, **by_head("o_proj")
+        )
+
+        rope = rope_of(config)
+        self.rotary = Rotary(rotary, rope, getattr(config, "rope_interleave", True))
+        scale = (plain + rotary) ** -0.5 * yarn_gain(rope, rope.get("mscale_all_dim") or 0) ** 2
+        own_heads = len(self.kv_b_proj.query_to_latent.own_groups)
+        self.attn = LatentCacheAttention(own_heads, latent, rotary, scale, index, f"{prefix}.attn")
+
+    def forward(self, positions: torch.Tensor, hidden: torch.Tensor, forward_batch: Any) -> torch.Tensor:
+        if self._query_rank:
+            low_rank_query, key = self.fused_qkv_a_proj_with_mqa(hidden)
+            query = self.q_b_proj(self.q_a_layernorm(low_rank_query))[0]
+        else:
+            query, key = self.q_proj(hidden)[0], self.kv_a_proj_with_mqa(hidden)[0]
+        query, query_rotary = query.unflatten(1, (-1, sum(self._query_parts))).split(self._query_parts, dim=-1)
+        latent, key_rotary = key.split(self._key_parts, dim=-1)
+        turns = self.rotary.turns(positions)
+        mixed = self.attn(
+            self.kv_b_proj.query_to_latent(query),
+            self.rotary(query_rotary, turns),
+            self.kv_a_layernorm(latent.contiguous())[:, None],
+            self.rotary(key_rotary[:, None], turns),
+            forward_batch,
+        )
+        return self.o_proj(self.kv_b_proj.latent_to_value(mixed).flatten(1))[0]
+
+
+class DeepseekV2Layer(DecoderLayer):
+    """sparse: whether each of the model's layers is MoE."""
+
+    def __init__(
+        self, config: Any, sparse: list[bool], quant_config: Any, index: int, prefix: str = "", mlp_quant: Any = None
+    ) -> None:
+        super().__init__()
+        prefix, mlp_quant = prefix or f"model.layers.{index}", mlp_quant or quant_config
+        self.input_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.self_attn = LatentAttention(config, index, quant_config, f"{prefix}.self_attn")
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.communicator = layer_communicator(
+            index, sparse, attention=PreNorm(self.input_layernorm), mlp=PreNorm(self.post_attention_layernorm)
+        )
+        modes = self.communicator.modes
+        if sparse[index]:
+            routing = routing_of(config)
+            gate = Router(config, biased=routing.biased)
+            self.mlp = DeepseekMoE(config, index, gate, routing.top_k_options(), modes, mlp_quant, f"{prefix}.mlp")
+        else:
+            self.mlp = GatedMLP(config, config.intermediate_size, modes, mlp_quant, f"{prefix}.mlp")
+
+
+class DeepseekV2ForCausalLM(CausalLM, DeepseekV2WeightLoaderMixin):
+    def __init__(self, config: Any, quant_config: Any = None) -> None:
+        build_layer = partial(DeepseekV2Layer, config, sparse_layers(config), quant_config)
+        super().__init__(config, quant_config, DecoderStack(config, build_layer))
+
+    def load_weights(self, weights: Tensors) -> None:
+        self.load_checkpoint(weights)
+
+    @classmethod
+    def get_model_config_for_expert_location(cls, config: Any) -> ModelConfigForExpertLocation:
+        return ModelConfigForExpertLocation(config.num_hidden_layers, config.n_routed_experts, config.n_group)
+
+
+class DeepseekV3ForCausalLM(DeepseekV2ForCausalLM):
+    """The same architecture. Only the config's defaults for routing differ."""

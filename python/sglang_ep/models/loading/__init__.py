@@ -1,0 +1,1 @@
+"""Checkpoint to parameters, in separate steps: names, formats, sharding, then the copies."""

@@ -1,0 +1,60 @@
+"""Which experts a rank keeps, by the live placement, and in which rows."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+
+from sglang_ep.layers.moe.layer import ExpertParallelMoE, live_placement
+from sglang_ep.models.loading.handed_over import HandedOver, parameters_by_role
+from sglang_ep.models.loading.shares import Piece, Share, Sliced, part_of
+
+# An expert's projections: SGLang's id for each, and the start of its parameters' names.
+_PROJECTIONS = {"gate_proj": ("w1", "w13_"), "up_proj": ("w3", "w13_"), "down_proj": ("w2", "w2_")}
+
+
+def expert_shares(layer: Any, path: str) -> Iterator[tuple[str, Share]]:
+    """Every expert is named, kept here or not, so that all ranks accept and refuse the same checkpoints."""
+    placement = live_placement(layer)
+    own = placement.reshape(layer.moe_ep_size, -1)[layer.moe_ep_rank].tolist()
+    names = [f"{path}.{expert}" for expert in range(placement.max() + 1)]
+    if layer.num_fused_shared_experts:
+        own.append(len(names))
+        names.append(f"{path.rpartition('.')[0]}.shared_experts")
+    rows_of = defaultdict(list)
+    for row, expert in enumerate(own):
+        rows_of[expert].append(row)
+
+    width = layer.intermediate_size_per_partition
+    # The layer's own width may be padded for its kernel, so the block that built it says what the checkpoint's is.
+    hidden, whole_width = layer.hidden_size_unpadded, layer.checkpoint_width
+    kept = part_of(whole_width, layer.moe_tp_rank, layer.moe_tp_size)
+    for projection, (shard, prefix) in _PROJECTIONS.items():
+        shape, region = (whole_width, hidden), (kept, slice(0, hidden))
+        within = {"w1": slice(0, width), "w3": slice(width, None), "w2": slice(None)}[shard]
+        if shard == "w2":
+            shape, region = shape[::-1], region[::-1]
+        by_role = parameters_by_role(layer, prefix)
+        for expert, name in enumerate(names):
+            rows = rows_of[expert]
+            if isinstance(layer, ExpertParallelMoE):
+                parameter = by_role["weight"][1]
+                share: Share = Sliced(shape, [parameter], [Piece(parameter, (row, within), region) for row in rows])
+            else:
+                share = HandedOver(shape, by_role, partial(_load, layer, shard, expert, rows) if rows else None)
+            yield f"{name}.{projection}.weight", share
+
+
+def _load(
+    layer: Any, shard: str, expert: int, rows: list[int], parameter: Any, name: str, tensor: torch.Tensor
+) -> None:
+    parameter.weight_loader(parameter, tensor, f"{layer.layer_name}.{name}", shard, expert)
+    if len(rows) > 1 and not getattr(parameter, "_sglang_require_global_experts", False):
+        # SGLang fills only one of an expert's slots on a rank.
+        slots = get_global_expert_location_metadata().logical_to_all_physical(layer.layer_id, expert)
+        filled = max(map(layer._map_global_expert_id_to_local_expert_id, slots))
+        for row in set(rows) - {filled}:
+            parameter.data[row].copy_(parameter.data[filled])

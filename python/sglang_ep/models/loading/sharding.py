@@ -1,0 +1,147 @@
+"""Each kind of layer's rule: which of the checkpoint's weights it takes, and which part of each this rank keeps."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers import linear
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from sglang_ep.layers.linear import AbsorbedProjection, FusedReplicatedLinear, GroupedLinear
+from sglang_ep.models.loading.expert_sharding import expert_shares
+from sglang_ep.models.loading.handed_over import HandedOver, is_quantised, parameters_by_role
+from sglang_ep.models.loading.names import FUSED
+from sglang_ep.models.loading.shares import Piece, Share, Sliced, part_of, sliced
+from sglang_ep.models.loading.stored import CheckpointError
+
+NamedShares = Iterator[tuple[str, Share]]
+
+
+class _Output(NamedTuple):
+    """One of the projections in a linear layer: all its rows, this rank's, and its id for SGLang's loaders."""
+
+    total: int
+    kept: slice
+    shard_id: tuple[Any, ...] = ()
+
+
+def shares_of(module: torch.nn.Module, path: str = "") -> NamedShares:
+    """Every weight that the module and its children take, by name."""
+    rule = next((_RULES[kind] for kind in type(module).__mro__ if kind in _RULES), None)
+    if rule:
+        yield from rule(module, path)
+        return
+    prefix = f"{path}." if path else ""
+    for name, parameter in module.named_parameters(recurse=False):
+        yield prefix + name, sliced(parameter, tuple(parameter.shape))
+    for name, child in module.named_children():
+        yield from shares_of(child, prefix + name)
+
+
+def _place(layer: Any) -> tuple[int, int]:
+    return (layer.tp_group.rank_in_group, layer.tp_group.world_size) if layer.tp_group else (0, 1)
+
+
+def _linear(layer: Any, path: str, outputs: list[_Output], columns: slice | None = None) -> NamedShares:
+    parent, _, own_name = path.rpartition(".")
+    by_role, first = parameters_by_role(layer), 0
+    for name, (total, kept, shard_id) in zip(FUSED.get(own_name, [own_name]), outputs, strict=True):
+        name, shape = f"{parent}.{name}", (total, layer.input_size)
+        if not is_quantised(by_role):
+            yield f"{name}.weight", sliced(layer.weight, shape, (kept, columns or slice(0, shape[1])), first)
+        elif isinstance(layer, FusedReplicatedLinear):
+            yield f"{name}.weight", HandedOver(shape, by_role, partial(_load_end, first == 0))
+        else:
+            yield f"{name}.weight", HandedOver(shape, by_role, partial(_load_shard, shard_id))
+        if layer.bias is not None:
+            yield f"{name}.bias", sliced(layer.bias, (total,), (kept,), first)
+        first += kept.stop - kept.start
+    for name, parameter in layer.named_parameters(recurse=False):
+        # A router keeps its bias and its hash table beside the matrix.
+        if name not in ("weight", "bias") and not is_quantised(by_role):
+            yield f"{path}.{name}", sliced(parameter, tuple(parameter.shape))
+
+
+def _load_shard(shard_id: tuple[Any, ...], parameter: Any, _: str, tensor: torch.Tensor) -> None:
+    parameter.weight_loader(parameter, tensor, *shard_id)
+
+
+def _load_end(is_first: bool, parameter: Any, name: str, tensor: torch.Tensor) -> None:
+    """One of two fused projections: its values, or its scales, are one end of the parameter."""
+    if not hasattr(parameter, "output_dim"):
+        raise CheckpointError(f"Two projections are fused, and cannot each have one `{name}` for the whole matrix")
+    size = tensor.shape[parameter.output_dim]
+    parameter.data.narrow(parameter.output_dim, 0 if is_first else -size, size).copy_(tensor)
+
+
+def _replicated(layer: Any, path: str) -> NamedShares:
+    sizes = getattr(layer, "output_sizes", [layer.output_size])
+    return _linear(layer, path, [_Output(size, slice(0, size)) for size in sizes])
+
+
+def _column_parallel(layer: Any, path: str) -> NamedShares:
+    return _linear(layer, path, [_Output(layer.output_size, part_of(layer.output_size, *_place(layer)))])
+
+
+def _merged(layer: Any, path: str) -> NamedShares:
+    outputs = [_Output(size, part_of(size, *_place(layer)), (index,)) for index, size in enumerate(layer.output_sizes)]
+    return _linear(layer, path, outputs)
+
+
+def _qkv(layer: Any, path: str) -> NamedShares:
+    (rank, ranks), copies = _place(layer), layer.num_kv_head_replicas
+    queries, keys = layer.total_num_heads * layer.head_size, layer.total_num_kv_heads * layer.head_size
+    outputs = [_Output(queries, part_of(queries, rank, ranks), ("q",))]
+    outputs += [_Output(keys, part_of(keys, rank // copies, ranks // copies), (name,)) for name in "kv"]
+    return _linear(layer, path, outputs)
+
+
+def _row_parallel(layer: Any, path: str) -> NamedShares:
+    whole = _Output(layer.output_size, slice(0, layer.output_size))
+    return _linear(layer, path, [whole], part_of(layer.input_size, *_place(layer)))
+
+
+def _embedding(layer: Any, path: str) -> NamedShares:
+    if layer.weight is not None:
+        own, shape = layer.shard_indices, (layer.org_vocab_size, layer.embedding_dim)
+        region = slice(own.org_vocab_start_index, own.org_vocab_end_index), slice(0, shape[1])
+        yield f"{path}.weight", sliced(layer.weight, shape, region)
+
+
+def _group_pieces(layer: GroupedLinear, stride: int, offset: int, transposed: bool = False) -> list[Piece]:
+    """Each own group's rows start `offset` into its `stride` rows of the checkpoint's matrix."""
+    rows, columns = layer.weight.shape[:0:-1] if transposed else layer.weight.shape[1:]
+    starts = (group * stride + offset for group in layer.own_groups)
+    return [
+        Piece(layer.weight, index, (slice(start, start + rows), slice(0, columns)), transposed)
+        for index, start in enumerate(starts)
+    ]
+
+
+def _grouped(layer: GroupedLinear, path: str) -> NamedShares:
+    rows, columns = layer.weight.shape[1:]
+    yield f"{path}.weight", Sliced((layer.groups * rows, columns), [layer.weight], _group_pieces(layer, rows, 0))
+
+
+def _absorbed(layer: AbsorbedProjection, path: str) -> NamedShares:
+    """The checkpoint has each head's key rows, then its value rows. They are split as they are read."""
+    keys, values = layer.query_to_latent, layer.latent_to_value
+    latent, key_size = keys.weight.shape[1:]
+    stride = key_size + values.weight.shape[1]
+    pieces = _group_pieces(keys, stride, 0, transposed=True) + _group_pieces(values, stride, key_size)
+    yield f"{path}.weight", Sliced((keys.groups * stride, latent), [keys.weight, values.weight], pieces)
+
+
+_RULES: Mapping[type, Callable[[Any, str], NamedShares]] = {
+    linear.ReplicatedLinear: _replicated,
+    linear.ColumnParallelLinear: _column_parallel,
+    linear.MergedColumnParallelLinear: _merged,
+    linear.QKVParallelLinear: _qkv,
+    linear.RowParallelLinear: _row_parallel,
+    VocabParallelEmbedding: _embedding,
+    GroupedLinear: _grouped,
+    AbsorbedProjection: _absorbed,
+    FusedMoE: expert_shares,
+}

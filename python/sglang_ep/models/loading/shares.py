@@ -1,0 +1,83 @@
+"""What a rank keeps of one weight, and where that goes."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from sglang_ep.models.loading.formats import Shape, Weight
+from sglang_ep.models.loading.stored import CheckpointError, Region
+
+# Elements a copy. It bounds the memory that converting and dequantising take.
+_COPY_SIZE = 2**20
+
+
+class Piece(NamedTuple):
+    """parameter[index] = weight[region], or its transpose."""
+
+    parameter: Any
+    index: Any
+    region: Region
+    transposed: bool = False
+
+
+class Share(Protocol):
+    @property
+    def shape(self) -> Shape:
+        """The whole weight's."""
+
+    @property
+    def parameters(self) -> Sequence[Any]:
+        """Those that hold its values unquantised, on this rank or on any."""
+
+    def check(self, weight: Weight) -> None:
+        """Raise if the weight cannot go here. Nothing has been written yet."""
+
+    def copies(self, weight: Weight) -> Iterator[Callable[[], None]]:
+        """The work of loading it, as tasks that may run on any thread."""
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """Regions of the weight, dequantised if need be, go straight into the parameters."""
+
+    shape: Shape
+    parameters: Sequence[Any]
+    pieces: Sequence[Piece]
+
+    def check(self, weight: Weight) -> None:
+        parameter, stored = self.parameters[0], next(iter(weight.parts.values()))
+        if weight.exact_dtype.is_floating_point != parameter.dtype.is_floating_point:
+            raise CheckpointError(f"{stored} is {stored.dtype}, but the model needs {parameter.dtype}")
+        # A table of expert ids. One that is out of range would be a dead route, or another layer's memory.
+        if (limit := getattr(parameter, "value_limit", None)) is not None:
+            low, high = stored.whole().aminmax()
+            if low < 0 or high >= limit:
+                raise CheckpointError(f"{stored} has values from {low} to {high}, but there are {limit} experts")
+
+    def copies(self, weight: Weight) -> Iterator[Callable[[], None]]:
+        for parameter, index, (rows, *columns), transposed in self.pieces:
+            target = parameter.data[index].T if transposed else parameter.data[index]
+            step = max(_COPY_SIZE // math.prod(target.shape[1:]), 1)
+            for start in range(0, len(target), step):
+                part = target[start : start + step]
+                region = (slice(rows.start + start, rows.start + start + len(part)), *columns)
+                yield partial(weight.copy_to, part, region)
+
+
+def everything(shape: Shape) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
+def part_of(total: int, rank: int, ranks: int) -> slice:
+    return slice(total * rank // ranks, total * (rank + 1) // ranks)
+
+
+def sliced(parameter: torch.Tensor, shape: Shape, region: Region | None = None, first_row: int = 0) -> Sliced:
+    """One region of the weight, or all of it, into the parameter's rows from `first_row` on."""
+    region = region or everything(shape)
+    rows = slice(first_row, first_row + region[0].stop - region[0].start)
+    return Sliced(shape, [parameter], [Piece(parameter, rows, region)])

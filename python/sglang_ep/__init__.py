@@ -3,18 +3,21 @@
 The names in `__all__` are the whole public Python API. Importing them loads neither torch nor SGLang.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sglang_ep.planning.placement.plan import plan_placement
     from sglang_ep.planning.step import plan_step
 
-__all__ = ["plan_step"]
+__all__ = ["plan_placement", "plan_step"]
+
+_MODULES = {"plan_placement": "sglang_ep.planning.placement.plan", "plan_step": "sglang_ep.planning.step"}
 
 
 def __getattr__(name: str) -> Any:
     # Every SGLang process imports this package for its entry points, and most never need Numba.
-    if name == "plan_step":
-        from sglang_ep.planning.step import plan_step
-
-        return plan_step
+    if name in _MODULES:
+        globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+        return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

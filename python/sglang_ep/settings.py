@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 MOONEP = "moonep"
+BALANCED = "balanced"
+HIERARCHICAL = "incremental_hierarchical"
+INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
 MODEL_FILE_CHOICES = ("auto", "plugin", "sglang")
+MOONEP_FIELDS = ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost")
 
 # `ServerArgs` takes no new fields, but it keeps and pickles attributes that start with an underscore.
 _ATTRIBUTE = "_sglang_ep_settings"
@@ -23,11 +27,23 @@ class Settings:
     moonep_prefetch_slots: int = 2
     moonep_tolerance: float = 0.02
     moonep_copy_cost: float = 64.0
+    eplb_max_moves_per_step: int = 8
+    eplb_move_cost: float | None = None
+    eplb_save_placement: str | None = None
+    enable_expert_distribution_metrics: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost"):
+        for name in MOONEP_FIELDS:
             if not 0 <= getattr(self, name) < math.inf:
                 raise LaunchError(f"MoonEP needs a finite {flag(name)} of 0 or more, got {getattr(self, name)}")
+        if self.eplb_max_moves_per_step < 1:
+            raise LaunchError(f"--eplb-max-moves-per-step must be 1 or more, got {self.eplb_max_moves_per_step}")
+        if not 0 <= (self.eplb_move_cost or 0) < math.inf:
+            raise LaunchError(f"--eplb-move-cost must be finite and 0 or more, got {self.eplb_move_cost}")
+
+    def given(self, *names: str) -> list[str]:
+        """Those of the fields that differ from their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(Settings, name)]
 
     def attach_to(self, server_args: Any) -> None:
         setattr(server_args, _ATTRIBUTE, self)
@@ -45,3 +61,8 @@ def flag(field: str) -> str:
 def wants_moonep(server_args: Any) -> bool:
     """Read from the user's raw input: the resolved backend says `deepep`."""
     return bool(server_args.moe_a2a_backend == MOONEP)
+
+
+def wants_balanced(server_args: Any) -> bool:
+    """Read from the user's raw input: the resolved algorithm says `static`."""
+    return bool(server_args.ep_dispatch_algorithm == BALANCED)

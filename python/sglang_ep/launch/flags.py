@@ -9,7 +9,7 @@ from typing import Any
 from sglang_ep.host import needs_portable_platform
 from sglang_ep.portable.defaults import portable_defaults
 from sglang_ep.portable.platform import ATTENTION_BACKEND
-from sglang_ep.settings import MOONEP, LaunchError, flag
+from sglang_ep.settings import BALANCED, MOONEP, LaunchError, flag
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _PORTABLE_CHOICES = {
     "moe_runner_backend": ("auto",),
     "attention_backend": (None, ATTENTION_BACKEND, "torch_native"),
     "kv_cache_dtype": ("auto", "bf16", "bfloat16"),
-    "ep_dispatch_algorithm": (None, "static", "dynamic", "fake"),
+    "ep_dispatch_algorithm": (None, "static", "dynamic", "fake", BALANCED),
     "expert_distribution_recorder_mode": (None, "stat", "per_pass", "per_token"),
     "moe_dp_size": (1,),
     "attn_cp_size": (1,),

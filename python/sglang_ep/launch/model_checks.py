@@ -8,6 +8,7 @@ from sglang.srt.models.registry import ModelRegistry
 
 from sglang_ep.eplb.initial_location import check_initial_location
 from sglang_ep.host import needs_portable_platform
+from sglang_ep.launch.balancing import check_groups
 from sglang_ep.launch.deepseek import check_v2, check_v4
 from sglang_ep.launch.flags import expert_ranks, require_divisor
 from sglang_ep.launch.model_files import chosen_class, is_ours
@@ -26,7 +27,7 @@ def check_model(server_args: Any, who: str) -> None:
     model_config = model_config_of(server_args)
     config = model_config.hf_text_config
     model_class = chosen_class(model_config, settings)
-    if is_ours(model_class) or args.moe_a2a_backend != "none":
+    if is_ours(model_class) or (args.moe_a2a_backend != "none" and needs_portable_platform()):
         _check_expert_maths(config, who)
     if is_ours(model_class):
         _check_plugin_model(args, config, who)
@@ -104,6 +105,7 @@ def _check_expert_layout(args: Any, model_config: Any, model_class: type, prefet
             f"{who} needs the {experts} experts plus --ep-num-redundant-experts {redundant} to divide by the "
             f"{ranks} ranks (--tp-size, --ep-size); try --ep-num-redundant-experts {' or '.join(map(str, nearest))}"
         )
+    check_groups(args, layout.num_groups)
     _check_heads(args, model_config.hf_text_config, who)
     if prefetch_slots > experts:
         raise LaunchError(

@@ -1,6 +1,6 @@
-"""Adds `--moe-a2a-backend moonep`, the `--moonep-*` flags and `--ep-model-files` to SGLang's parser.
+"""Adds `--moe-a2a-backend moonep`, `--ep-dispatch-algorithm balanced` and our own flags to SGLang's parser.
 
-Why: the choices of `--moe-a2a-backend` are a fixed list, and `from_cli_args` drops what is not a field.
+Why: those choices are fixed lists, and `from_cli_args` drops what is not a field.
 
 Drop when: SGLang lets a plugin register an all-to-all backend and arguments of its own.
 """
@@ -10,7 +10,7 @@ from dataclasses import fields
 from typing import Any
 
 from sglang_ep.patches import hooks
-from sglang_ep.settings import MODEL_FILE_CHOICES, MOONEP, Settings
+from sglang_ep.settings import BALANCED, INCREMENTAL_ALGORITHMS, MODEL_FILE_CHOICES, MOONEP, Settings
 
 
 def apply() -> None:
@@ -19,8 +19,11 @@ def apply() -> None:
 
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
-    backend = parser._option_string_actions["--moe-a2a-backend"]
-    backend.choices = [*(backend.choices or ()), MOONEP]
+    for option, choice in (("--moe-a2a-backend", MOONEP), ("--ep-dispatch-algorithm", BALANCED)):
+        action = parser._option_string_actions[option]
+        action.choices = [*(action.choices or ()), choice]
+    algorithm = parser._option_string_actions["--eplb-algorithm"]
+    algorithm.help = f"{algorithm.help}. sglang-ep adds {' and '.join(INCREMENTAL_ALGORITHMS)}, which move few weights."
     group = parser.add_argument_group("sglang-ep")
     group.add_argument(
         "--ep-model-files",
@@ -46,6 +49,27 @@ def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
         default=Settings.moonep_copy_cost,
         help="The routes that a copy must take off the busiest rank, over the steps that it is expected to serve. "
         "Default: %(default)s.",
+    )
+    group.add_argument(
+        "--eplb-max-moves-per-step",
+        type=int,
+        default=Settings.eplb_max_moves_per_step,
+        help="Under incremental EPLB, the most experts sent between two steps, over all ranks. Default: %(default)s.",
+    )
+    group.add_argument(
+        "--eplb-move-cost",
+        type=float,
+        help="Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU, 1000 on a GPU.",
+    )
+    group.add_argument(
+        "--eplb-save-placement",
+        metavar="PATH",
+        help="Keep the live placement in this .json file, which --init-expert-location takes.",
+    )
+    group.add_argument(
+        "--enable-expert-distribution-metrics",
+        action="store_true",
+        help="Log each step's balancedness, and export it if --enable-metrics is given.",
     )
 
 

@@ -1,5 +1,5 @@
 """Wraps three steps of argument resolution: checks the launch, sets the portable defaults and those of our V4 file,
-and declares `moonep` as `deepep` in `normal` mode.
+and declares `moonep` as `deepep` in `normal` mode, and `balanced` as `static`.
 
 Why: SGLang's `is_deepep()` guards already give model files the token layout that MoonEP needs. A refusal has to come
 from the launcher, before any rank loads weights.
@@ -9,7 +9,6 @@ Drop when: SGLang knows `moonep`, and asks a platform for its defaults before it
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
@@ -18,7 +17,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang_ep.host import needs_portable_platform, prefers_our_files
 from sglang_ep.models import DEEPSEEK_V4
 from sglang_ep.patches.series import apply_for, needs_us
-from sglang_ep.settings import Settings, wants_moonep
+from sglang_ep.settings import MOONEP_FIELDS, Settings, wants_moonep
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +39,16 @@ def _who(server_args: Any) -> str:
 
 def _resolve_flags(server_args: Any, step: Step) -> None:
     settings = Settings.of(server_args)
-    if not wants_moonep(server_args) and replace(settings, ep_model_files="auto") != Settings():
+    if not wants_moonep(server_args) and settings.given(*MOONEP_FIELDS):
         logger.warning("The --moonep-* flags do nothing without --moe-a2a-backend moonep")
     if needs_us(server_args):
+        from sglang_ep.launch.balancing import resolve_balancing
         from sglang_ep.launch.flags import resolve_flags
 
-        declare_resolution(server_args, "sglang-ep", **resolve_flags(resolving_view(server_args), _who(server_args)))
+        args, who = resolving_view(server_args), _who(server_args)
+        declare_resolution(
+            server_args, "sglang-ep", **resolve_balancing(args, settings, who) | resolve_flags(args, who)
+        )
         apply_for(server_args)
     step(server_args)
 

@@ -8,14 +8,31 @@ from dataclasses import fields
 from typing import Any
 
 from sglang_ep import host
-from sglang_ep.settings import MOONEP, LaunchError, Settings, flag, wants_moonep
+from sglang_ep.settings import (
+    BALANCED,
+    INCREMENTAL_ALGORITHMS,
+    MOONEP,
+    LaunchError,
+    Settings,
+    flag,
+    wants_balanced,
+    wants_moonep,
+)
 
 logger = logging.getLogger(__name__)
 
 # In every process. They change nothing until a launch needs us.
 ENTRY = ("cli_flags", "resolve_launch", "process_entry")
 # In a launch that needs us, on any host.
-ANY_HOST = ("model_registry", "server_info", "recorder_layer_index")
+ANY_HOST = (
+    "model_registry",
+    "server_info",
+    "recorder_layer_index",
+    "recorder_logical_counts",
+    "eplb_algorithm",
+    "eplb_manager",
+    "eplb_observer",
+)
 # Where our model files are preferred, on any host.
 OUR_MODEL_FILES = ("checkpoint_reader", "checkpoint_update", "v4_config", "v4_cache")
 # On the portable platform. The DP controller runs no model, and is spared the imports that the rest bring.
@@ -56,10 +73,14 @@ def install() -> None:
 
 
 def needs_us(server_args: Any) -> bool:
+    settings = Settings.of(server_args)
     return (
         host.needs_portable_platform()
         or wants_moonep(server_args)
-        or Settings.of(server_args).ep_model_files == "plugin"
+        or wants_balanced(server_args)
+        or server_args.eplb_algorithm in INCREMENTAL_ALGORITHMS
+        or settings.ep_model_files == "plugin"
+        or bool(settings.given("eplb_save_placement", "enable_expert_distribution_metrics"))
     )
 
 
@@ -88,4 +109,4 @@ def _apply(names: Iterable[str]) -> None:
 
 def _names_our_flags(argv: list[str]) -> bool:
     words = {word for argument in argv for word in argument.split("=", 1)}
-    return bool(words & {MOONEP, *(flag(field.name) for field in fields(Settings))})
+    return bool(words & {MOONEP, BALANCED, *INCREMENTAL_ALGORITHMS, *(flag(field.name) for field in fields(Settings))})

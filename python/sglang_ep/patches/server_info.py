@@ -1,6 +1,7 @@
-"""Makes `/server_info` report `moonep` and our flags, and adds MoonEP's running totals to each scheduler's state.
+"""Makes `/server_info` report `moonep`, `balanced` and our flags, and adds the per-batch planner's running totals to
+each scheduler's state.
 
-Why: the resolved backend is `deepep`, which is not what runs, and our flags are not fields of `ServerArgs`.
+Why: they resolve to `deepep` and `static`, which is not what runs, and our flags are not fields of `ServerArgs`.
 
 Drop when: SGLang knows `moonep`, and lets a plugin add to `/server_info`.
 """
@@ -11,7 +12,7 @@ from typing import Any
 from sglang_ep.layers.moe.layer import moonep_dispatchers
 from sglang_ep.layers.moe.moonep.stats import MoonEPStats
 from sglang_ep.patches import hooks
-from sglang_ep.settings import MOONEP, Settings, wants_moonep
+from sglang_ep.settings import BALANCED, MOONEP, Settings, wants_balanced, wants_moonep
 
 
 def apply() -> None:
@@ -26,6 +27,8 @@ def _add_flags(resolved: dict[str, Any], server_args: Any) -> None:
     resolved.update(asdict(Settings.of(server_args)))
     if wants_moonep(server_args):
         resolved["moe_a2a_backend"] = MOONEP
+    if wants_balanced(server_args):
+        resolved["ep_dispatch_algorithm"] = BALANCED
 
 
 def _add_totals(reply: Any, controller: Any, _: Any) -> None:

@@ -6,13 +6,14 @@ That problem is NP-hard, so this is a descent from two starts: the split as it s
 import numpy as np
 from numba import njit
 
+from sglang_ep.planning.compiled import lean
 from sglang_ep.planning.flow import level
 from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes, clone, is_replicated
 
 _MAX_SWEEPS = 8
 
 
-@njit(cache=True)
+@lean
 def _take_back(split: Split, expert: int) -> int:
     routes = 0
     seat = split.first[expert]
@@ -23,7 +24,7 @@ def _take_back(split: Split, expert: int) -> int:
     return routes
 
 
-@njit(cache=True)
+@lean
 def _deal(split: Split, expert: int, routes: int, ceiling: int, seats: Ints) -> None:
     """Put routes on as few of the expert's lightest holders as stay under the ceiling, or come closest to it.
 
@@ -33,7 +34,7 @@ def _deal(split: Split, expert: int, routes: int, ceiling: int, seats: Ints) -> 
     seat = split.first[expert]
     while seat != EMPTY:
         place = holders
-        while place > 0 and split.cost[seats[place - 1] // split.width] > split.cost[seat // split.width]:
+        while place > 0 and split.cost[split.rank[seats[place - 1]]] > split.cost[split.rank[seat]]:
             seats[place] = seats[place - 1]
             place -= 1
         seats[place] = seat
@@ -41,9 +42,9 @@ def _deal(split: Split, expert: int, routes: int, ceiling: int, seats: Ints) -> 
         seat = split.following[seat]
 
     used = 1
-    total = routes + split.cost[seats[0] // split.width] + split.expert_cost
+    total = routes + split.cost[split.rank[seats[0]]] + split.expert_cost
     while used < holders and total > used * ceiling:
-        entry = split.cost[seats[used] // split.width] + split.expert_cost
+        entry = split.cost[split.rank[seats[used]]] + split.expert_cost
         if (entry + 1) * used > total:
             break
         total += entry
@@ -51,7 +52,7 @@ def _deal(split: Split, expert: int, routes: int, ceiling: int, seats: Ints) -> 
     for place in range(used):
         height = total // used + int(place < total % used)
         seat = seats[place]
-        add_routes(split, seat, height - split.cost[seat // split.width] - split.expert_cost)
+        add_routes(split, seat, height - split.cost[split.rank[seat]] - split.expert_cost)
 
 
 @njit(cache=True)

@@ -4,6 +4,7 @@ import math
 from numbers import Integral, Real
 
 import numpy as np
+from numba import njit
 from numpy.typing import ArrayLike
 
 from sglang_ep.planning.split import Ints
@@ -24,6 +25,11 @@ def whole_matrix(name: str, value: ArrayLike, shape: str, lowest: int, highest: 
         raise ValueError(f"{name} must hold whole numbers, got dtype {array.dtype}")
     if array.dtype.kind == "f" and (fractional := array[array != np.floor(array)]).size:
         raise ValueError(f"{name} must hold whole numbers, got {fractional[0]}")
+    if array.dtype.kind == "i":
+        # One compiled pass, since a server calls this for every layer of every step.
+        whole, within = _copy_within(np.ascontiguousarray(array, np.int64), lowest, highest)
+        if within:
+            return whole
     if array.size:
         if (smallest := array.min().item()) < lowest:
             raise ValueError(f"{name} must not be below {lowest}, got the negative value {smallest}")
@@ -32,13 +38,41 @@ def whole_matrix(name: str, value: ArrayLike, shape: str, lowest: int, highest: 
     return np.array(array, dtype=np.int64, order="C")
 
 
+@njit(cache=True)
+def _copy_within(array: Ints, lowest: int, highest: int) -> tuple[Ints, bool]:
+    values, copy, outside = array.ravel(), np.empty(array.size, np.int64), 0
+    for index in range(len(values)):
+        copy[index] = values[index]
+        outside |= (values[index] - lowest) | (highest - values[index])
+    return copy.reshape(array.shape), outside >= 0
+
+
 def whole_number(name: str, value: object, lowest: int, highest: int) -> int:
-    if not isinstance(value, Integral) or not lowest <= int(value) <= highest:
+    if not isinstance(value, (int, Integral)) or not lowest <= int(value) <= highest:
         raise ValueError(f"{name} must be a whole number from {lowest} to {highest}, got {value!r}")
     return int(value)
 
 
 def non_negative(name: str, value: object, highest: float = math.inf) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= highest:
+    if not isinstance(value, (int, float, Real)) or not 0 <= float(value) <= highest:
         raise ValueError(f"{name} must be a number from 0 to {highest}, got {value!r}")
     return float(value)
+
+
+def load_steps(name: str, value: ArrayLike) -> np.ndarray:
+    """[steps, layers, experts] from that or [layers, experts]. It is not copied, since a dump can be large."""
+    shape = "[layers, experts] or [steps, layers, experts]"
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a {shape} array, but its rows differ in length") from error
+    if array.ndim not in (2, 3) or not array.size:
+        raise ValueError(f"{name} must have shape {shape}, none of them 0, got {array.shape}")
+    if array.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold numbers, got dtype {array.dtype}")
+    # A NaN comes out of both.
+    if not 0 <= array.min() <= array.max() < math.inf:
+        for fault, found in (("NaN", np.isnan(array)), ("negative", array < 0), ("infinite", np.isinf(array))):
+            if found.any():
+                raise ValueError(f"{name} is {fault} at {np.argwhere(found)[0].tolist()}")
+    return array if array.ndim == 3 else array[None]

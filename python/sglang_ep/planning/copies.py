@@ -48,7 +48,7 @@ def _may_copy(split: Split, expert: int, rank: int, slots: int, node_size: int) 
     in_node = False
     seat = split.first[expert]
     while seat != EMPTY:
-        holder = seat // split.width
+        holder = split.rank[seat]
         if holder == rank:
             return False
         in_node |= holder // node_size == rank // node_size and seat % split.width < split.width - slots
@@ -67,7 +67,7 @@ def _best_copy(
     busiest = pool[split.cost.argmax()]
     heat = np.zeros(len(split.first), np.int64)
     for seat in range(len(split.expert)):
-        if split.routes[seat] > 0 and pool[seat // split.width] == busiest:
+        if split.routes[seat] > 0 and pool[split.rank[seat]] == busiest:
             heat[split.expert[seat]] += split.routes[seat]
 
     best, best_pool, best_seat = split, pool, EMPTY
@@ -153,7 +153,7 @@ def choose_copies(
         if seat == EMPTY:
             break
         fresh[seat] = True
-        filled[seat // split.width, seat % split.width - homes] = split.expert[seat]
+        filled[split.rank[seat], seat % split.width - homes] = split.expert[seat]
         price = split.cost.max() + fresh.sum() * copy_cost
         if price <= best_price and split.cost.max() < best_split.cost.max():
             best_slots, best_split, best_price = filled.copy(), split, price

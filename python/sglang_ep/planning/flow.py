@@ -7,10 +7,11 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from sglang_ep.planning.compiled import lean
 from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes
 
 
-@njit(cache=True)
+@lean
 def _search(split: Split, source: int, ceiling: int, closed: NDArray[np.bool_], trail: Ints) -> int:
     """Walk breadth-first from `source` until a rank is below the ceiling. Returns how many were reached.
 
@@ -24,8 +25,10 @@ def _search(split: Split, source: int, ceiling: int, closed: NDArray[np.bool_], 
         rank = trail[done, 0]
         for giver in range(rank * split.width, (rank + 1) * split.width):
             taker = split.first[split.expert[giver]] if split.routes[giver] > 0 else EMPTY
+            if taker == giver:
+                taker = split.following[taker]
             while taker != EMPTY:
-                other = taker // split.width
+                other = split.rank[taker]
                 if not closed[other] and (split.expert_cost == 0 or split.routes[taker] > 0):
                     closed[other] = True
                     trail[reached, 0], trail[reached, 1] = other, done
@@ -44,7 +47,11 @@ def drain(split: Split, ceiling: int, closed: NDArray[np.bool_]) -> None:
 
     closed: [ranks]. Afterwards it also marks the ranks still above the ceiling and all that they reach.
     """
-    trail = np.empty((len(split.cost), 4), np.int64)
+    _drain(split, ceiling, closed, np.empty((len(split.cost), 4), np.int64))
+
+
+@lean
+def _drain(split: Split, ceiling: int, closed: NDArray[np.bool_], trail: Ints) -> None:
     for source in range(len(split.cost)):
         while not closed[source] and split.cost[source] > ceiling:
             reached = _search(split, source, ceiling, closed, trail)
@@ -63,6 +70,26 @@ def drain(split: Split, ceiling: int, closed: NDArray[np.bool_]) -> None:
                 add_routes(split, trail[row, 3], routes)
                 add_routes(split, trail[row, 2], -routes)
                 row = trail[row, 1]
+
+
+@njit(cache=True)
+def lower_peak(split: Split) -> None:
+    """Make the busiest rank as light as can be, and see to no other: half the work of `level`.
+
+    Drains to the mean. The ranks that cannot get there cannot pass their own mean either, which is tried next.
+    """
+    ranks = len(split.cost)
+    stuck, closed, trail = np.ones(ranks, np.bool_), np.empty(ranks, np.bool_), np.empty((ranks, 4), np.int64)
+    size, total = ranks, split.cost.sum()
+    while size:
+        for rank in range(ranks):
+            closed[rank] = not stuck[rank]
+        _drain(split, -(-total // size), closed, trail)
+        size, total = 0, 0
+        for rank in range(ranks):
+            stuck[rank] &= closed[rank]
+            size += stuck[rank]
+            total += stuck[rank] * split.cost[rank]
 
 
 @njit(cache=True)

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from sglang_ep.planning.active_experts import balance
 from sglang_ep.planning.checks import non_negative, whole_matrix, whole_number
 from sglang_ep.planning.copies import choose_copies
-from sglang_ep.planning.flow import drain
+from sglang_ep.planning.flow import lower_peak
+from sglang_ep.planning.locality import stay_near
 from sglang_ep.planning.shares import source_share
-from sglang_ep.planning.split import EMPTY, Ints, nearest_split, route_table
+from sglang_ep.planning.split import EMPTY, Ints, column_sums, nearest_split, route_table
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,7 @@ def plan_step(
 
 @njit(cache=True)
 def _first_homeless(counts: Ints, resident: Ints) -> int:
-    unserved = counts.sum(axis=0)
+    unserved = column_sums(counts)
     for expert in resident.ravel():
         unserved[expert] = 0
     return int(unserved.argmax()) if unserved.max() > 0 else EMPTY
@@ -103,7 +104,11 @@ def _plan(
     node_size: int,
 ) -> tuple[Ints, Ints]:
     ranks = len(counts)
-    split = nearest_split(counts, np.hstack((resident, prefetched)), node_size, expert_cost)
+    held = np.hstack((resident, prefetched)) if prefetched.size else resident
+    split = nearest_split(counts, held, node_size, expert_cost)
+    if prefetched.size == 0 and expert_cost == 0:
+        lower_peak(split)
+        return route_table(stay_near(counts, split, node_size)), prefetched
     pool = balance(split)
 
     slots = prefetched
@@ -112,11 +117,7 @@ def _plan(
     if prefetched.size > 0 and split.cost.max() > target:
         slots, split = choose_copies(counts, resident, prefetched, split, pool, target, copy_cost, node_size)
 
-    if expert_cost == 0:
-        # Levelling also evens out ranks that nobody waits for. Start again, and move only what the peak needs.
-        peak = split.cost.max()
-        split = nearest_split(counts, np.hstack((resident, slots)), node_size, 0)
-        drain(split, peak, np.zeros(ranks, np.bool_))
+    split = stay_near(counts, split, node_size)
 
     # A later copy can leave an earlier one with nothing to do.
     seat_routes = split.routes.reshape(ranks, split.width)[:, resident.shape[1] :]

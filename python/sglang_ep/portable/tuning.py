@@ -29,7 +29,7 @@ def tune_model(model: torch.nn.Module) -> None:
         return
 
     moonep = moonep_dispatchers(model)
-    if moonep:
+    if moonep and moonep[0].slots.nbytes:
         log(
             "MoonEP: %d prefetch slots in each of %d layers take %.1f MiB on each rank",
             moonep[0].slots.table.shape[1],

@@ -1,7 +1,9 @@
 """V3's NextN layer: skipped by the target, and loaded for the draft."""
 
+import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import rms_norm
@@ -79,11 +81,23 @@ def test_the_drafts_experts_can_be_cast_to_fp8(ranks, checkpoints):
 
 
 def run_draft(prompt, target_states):
-    """In the target's runner, whose first layer of cache it borrows."""
+    """In the target's runner, whose first layer of cache it borrows. Returns its output and the recorder's total.
+
+    The draft is its model's layer 0, so it would take the target's map for that layer if it took any.
+    """
+    from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
+    from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+    from sglang.srt.layers.moe.utils import draft_model_build_scope
+
+    from sglang_ep.eplb.maps import switch_layer
     from sglang_ep.portable.tuning import tune_model
 
-    runner, draft = model_runner(), load_model(is_draft_model=True)
+    runner, recorder = model_runner(), get_global_expert_distribution_recorder()
+    recorder.start_record()
+    with draft_model_build_scope():
+        draft = load_model(is_draft_model=True)
     tune_model(draft)
+    switch_layer(get_global_expert_location_metadata(), 0, np.arange(10) % 8, rank=0, nodes=1)
     draft.set_embed_and_head(*runner.model.get_embed_and_head())
 
     def forward(input_ids, positions, forward_batch, **_):
@@ -91,10 +105,11 @@ def run_draft(prompt, target_states):
         return draft(input_ids, positions, forward_batch)
 
     runner.model.forward = forward
-    return prefill_in_chunks([[prompt]], [[(len(prompt),)]], runner)[0, 0]
+    output = prefill_in_chunks([[prompt]], [[(len(prompt),)]], runner)[0, 0]
+    return output, recorder.dump_record("object")["logical_count"].sum()
 
 
-def test_the_draft_is_one_layer_over_the_token_and_the_targets_state(checkpoints):
+def test_the_draft_is_one_layer_that_the_targets_placement_and_counts_do_not_touch(checkpoints):
     stored = {name: tensor.float() for name, tensor in formats.read(checkpoints[0])[0].items()}
     (prompt,), states = random_prompts([9]), torch.randn(9, HIDDEN, generator=torch.Generator().manual_seed(0))
     own = {name: stored[f"{DRAFT}.{name}.weight"] for name in OWN}
@@ -105,5 +120,9 @@ def test_the_draft_is_one_layer_over_the_token_and_the_targets_state(checkpoints
     reference.model.layers = reference.model.layers[LAYERS:]
     reference.model.norm.weight.copy_(own["shared_head.norm"])
     logits = reference(inputs_embeds=(joined @ own["eh_proj"].T)[None], use_cache=False).logits[0, -1]
-    (actual,) = on_ranks(checkpoints[0], ("--max-total-tokens", "64"), run_draft, prompt, states)
+    permuted = json.dumps({"physical_to_logical_map": [[7, 6, 5, 4, 3, 2, 1, 0, 7, 6]] * LAYERS})
+    flags = ("--tp", "2", "--ep-size", "2", "--ep-num-redundant-experts", "2", "--init-expert-location", permuted)
+    flags += ("--max-total-tokens", "64", "--expert-distribution-recorder-mode", "stat")
+    actual, recorded = on_ranks(checkpoints[0], flags, run_draft, prompt, states, ranks=2)[0]
+    assert recorded == 0
     torch.testing.assert_close(actual, logits.log_softmax(dim=-1), atol=1e-3, rtol=0)

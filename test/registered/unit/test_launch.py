@@ -150,6 +150,38 @@ def test_v4_keeps_our_attention_and_a_window_that_holds_a_request(resolve, given
     assert resolved["swa_full_tokens_ratio"] == 0.5
 
 
+BALANCED = "--tp 2 --moe-a2a-backend deepep --ep-dispatch-algorithm balanced"
+INCREMENTAL = "--tp 2 --ep-size 2 --enable-eplb --eplb-algorithm incremental"
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (f"{BALANCED} --enable-two-batch-overlap", "balanced cannot run with --enable-two-batch-overlap"),
+        (f"{BALANCED} --moe-a2a-backend none", "balanced needs all-to-all"),
+        (f"{INCREMENTAL} --eplb-algorithm incremantal", "--eplb-algorithm incremantal"),
+        (f"{INCREMENTAL} --eplb-max-moves-per-step 0", "--eplb-max-moves-per-step"),
+        (f"{INCREMENTAL} --eplb-move-cost nan", "--eplb-move-cost"),
+        (f"{INCREMENTAL} --eplb-rebalance-num-iterations 0", "--eplb-rebalance-num-iterations"),
+        (f"{INCREMENTAL} --expert-distribution-recorder-mode per_token", "--expert-distribution-recorder-mode"),
+        (f"{INCREMENTAL} --eplb-save-placement nowhere/placement.json", "nowhere is not a folder"),
+        (f"{INCREMENTAL} --eplb-save-placement placement.txt", "must name a .json file"),
+        (f"{INCREMENTAL}_hierarchical", "expert groups"),
+    ],
+)
+def test_a_balancing_flag_that_cannot_work_is_refused_by_name(resolve, flags, named):
+    assert named in refusal(resolve, flags)
+
+
+@pytest.mark.parametrize(("more", "mode"), [("", "server_log"), ("--enable-metrics", "both")])
+def test_the_flag_that_sglang_dropped_turns_its_balancedness_report_on(resolve, more, mode):
+    resolved = resolve(f"--enable-expert-distribution-metrics {more}").resolved_dict()
+    assert (resolved["expert_balancedness_report_mode"], resolved["expert_distribution_recorder_mode"]) == (
+        mode,
+        "stat",
+    )
+
+
 def test_moonep_flags_without_moonep_get_a_warning(resolve, capsys):
     resolve("--moonep-prefetch-slots 4")
     assert "do nothing without --moe-a2a-backend moonep" in capsys.readouterr().err

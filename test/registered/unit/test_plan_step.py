@@ -224,3 +224,19 @@ def test_balancedness_scores_each_wait_by_itself():
 def test_the_public_api_loads_neither_torch_nor_sglang():
     script = "import sys; from sglang_ep import *; plan_step; print({'torch', 'sglang'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("expert_cost", [0, 1])
+def test_of_equally_good_splits_the_one_that_leaves_routes_on_their_own_rank_is_taken(expert_cost):
+    # Ranks 0 and 1 share experts 0 and 1. Expert 0's routes come from rank 0, and expert 1's from rank 2.
+    counts = [[40, 0, 30, 0], [10, 0, 0, 0], [0, 60, 0, 0]]
+    plan = plan_step(counts, [[0, 1, 2], [0, 1, 1], [3, 3, 3]], [[]] * 3, expert_cost=expert_cost)
+    assert plan.routes.sum(axis=0).max() <= 71
+    assert plan.routes[0, 0] >= 39
+
+
+def test_of_equally_good_splits_the_one_that_stays_in_the_node_is_taken():
+    counts = np.zeros((4, 2), int)
+    counts[0] = 20, 30
+    plan = plan_step(counts, [[0, 1], [0, 0], [0, 0], [0, 0]], [[]] * 4, nodes=2)
+    assert plan.routes.sum(axis=0).tolist() == [30, 20, 0, 0]

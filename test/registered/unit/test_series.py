@@ -38,9 +38,12 @@ def test_every_patch_is_in_the_series_and_in_the_docs():
 
 @pytest.mark.usefixtures("gpu_host")
 def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
-    args = SimpleNamespace(moe_a2a_backend="deepep")
+    args = SimpleNamespace(moe_a2a_backend="deepep", ep_dispatch_algorithm="static", eplb_algorithm="deepseek")
     series.apply_for(args)
     assert applied == []
+    series.apply_for(SimpleNamespace(**vars(args) | {"eplb_algorithm": "incremental"}))
+    assert applied == list(series.ANY_HOST)
+    applied.clear()
     Settings(ep_model_files="plugin").attach_to(args)
     series.apply_for(args)
     assert applied == [*series.ANY_HOST, *series.OUR_MODEL_FILES]

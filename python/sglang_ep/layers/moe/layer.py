@@ -16,7 +16,7 @@ from sglang_ep.layers.moe.method import CpuExpertMethod
 from sglang_ep.layers.moe.moonep.dispatcher import CPU_EXPERT_COST, MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.transport import Transport
-from sglang_ep.settings import LaunchError, Settings, wants_moonep
+from sglang_ep.settings import LaunchError, Settings, wants_balanced, wants_moonep
 
 # The constructor arguments of FusedMoE that change the maths, and the only values that the runner computes.
 _PLAIN_SWIGLU = {
@@ -57,15 +57,17 @@ class ExpertParallelMoE(FusedMoE):
         if get_moe_a2a_backend().is_none():
             return LocalDispatcher(self.moe_ep_rank, self.moe_ep_size)
         transport = Transport(get_parallel().moe_ep_group.device_group)
-        if self._moonep is None:
+        if self._moonep is None and not wants_balanced(get_server_args()):
             return AllToAllDispatcher(transport)
+        # Balanced dispatch is MoonEP with no prefetch slots.
+        settings = self._moonep or Settings(moonep_prefetch_slots=0)
         parallel = get_parallel()
         nodes = max(parallel.nnodes // parallel.pp_size, 1)
         return MoonEPDispatcher(
             transport,
-            PrefetchSlots(transport, self.quant_method.rows, self._moonep.moonep_prefetch_slots, nodes),
-            tolerance=self._moonep.moonep_tolerance,
-            copy_cost=self._moonep.moonep_copy_cost,
+            PrefetchSlots(transport, self.quant_method.rows, settings.moonep_prefetch_slots, nodes),
+            tolerance=settings.moonep_tolerance,
+            copy_cost=settings.moonep_copy_cost,
             expert_cost=CPU_EXPERT_COST,
         )
 

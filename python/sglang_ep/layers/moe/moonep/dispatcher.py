@@ -1,5 +1,7 @@
 """Dispatch that plans each batch: count, plan, prefetch, then send the routes where the plan has them."""
 
+import time
+
 import numpy as np
 
 from sglang_ep.kernels.cpu.routes import assign_routes, count_routes
@@ -32,6 +34,7 @@ class MoonEPDispatcher:
         self._stale = False
         self.slots = slots
         self.stats = MoonEPStats()
+        self.planner_seconds = 0.0
 
     def weights_changed(self) -> None:
         """Drop the slots at the next step. The news travels with the counts, so all ranks drop them together."""
@@ -44,6 +47,7 @@ class MoonEPDispatcher:
         np.add.at(counts.T, placement, slot_counts.T)
 
         resident = LogicalIds(placement.reshape(ranks, -1))
+        started = time.perf_counter()
         plan = plan_step(
             counts,
             resident,
@@ -53,6 +57,7 @@ class MoonEPDispatcher:
             expert_cost=self._expert_cost,
             nodes=self.slots.nodes,
         )
+        self.planner_seconds += time.perf_counter() - started
         copies = self.slots.fill(LogicalIds(plan.prefetched), resident)
         self._account(slot_counts, resident, plan, copies)
 
@@ -78,4 +83,5 @@ class MoonEPDispatcher:
         self.stats.peak_as_routed += int(slot_counts.reshape(ranks, ranks, -1).sum(axis=(0, 2)).max())
         self.stats.peak_as_computed += int(as_computed.max())
         self.stats.copies += copies
+        self.stats.slot_hits += int(np.count_nonzero(away)) - copies
         self.stats.prefetched_routes += int(away.sum())

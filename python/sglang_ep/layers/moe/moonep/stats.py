@@ -1,7 +1,7 @@
 """Running totals of what MoonEP did. They cover the whole group, and are the same on every rank."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 
 @dataclass
@@ -12,8 +12,9 @@ class MoonEPStats:
     peak_as_routed: int = 0
     peak_as_computed: int = 0
     copies: int = 0
+    slot_hits: int = 0
     prefetched_routes: int = 0
 
     @classmethod
     def total(cls, layers: Iterable["MoonEPStats"]) -> "MoonEPStats":
-        return cls(*(sum(column) for column in zip(*map(astuple, layers), strict=True)))
+        return cls(*(sum(column) for column in zip(*(vars(layer).values() for layer in layers), strict=True)))

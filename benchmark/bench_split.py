@@ -1,0 +1,97 @@
+"""`balanced` dispatch on recorded loads: against the linear program, under drift, and in decode.
+
+    python -m benchmark.bench_split FOLDER
+
+FOLDER is `bench_placement`'s. The decode times are modelled, not measured.
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import linprog
+from scipy.sparse import coo_array
+
+from benchmark.loads import PAIRS, REDUNDANT, read_load, sglang_placement, timed
+from sglang_ep import plan_placement, plan_step
+from sglang_ep.planning.metrics import balancedness, rank_loads
+
+RANKS = (8, 16, 32)
+TOP_K = 8
+# Estimates for DeepSeek-V3 in FP8 on Hopper, in microseconds.
+EXPERT_READ, ROUTE = 15, 0.1
+DECODE_LOADS = ("decode_in1000out1000", "decode_in500out1500", "decode_in2000out100")
+
+
+def linear_program(load: np.ndarray, placement: np.ndarray, ranks: int) -> dict:
+    """The routes of each slot, then the peak, which is to be as low as can be."""
+    slots = np.arange(len(placement))
+    on_rank = np.hstack((np.eye(ranks)[:, slots // (len(slots) // ranks)], -np.ones((ranks, 1))))
+    of_expert = coo_array((np.ones(len(slots)), (placement, slots)), shape=(len(load), len(slots) + 1))
+    peak = np.append(np.zeros(len(slots)), 1)
+    return {"c": peak, "A_ub": coo_array(on_rank), "b_ub": np.zeros(ranks), "A_eq": of_expert, "b_eq": load}
+
+
+def against_highs(load: np.ndarray, placements: np.ndarray, ranks: int) -> str:
+    rng, no_slots = np.random.default_rng(0), np.empty((ranks, 0), np.int64)
+    loads, equal, ours, theirs = [], 0, 0.0, 0.0
+    for totals, placement in zip(load, placements, strict=True):
+        counts = np.ascontiguousarray(rng.multinomial(totals, np.full(ranks, 1 / ranks)).T)
+        plan, seconds = timed(plan_step, counts, placement.reshape(ranks, -1), no_slots)
+        optimum, highs_seconds = timed(linprog, **linear_program(totals, placement, ranks), method="highs")
+        loads.append(plan.routes.sum(axis=0))
+        equal += loads[-1].max() == math.ceil(optimum.fun - 1e-6)
+        ours, theirs = ours + seconds, theirs + highs_seconds
+    return (
+        f"{balancedness(rank_loads(load, placements, ranks)):.4f} -> {balancedness(loads):.4f}; "
+        f"the optimum in {equal} of {len(load)} layers; {ours / len(load) * 1e6:.0f} us, {theirs / ours:.0f}x HiGHS"
+    )
+
+
+def decode_saving(load: np.ndarray, placements: np.ndarray, ranks: int, tokens: int, steps: int = 4) -> np.ndarray:
+    """The busiest rank's time, summed: under `dynamic`, which picks a replica at random, and under `balanced`."""
+    rng, no_slots, times = np.random.default_rng(tokens), np.empty((ranks, 0), np.int64), np.zeros(2)
+    for totals, placement in list(zip(load, placements, strict=True)) * steps:
+        # A token's experts are distinct, and drawn in proportion to the load.
+        keys = np.log(totals + 1e-9) + rng.gumbel(size=(ranks, tokens // ranks, len(totals)))
+        chosen = np.argpartition(-keys, TOP_K, axis=2)[..., :TOP_K].reshape(ranks, -1)
+        counts = np.stack([np.bincount(row, minlength=len(totals)) for row in chosen])
+
+        replicas = np.bincount(placement)
+        pick = (replicas.cumsum() - replicas)[chosen] + rng.integers(replicas[chosen])
+        dynamic = np.bincount(np.argsort(placement)[pick].ravel(), minlength=len(placement)).reshape(ranks, -1)
+        plan = plan_step(counts, placement.reshape(ranks, -1), no_slots, expert_cost=EXPERT_READ / ROUTE)
+        times += [
+            (routes * ROUTE + (routes > 0) * EXPERT_READ).sum(axis=1).max() for routes in (dynamic, plan.routes.T)
+        ]
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    planners = {"SGLang's": sglang_placement, "our": plan_placement}
+
+    for names in PAIRS:
+        print(f"\nFitted on {names[0]}, serving {names[1]} with no rebalance")
+        first, second = (read_load(args.folder, name) for name in names)
+        for ranks in RANKS:
+            for whose, plan in planners.items():
+                placements = plan(first, ranks=ranks, redundant=REDUNDANT)
+                print(f"  {ranks:2} ranks, {whose:8} placement: {against_highs(second, placements, ranks)}")
+
+    print(f"\nDecode, fitted on {DECODE_LOADS[0]}: modelled time saved over `dynamic`, on all three decode loads")
+    loads = [read_load(args.folder, name) for name in DECODE_LOADS]
+    for ranks in RANKS:
+        for whose, plan in planners.items():
+            placements, savings = plan(loads[0], ranks=ranks, redundant=REDUNDANT), []
+            for tokens in (256, 512, 1024):
+                dynamic, balanced = sum(decode_saving(load, placements, ranks, tokens) for load in loads)
+                savings.append(f"{tokens} tokens {1 - balanced / dynamic:.1%}")
+            print(f"  {ranks:2} ranks, {whose:8} placement: {', '.join(savings)}")
+
+
+if __name__ == "__main__":
+    main()

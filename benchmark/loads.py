@@ -1,0 +1,46 @@
+"""What the benchmarks on recorded DeepSeek-V3 loads share."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm, rebalance_experts
+
+REDUNDANT = 32
+# Fit on the first of a pair, and score on the second.
+PAIRS = (
+    ("prefill_in1024", "prefill_in4096"),
+    ("decode_in1000out1000", "decode_in500out1500"),
+    ("decode_in1000out1000", "decode_in2000out100"),
+    ("prefill_in512", "decode_in1000out1000"),
+)
+
+
+def read_load(folder: Path, name: str) -> np.ndarray:
+    """[MoE layers, experts]"""
+    load = np.array(json.loads((folder / f"{name}.json").read_text())["logical_count"], np.int64)
+    return load[load.any(axis=1)]
+
+
+def sglang_placement(
+    load: np.ndarray, *, ranks: int, redundant: int, nodes: int = 1, groups: int | None = None, method: str = "deepseek"
+) -> np.ndarray:
+    slots = load.shape[1] + redundant
+    algorithm = EplbAlgorithm[f"{method}_hierarchical" if groups else method]
+    return rebalance_experts(torch.from_numpy(load)[None], slots, slots // ranks, groups or 1, nodes, algorithm)[
+        0
+    ].numpy()
+
+
+def timed(function: Callable[..., Any], *args: Any, repeats: int = 3, **options: Any) -> tuple[Any, float]:
+    """The result, and the shortest of the times, in seconds."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function(*args, **options)
+        seconds.append(time.perf_counter() - start)
+    return result, min(seconds)

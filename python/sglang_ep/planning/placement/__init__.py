@@ -1,0 +1,1 @@
+"""Where each layer's experts live, and how many replicas each has."""

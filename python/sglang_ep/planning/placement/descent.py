@@ -1,0 +1,175 @@
+"""Bring the busiest ranks down to a ceiling, always by the change that does the most for the moves that it costs.
+
+A change swaps two slots, or gives a spare replica's slot to another expert. Its gain is the fall in the ranks'
+summed excess over the ceiling.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_ep.planning.compiled import inlined, inner, lean
+from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change
+from sglang_ep.planning.placement.options import Options, offer
+from sglang_ep.planning.split import EMPTY
+
+# A change that moves nothing more is not infinitely good, or the search would dither over such changes.
+LEAST_COST = 0.5
+_LEAST_GAIN = 1e-12
+# Excess is counted as x * (x + this). The square sees to the busiest rank first; the rest, to finishing each one off.
+_FINISHING = 0.1
+# Replicas link ranks, and are left where they are if another change does about as well. In moves.
+_UNLINKING = 0.4
+# Changes that do not lower the peak may still unblock it, but seldom after this many in a row.
+_PATIENCE = 6
+# The least breadth. Numba would compile the descent again for a literal 1.
+NARROW = np.int64(1)
+
+
+class Change(NamedTuple):
+    """`other` is EMPTY where `slot` is given to `expert`."""
+
+    merit: float
+    slot: int
+    other: int
+    expert: int
+
+
+@inlined
+def _excess(load: float, ceiling: float) -> float:
+    over = max(load - ceiling, 0.0)
+    return over * (over + _FINISHING)
+
+
+@inner
+def descend(problem: Problem, layout: Layout, options: Options, ceiling: float, goal: float, breadth: int) -> None:
+    """Stop once the peak is at the goal, or stuck. breadth: how many of the busiest ranks each change is sought on."""
+    ranks = len(layout.load)
+    tried, scratch = np.empty(ranks), np.empty((2, len(layout.expert)))
+    lowest, idle = np.inf, 0
+    for _ in range(8 * len(layout.expert)):
+        offer(problem, layout, options)
+        peak = layout.load.max()
+        lowest, idle = min(lowest, peak), 0 if peak < lowest - 1e-9 else idle + 1
+        if peak <= goal or idle > _PATIENCE + (layout.load > peak - 1e-9).sum():
+            return
+        tried[:] = layout.load
+        best = Change(_LEAST_GAIN, EMPTY, EMPTY, EMPTY)
+        for attempt in range(breadth + _PATIENCE):
+            rank = tried.argmax()
+            if tried[rank] <= ceiling or (attempt >= breadth and best.slot != EMPTY):
+                break
+            tried[rank] = 0
+            best = _best_swap(problem, layout, rank, ceiling, best, scratch)
+            best = _best_replica(problem, layout, rank, ceiling, best, scratch)
+        if best.slot == EMPTY:
+            return
+        change(problem, layout, best.slot, best.other, best.expert)
+
+
+@lean
+def _best_swap(problem: Problem, layout: Layout, rank: int, ceiling: float, best: Change, scratch: Floats) -> Change:
+    width, price, own_load = problem.width, problem.price, layout.load[rank]
+    start = rank // problem.domain_size * problem.domain_size
+    share, cost = scratch[0], scratch[1]
+    for other_rank in range(start, start + problem.domain_size):
+        gap, load = own_load - layout.load[other_rank], layout.load[other_rank]
+        before = _excess(own_load, ceiling) + _excess(load, ceiling)
+        # No swap with this rank can do more than level the two.
+        most = before - 2 * _excess(load + gap / 2, ceiling)
+        if gap <= 0 or most <= best.merit * LEAST_COST:
+            continue
+        cheapest = np.inf
+        for index in range(width):
+            expert = layout.expert[other_rank * width + index]
+            share[index] = np.inf if layout.holds[rank, expert] else layout.share[expert]
+            cost[index] = price[rank, expert] - price[other_rank, expert] + _unlinking(layout, expert)
+            cheapest = min(cheapest, cost[index])
+        for slot in range(rank * width, (rank + 1) * width):
+            expert = layout.expert[slot]
+            if layout.holds[other_rank, expert]:
+                continue
+            own_share = layout.share[expert]
+            own_cost = price[other_rank, expert] - price[rank, expert] + _unlinking(layout, expert)
+            if most <= best.merit * (own_cost + cheapest):
+                continue
+            for index in range(width):
+                shift = own_share - share[index]
+                # A shift the wrong way, or past level, gains nothing. Testing for that costs more than working it out.
+                gain = before - _excess(own_load - shift, ceiling) - _excess(load + shift, ceiling)
+                moves = max(own_cost + cost[index], LEAST_COST)
+                if gain > best.merit * moves:
+                    best = Change(gain / moves, slot, other_rank * width + index, EMPTY)
+    return best
+
+
+@inlined
+def _unlinking(layout: Layout, expert: int) -> float:
+    return _UNLINKING if layout.replicas[expert] > 1 else 0.0
+
+
+@lean
+def _best_replica(problem: Problem, layout: Layout, rank: int, ceiling: float, best: Change, scratch: Floats) -> Change:
+    """A further replica for one of the rank's experts, anywhere; or any expert in one of its own spare slots."""
+    width, price = problem.width, problem.price
+    start = rank // problem.domain_size * problem.domain_size * width
+    relief, new_share = scratch[0], scratch[1]
+    for expert in range(len(layout.replicas)):
+        relief[expert] = np.nan
+    most_relief = 0.0
+    for slot in range(rank * width, (rank + 1) * width):
+        most_relief = max(most_relief, _others_gain(problem, layout, layout.expert[slot], EMPTY, 1, ceiling))
+    for slot in range(start, start + problem.domain_size * width):
+        old, holder = layout.expert[slot], problem.rank_of[slot]
+        if layout.replicas[old] == 1:
+            continue
+        load = layout.load[holder] - layout.share[old]
+        freed = _excess(layout.load[holder], ceiling) + _others_gain(problem, layout, old, slot, -1, ceiling)
+        if holder != rank and freed + most_relief <= best.merit * LEAST_COST:
+            continue
+        for index in range(len(layout.replicas) if holder == rank else width):
+            new = index if holder == rank else layout.expert[rank * width + index]
+            if np.isnan(relief[new]):
+                relief[new] = _others_gain(problem, layout, new, EMPTY, 1, ceiling)
+                new_share[new] = problem.weight[new] / (layout.replicas[new] + 1)
+            # This adds up the two experts' effects, which is exact unless they share a rank.
+            gain = freed + relief[new] - _excess(load + new_share[new], ceiling)
+            if gain > best.merit * LEAST_COST and not layout.holds[holder, new]:
+                moves = max(price[holder, new] - price[holder, old] + _UNLINKING, LEAST_COST)
+                if gain > best.merit * moves and layout.domain[new] == layout.domain[old]:
+                    gain += _shared_gain(problem, layout, slot, new, ceiling)
+                    if gain > best.merit * moves:
+                        best = Change(gain / moves, slot, EMPTY, new)
+    return best
+
+
+@inlined
+def _shift(problem: Problem, layout: Layout, expert: int, more: int) -> float:
+    """What each replica's load changes by, with `more` of them."""
+    return problem.weight[expert] / (layout.replicas[expert] + more) - layout.share[expert]
+
+
+@inlined
+def _others_gain(problem: Problem, layout: Layout, expert: int, but: int, more: int, ceiling: float) -> float:
+    gain, shift, slot = 0.0, _shift(problem, layout, expert, more), layout.first[expert]
+    while slot != EMPTY:
+        if slot != but:
+            load = layout.load[problem.rank_of[slot]]
+            gain += _excess(load, ceiling) - _excess(load + shift, ceiling)
+        slot = layout.following[slot]
+    return gain
+
+
+@inlined
+def _shared_gain(problem: Problem, layout: Layout, given: int, new: int, ceiling: float) -> float:
+    """The correction for ranks that hold both experts."""
+    old = layout.expert[given]
+    up, down = _shift(problem, layout, old, -1), _shift(problem, layout, new, 1)
+    gain, slot = 0.0, layout.first[old]
+    while slot != EMPTY:
+        if layout.holds[problem.rank_of[slot], new]:
+            load = layout.load[problem.rank_of[slot]]
+            gain += _excess(load + up, ceiling) + _excess(load + down, ceiling)
+            gain -= _excess(load, ceiling) + _excess(load + up + down, ceiling)
+        slot = layout.following[slot]
+    return gain

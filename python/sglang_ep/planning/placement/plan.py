@@ -1,0 +1,176 @@
+"""`plan_placement`: check the arguments, search each layer, and choose among what the searches offer."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+from numpy.typing import ArrayLike
+
+from sglang_ep.planning.checks import load_steps, non_negative, whole_matrix, whole_number
+from sglang_ep.planning.placement.budget import Choices, choose
+from sglang_ep.planning.placement.layout import Floats
+from sglang_ep.planning.placement.search import search_layer
+from sglang_ep.planning.split import EMPTY, Ints
+
+_MOST_SLOTS = 2**13
+# From this many steps on, some are fitted and others scored, so that no move is spent on their noise.
+_STEPS_TO_HOLD_OUT = 32
+_MOST_STEPS = 256
+
+
+class _Found(NamedTuple):
+    """What `search_layer` returns."""
+
+    moves: Ints
+    peaks: Floats
+    placements: np.ndarray
+    enough: float
+    now: float
+
+
+def plan_placement(
+    load: ArrayLike,
+    *,
+    ranks: int,
+    redundant: int = 0,
+    nodes: int = 1,
+    groups: int | None = None,
+    current: ArrayLike | None = None,
+    tolerance: float = 0.005,
+    max_moves: int | None = None,
+) -> Ints:
+    """Choose each layer's replicas and their ranks, so that the busiest rank is as light as can be.
+
+    Deterministic. The arguments are not changed. An expert's load is taken to split evenly over its replicas.
+
+    load: [layers, experts] or [steps, layers, experts]. A layer with no load stays as it is.
+    nodes: the ranks form this many equal runs, and moves within one are preferred.
+    groups: the experts form this many equal runs, and each is kept within one node.
+    current: [layers, experts + redundant] where the experts are now. One that stays on a rank keeps its slot.
+    tolerance: the balancedness given up to save moves from `current`.
+    max_moves: the most experts, over all layers, that may arrive on a rank that lacked them.
+
+    Returns int [layers, experts + redundant]: the logical expert in each slot, rank by rank.
+    Raises ValueError, naming the argument, for a bad shape or value.
+    """
+    steps = load_steps("load", load)
+    layers, experts = steps.shape[1:]
+    ranks = whole_number("ranks", ranks, 1, _MOST_SLOTS)
+    slots = experts + whole_number("redundant", redundant, 0, _MOST_SLOTS - experts)
+    if spare := slots % ranks:
+        nearest = " or ".join(str(count) for count in (redundant - spare, redundant - spare + ranks) if count >= 0)
+        raise ValueError(f"{experts} experts plus redundant={redundant} do not divide by ranks={ranks}; try {nearest}")
+    if ranks % (nodes := whole_number("nodes", nodes, 1, ranks)):
+        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    if groups is not None and (experts % whole_number("groups", groups, 1, experts) or groups % nodes):
+        raise ValueError(f"groups={groups} must divide the {experts} experts, and be a multiple of nodes={nodes}")
+    groups = int(groups) if groups and nodes > 1 else 0
+    tolerance = min(non_negative("tolerance", tolerance, highest=1), 0.999)
+    if max_moves is not None and current is None:
+        raise ValueError("max_moves needs current, since moves are counted from it")
+    budget = math.inf if max_moves is None else whole_number("max_moves", max_moves, 0, 2**62)
+
+    if current is None:
+        placement = np.tile(_in_order(experts, slots, nodes if groups else 1), (layers, 1))
+    else:
+        placement = _checked(current, layers, experts, slots)
+    start = placement[:, : 0 if current is None else slots].copy()
+    mean_loads = steps.sum(axis=(0, 2), dtype=np.float64) / ranks
+
+    def search(layer: int, thorough: bool) -> _Found:
+        samples = _samples(steps[:, layer], mean_loads[layer])
+        return _Found(*search_layer(*samples, start[layer], slots, ranks, nodes, groups, tolerance, thorough))
+
+    found = {layer: search(layer, budget == math.inf) for layer in np.flatnonzero(mean_loads).tolist()}
+    # What a thorough search adds takes many moves, and is wanted only if some are left.
+    if sum(options.moves[-1] for options in found.values()) < budget < math.inf:
+        unsure = [layer for layer, options in found.items() if options.peaks[-1] > options.enough]
+        found |= {layer: search(layer, True) for layer in unsure}
+    if current is None:
+        for layer, options in found.items():
+            placement[layer] = options.placements[-1]
+        return placement
+
+    choices, goal = [], 0.0
+    for layer, (moves, peaks, _, enough, now) in found.items():
+        # The searches offer only sound placements, so a faulty one is none of their options.
+        mends = peaks <= now + 1e-9 if _keeps_groups(start[layer], experts, groups, nodes) else peaks < np.inf
+        repair = 0 if moves[0] == 0 and peaks[0] >= now - 1e-9 else int(mends.argmax()) + int(mends.any())
+        choices.append(Choices(np.append(0, moves), np.append(now, peaks) * mean_loads[layer], repair))
+        goal += enough * mean_loads[layer]
+    chosen = choose(choices, goal * (1 - 1e-9), budget, must_repair=groups > 0)
+    for (layer, options), choice in zip(found.items(), chosen, strict=True):
+        if choice:
+            placement[layer] = _keep_slots(start[layer], options.placements[choice - 1], slots // ranks, experts)
+    return placement
+
+
+def warm_up_placement() -> None:
+    """Compile the planner, or load it from Numba's cache."""
+    plan_placement([[3, 3, 1, 1]], ranks=2, current=[[0, 1, 2, 3]])
+
+
+def _checked(current: ArrayLike, layers: int, experts: int, slots: int) -> Ints:
+    placement = whole_matrix("current", current, "[layers, experts + redundant]", lowest=0, highest=experts - 1)
+    if placement.shape != (layers, slots):
+        raise ValueError(f"current must have shape {(layers, slots)} for this load, got {placement.shape}")
+    held = np.zeros((layers, experts), np.bool_)
+    held[np.arange(layers)[:, None], placement] = True
+    if not held.all():
+        layer, expert = np.argwhere(~held)[0]
+        raise ValueError(f"current has no slot for expert {expert} in layer {layer}")
+    return placement
+
+
+def _in_order(experts: int, slots: int, domains: int) -> Ints:
+    """With one domain, SGLang's trivial placement."""
+    return (np.arange(experts).reshape(domains, -1)[:, np.arange(slots // domains) % (experts // domains)]).ravel()
+
+
+def _keeps_groups(placement: Ints, experts: int, groups: int, nodes: int) -> bool:
+    if not groups:
+        return True
+    group_of = (placement // (experts // groups)).reshape(nodes, -1)
+    return len(np.unique(group_of * nodes + np.arange(nodes)[:, None])) == groups
+
+
+def _samples(steps: np.ndarray, mean_load: float) -> tuple[Floats, Floats]:
+    """steps: [steps, experts]. Returns those to fit and those to score, as `search_layer` takes them."""
+    if len(steps) > 1:
+        steps = steps[steps.any(axis=1)]
+    if len(steps) < _STEPS_TO_HOLD_OUT:
+        whole = np.ascontiguousarray(steps.T / np.float64(mean_load), np.float64)
+        return whole, whole
+    totals = steps.sum(axis=0, dtype=np.float64) / mean_load
+    # By the golden ratio, so that no period in the traffic lines up with the choice.
+    order = np.argsort(np.arange(len(steps)) * 0.6180339887498949 % 1)
+    samples = []
+    for half in np.array_split(order, 2):
+        sample = steps[half[:: -(-len(half) // _MOST_STEPS)]].T.astype(np.float64, order="C")
+        sizes = sample.sum(axis=0)
+        sample *= totals.sum() / sizes.sum()
+        # The sample is there for how the steps differ. Its totals are those of all of them.
+        samples.append(sample + np.outer(totals - sample.sum(axis=1), sizes / sizes.sum()))
+    return samples[0], samples[1]
+
+
+@njit(cache=True)
+def _keep_slots(current: Ints, planned: np.ndarray, width: int, experts: int) -> Ints:
+    """`planned`, with each rank's slots in the order that leaves its staying experts where they are."""
+    result, wanted = np.full_like(current, EMPTY), np.zeros(experts, np.int64)
+    for start in range(0, len(current), width):
+        for expert in planned[start : start + width]:
+            wanted[expert] += 1
+        for slot in range(start, start + width):
+            if wanted[current[slot]]:
+                result[slot] = current[slot]
+                wanted[current[slot]] -= 1
+        slot = start
+        for expert in planned[start : start + width]:
+            if wanted[expert]:
+                while result[slot] != EMPTY:
+                    slot += 1
+                result[slot] = expert
+                wanted[expert] -= 1
+    return result

@@ -1,0 +1,99 @@
+"""Whether a rebalance will repay its moves, and which layers' will."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
+from sglang_ep.planning.placement.plan import plan_placement
+
+_TOLERANCE = 0.005
+# Looser plans move less, and a layer takes whichever nets it the most.
+_LOOSER = (0.02, 0.08)
+# Counts vary by about their square root, and a difference of two doubled halves by up to twice that.
+_NOISE = 2.5
+# A load that did not repay a rebalance is remembered for this many steps, in this many parts, in case it lasts.
+_MEMORY_STEPS, _MEMORY_PARTS = 1000, 16
+
+
+@dataclass(frozen=True)
+class Decision:
+    """placement: [layers, slots]. before, after: balancedness. skipped: the metric's label, or empty."""
+
+    placement: np.ndarray
+    before: float
+    after: float
+    skipped: str = ""
+    why: str = ""
+
+
+@dataclass
+class RebalancePolicy:
+    """move_cost: in routes. threshold: no rebalance above this balancedness. The rest are `plan_placement`'s."""
+
+    ranks: int
+    move_cost: float
+    nodes: int = 1
+    groups: int | None = None
+    threshold: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._windows: deque[tuple[np.ndarray, int]] = deque()
+
+    def forget(self) -> None:
+        self._windows.clear()
+
+    def decide(self, counts: np.ndarray, steps: int, current: np.ndarray) -> Decision:
+        """counts: [parts, layers, experts] the routes of the `steps` steps since the last call. Deterministic."""
+        load, steps = self._remember(counts, steps)
+        before = self._balance(load, current)
+        if not load.any():
+            return Decision(current, before, before, "no_load", "no routes were recorded")
+        if before > min(self.threshold, 1 - _TOLERANCE):
+            return Decision(current, before, before, "balanced", f"balancedness {before:.3f} is high enough")
+
+        # Plans are fitted to a random half of the routes and judged on the rest, so that noise shows no gain.
+        fitted = np.random.default_rng(0).binomial(load, 0.5)
+        judged, totals = load - fitted, fitted.sum(axis=0)
+        trials = [(totals, tolerance) for tolerance in (*reversed(_LOOSER), _TOLERANCE)] + [(fitted, _TOLERANCE)]
+        plans = np.stack([current, *(self._plan(half, current, tolerance) for half, tolerance in trials)])
+        peaks = np.stack([2 * rank_loads(judged, plan, self.ranks).max(axis=2).sum(axis=0) for plan in plans])
+        # Ranks receive at the same time, so a layer's moves cost what those of its busiest receiver do.
+        costs = np.stack([self.move_cost * arrivals(current, plan, self.ranks).max(axis=1) for plan in plans])
+        # A load that has lasted n steps is expected to last n more. A gain within the judging's noise is none.
+        hurdles = np.maximum(costs, (costs > 0) * _NOISE * np.sqrt(peaks[0]))
+        placement = plans[(peaks + hurdles).argmin(axis=0), np.arange(len(current))]
+        if (placement == current).all():
+            gain, cost = max(peaks[0].sum() - peaks[-2].sum(), 0), costs[-2].sum()
+            why = (
+                f"the gain will not repay the moves: at balancedness {before:.3f} over {steps} steps, "
+                f"it would take {gain:.0f} routes off the busiest ranks, and they would cost {cost:.0f}"
+                + (", but a gain so small may be noise" if gain > cost else "")
+            )
+            return Decision(current, before, before, "not_worth_it", why)
+        self.forget()
+        return Decision(placement, before, self._balance(load, placement))
+
+    def _remember(self, counts: np.ndarray, steps: int) -> tuple[np.ndarray, int]:
+        self._windows.append((counts, steps))
+        while len(self._windows) > 1 and sum(length for _, length in self._windows) > _MEMORY_STEPS:
+            self._windows.popleft()
+        if len(self._windows) > _MEMORY_PARTS:
+            # Short windows would otherwise pile up: join the two shortest neighbours.
+            lengths = np.array([length for _, length in self._windows])
+            index = int((lengths[:-1] + lengths[1:]).argmin())
+            (first, _), (second, _) = self._windows[index], self._windows[index + 1]
+            self._windows[index] = first + second, int(lengths[index : index + 2].sum())
+            del self._windows[index + 1]
+        parts = np.concatenate([window for window, _ in self._windows])
+        starts = np.arange(0, len(parts), -(-len(parts) // _MEMORY_PARTS))
+        return np.add.reduceat(parts, starts), sum(length for _, length in self._windows)
+
+    def _plan(self, load: np.ndarray, current: np.ndarray, tolerance: float) -> np.ndarray:
+        redundant = current.shape[1] - load.shape[-1]
+        layout = {"ranks": self.ranks, "redundant": redundant, "nodes": self.nodes}
+        return plan_placement(load, **layout, groups=self.groups, current=current, tolerance=tolerance)
+
+    def _balance(self, load: np.ndarray, placement: np.ndarray) -> float:
+        return balancedness(rank_loads(load, placement, self.ranks))

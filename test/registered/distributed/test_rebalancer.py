@@ -1,0 +1,64 @@
+"""The ranks themselves check, after every step, that each slot's tensors are those of the expert in their map."""
+
+import re
+
+import numpy as np
+import pytest
+
+from devtools.ranks import run_ranks
+from support import rebalancer_cases
+from support.rebalancer_cases import MOVES_A_STEP, RANKS, shuffled
+
+
+@pytest.fixture(scope="module")
+def world():
+    return run_ranks(RANKS, rebalancer_cases.run_all)
+
+
+@pytest.mark.parametrize("case", ["reshuffle", "one rank late", "one planner slow", "updated"])
+def test_hundreds_of_moves_go_a_few_a_step_and_each_layer_switches_whole_on_all_ranks_at_once(world, case):
+    first = world[0][case]
+    assert all(np.array_equal(rank[case].maps, first.maps) for rank in world)
+    assert np.array_equal(first.maps[-1], shuffled(1))
+    assert ((first.maps == shuffled(0)).all(axis=2) | (first.maps == shuffled(1)).all(axis=2)).all()
+    assert max(first.sends) == MOVES_A_STEP
+    assert sum(first.sends) > 400
+
+
+def test_serving_goes_on_while_any_rank_is_still_planning(world):
+    assert not any(world[0]["one planner slow"].sends[:20])
+
+
+def test_a_weight_update_stages_the_layer_again(world):
+    assert sum(world[0]["updated"].sends) > sum(world[0]["reshuffle"].sends)
+
+
+def test_a_rebalance_is_logged_in_one_line(world):
+    line = world[0]["planned"].line
+    before, after, moves = re.fullmatch(
+        r".*balancedness (\S+) -> (\S+), (\d+) moves, \S+ MB, \S+ s \(.*\)", line
+    ).groups()
+    assert float(before) < 0.7 < 0.95 < float(after)
+    assert int(moves) == sum(world[0]["planned"].sends)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("one planner fails", "failed on another rank"),
+        ("an expert is lost", "does not have a slot for every expert"),
+        ("ranks disagree", "different placements"),
+    ],
+)
+def test_a_rejected_plan_changes_neither_maps_nor_weights(world, case, cause):
+    assert cause in world[0][case].line
+    for rank in world:
+        assert (rank[case].maps == shuffled(0)).all()
+        assert not any(rank[case].sends)
+
+
+def test_a_time_out_names_the_peer():
+    assert (
+        "rank 0 could not exchange an expert with rank 1 within 0.3 s"
+        in run_ranks(2, rebalancer_cases.wait_for_a_silent_peer)[0]
+    )

@@ -1,0 +1,146 @@
+"""Incremental EPLB and balanced dispatch in a server, with our model files and with SGLang's."""
+
+import json
+import re
+import time
+
+import numpy as np
+import pytest
+import requests
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from devtools.server import DP_ATTENTION, serve
+from support.checkpoints import DEEPSEEK_CONFIGS, RELEASED_V3_KEYS, random_prompts, write_checkpoint
+from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, generate
+
+pytestmark = pytest.mark.slow
+
+# One move a step, so that most steps fall within a migration.
+INCREMENTAL = (
+    *REBALANCE_OFTEN,
+    "--eplb-algorithm",
+    "incremental",
+    "--eplb-move-cost",
+    "0",
+    "--eplb-max-moves-per-step",
+    "1",
+)
+BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
+SETUPS = {
+    "v4, balanced": ("v4", (*DP_ATTENTION, *BALANCED)),
+    "SGLang's v3, balanced": ("v3", ("--tp", "2", *BALANCED, "--ep-model-files", "sglang")),
+    "v3 fused, moonep": ("v3", (*DP_ATTENTION, *COPY_EAGERLY, "--enforce-shared-experts-fusion")),
+    "v2, plain all-to-all": ("v2", ("--tp", "4", "--dp", "2", "--enable-dp-attention", "--moe-a2a-backend", "deepep")),
+    "v3, no all-to-all": ("v3", ("--tp", "2", "--ep-size", "2")),
+}
+REBALANCED = re.compile(r"EPLB rebalance end: .* (\d+) moves")
+
+
+def config_of(family):
+    return DEEPSEEK_CONFIGS[family](**RELEASED_V3_KEYS if family == "v3" else {})
+
+
+def metrics(server):
+    families = text_string_to_metric_families(requests.get(f"{server.url}/metrics", timeout=60).text)
+    samples = (sample for family in families for sample in family.samples if sample.name.startswith("sglang_ep"))
+    return {
+        ":".join([sample.name.removeprefix("sglang_ep_"), *sample.labels.values()]): sample.value for sample in samples
+    }
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def setup(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def checkpoint(setup, tmp_path_factory):
+    return write_checkpoint(config_of(SETUPS[setup][0]), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def oracle(checkpoint):
+    return Oracle(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def server(setup, checkpoint):
+    observed = ("--enable-metrics", "--enable-expert-distribution-metrics", "--eplb-save-placement", "placement.json")
+    with serve(checkpoint, (*SETUPS[setup][1], *INCREMENTAL, *observed, *SMALL_MODEL), forked=True) as running:
+        yield running
+
+
+def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, oracle):
+    oracle.check(server, random_prompts([1, 7, 33, 301]), 60)
+    logged, exported = [int(moves) for moves in REBALANCED.findall(server.log)], metrics(server)
+    assert len(logged) == exported["rebalances_total"] >= 2
+    assert exported["moves_total"] >= sum(logged) > 0
+    assert exported["planner_seconds_sum:placement"] > 0
+    assert 0.25 < exported["balancedness:routed"] <= 1
+    assert (exported["prefetch_copies_total"] > 0) == (exported["prefetch_slot_hits_total"] > 0) == ("moonep" in setup)
+    assert ("planner_seconds_sum:step" in exported) == ("all-to-all" not in setup)
+    assert "[Expert Balancedness]" in server.log
+    assert re.search(r"MiB reserved on each rank.*(KV Cache is allocated|Memory pool end)", server.log, re.S)
+    if "balanced" in setup:
+        assert server.get("/server_info")["ep_dispatch_algorithm"] == "balanced"
+
+
+def test_counts_stay_right_during_a_migration(server, oracle):
+    (prompt,) = random_prompts([45], seed=1)
+    server.post("/flush_cache?timeout=30")
+    server.post("/start_expert_distribution_record")
+    before = metrics(server)["moves_total"]
+    (reply,) = generate(server, [prompt], 60)
+    server.post("/dump_expert_distribution_record")
+    assert metrics(server)["moves_total"] > before
+    recorded = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"].sum(dim=0)
+    assert torch.equal(recorded, oracle.counts(prompt + reply["output_ids"][:-1]))
+
+
+def test_stopping_the_recorder_does_not_blind_the_rebalancer(server, oracle):
+    server.post("/stop_expert_distribution_record")
+    server.post("/dump_expert_distribution_record")
+    before = metrics(server)
+    oracle.check(server, random_prompts([50, 51], seed=2), 80)
+    after = metrics(server)
+    assert after["rebalances_total"] >= before["rebalances_total"] + 2
+    assert after["skipped_rebalances_total:no_load"] == 0
+    server.post("/dump_expert_distribution_record")
+    assert not torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"].any()
+
+
+def test_an_update_in_the_middle_of_a_migration_lands_whole(server, setup, checkpoint, tmp_path):
+    other = write_checkpoint(config_of(SETUPS[setup][0]), tmp_path, seed=1)
+    oracles = {folder: Oracle(folder) for folder in (other, checkpoint)}
+    # Each update comes a few steps after the last, and so they fall on every stage of a rebalance.
+    for seed, folder in enumerate([other, checkpoint] * 4):
+        assert server.post("/update_weights_from_disk", model_path=str(folder))["success"]
+        oracles[folder].check(server, random_prompts([40], seed=seed), 4)
+
+
+def test_a_saved_placement_restarts_a_server_and_a_load_starts_one(tmp_path):
+    checkpoint, saved = write_checkpoint(config_of("v3"), tmp_path / "model"), tmp_path / "placement.json"
+    load = json.dumps({"logical_count": [[0] * 16] + [[90, 80] + [5] * 14] * 3})
+    flags = (*DP_ATTENTION, "--moe-a2a-backend", "deepep", *SMALL_MODEL, "--eplb-save-placement", str(saved))
+
+    def read():
+        time.sleep(0.5)
+        return np.array(json.loads(saved.read_text())["physical_to_logical_map"])
+
+    # At the default cost, the few routes of one request repay no move.
+    first = (*flags, *REBALANCE_OFTEN, "--eplb-algorithm", "incremental", "--init-expert-location", load)
+    with serve(checkpoint, first, forked=True) as server:
+        Oracle(checkpoint).check(server, random_prompts([3]), 16)
+        assert "EPLB rebalance skipped: the gain will not repay the moves" in server.log
+        planned = read()
+    assert planned[0].tolist() == [*range(16), 0, 1, 2, 3]
+    assert all({0, 1} <= set(rank) for rank in planned[1:].reshape(6, -1).tolist())
+
+    # SGLang's own algorithm is saved and counted too.
+    second = (*flags, *REBALANCE_OFTEN[:-1], "30", "--enable-metrics", "--init-expert-location", str(saved))
+    with serve(checkpoint, second, forked=True) as server:
+        assert np.array_equal(read(), planned)
+        Oracle(checkpoint).check(server, random_prompts([30]), 30)
+        assert not np.array_equal(read(), planned)
+        assert metrics(server)["moves_total"] > 0

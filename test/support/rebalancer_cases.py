@@ -1,0 +1,137 @@
+"""A rebalancer on gloo ranks, round a model whose weights say which expert they are."""
+
+import logging
+import threading
+import time
+from datetime import timedelta
+from logging.handlers import BufferingHandler
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from sglang_ep.eplb.observer import Observer
+from sglang_ep.eplb.rebalancer import Rebalancer
+from sglang_ep.eplb.staging import Move, Staging
+from sglang_ep.eplb.window import LoadWindow
+from sglang_ep.planning.rebalance import Decision, RebalancePolicy
+
+RANKS, LAYERS, EXPERTS, SLOTS = 4, 10, 40, 48
+INTERVAL, MOVES_A_STEP = 3, 5
+
+
+def shuffled(seed):
+    rng = np.random.default_rng(seed)
+    return np.array([rng.permutation([*range(EXPERTS), *rng.integers(EXPERTS, size=8)]) for _ in range(LAYERS)])
+
+
+def tensors_of(layer, experts, version):
+    """FP8 values, a transposed matrix, and a scale. Each differs from expert to expert."""
+    ids = torch.tensor(experts) + 100.0 * layer + 0.25 * version
+    values = (torch.tensor(experts)[:, None] + torch.arange(7) + version).to(torch.uint8).view(torch.float8_e4m3fn)
+    return [values, (ids[:, None, None] * torch.arange(1.0, 16).view(3, 5)).mT, ids]
+
+
+class Toy:
+    def __init__(self, decide=None, delay=0.0):
+        self.placement, self.version, self.sends = shuffled(0), 0, []
+        self.weights = {layer: tensors_of(layer, self.own(layer), 0) for layer in range(LAYERS)}
+        self.staging = Staging(dist.group.WORLD, timedelta(seconds=60))
+        self.staging.reserve(self.weights.values())
+        fetch = self.staging.fetch
+
+        def counted_fetch(tensors, moves):
+            self.sends[-1] += len(moves)
+            time.sleep(delay)
+            fetch(tensors, moves)
+
+        self.staging.fetch = counted_fetch
+        policy = RebalancePolicy(RANKS, move_cost=1, nodes=2)
+        policy.decide = decide or policy.decide
+        self.window = LoadWindow(LAYERS, EXPERTS, INTERVAL, "cpu")
+        self.rebalancer = Rebalancer(
+            policy=policy,
+            window=self.window,
+            staging=self.staging,
+            group=dist.group.WORLD,
+            placement=lambda: self.placement,
+            weights=lambda: self.weights,
+            switch=self.placement.__setitem__,
+            observer=Observer(),
+            interval=INTERVAL,
+            max_moves_per_step=MOVES_A_STEP,
+        )
+
+    def own(self, layer):
+        return self.placement[layer].reshape(RANKS, -1)[dist.get_rank()].tolist()
+
+    def update_weights(self):
+        self.version += 1
+        for layer, tensors in self.weights.items():
+            for tensor, new in zip(tensors, tensors_of(layer, self.own(layer), self.version), strict=True):
+                tensor.copy_(new)
+        self.rebalancer.weights_changed()
+
+    def run(self, before_step=lambda toy: None):
+        """Until a rebalance ends or is skipped. After every step, each slot must hold what the map says it does."""
+        log = BufferingHandler(1000)
+        logger = logging.getLogger("sglang_ep.eplb.rebalancer")
+        logger.setLevel(logging.DEBUG)
+        logger.handlers, logger.propagate = [log], False
+        addresses = [tensor.data_ptr() for tensor in (self.staging._memory, *self.weights[0])]
+        maps = []
+        while not any("EPLB rebalance" in record.getMessage() for record in log.buffer):
+            before_step(self)
+            self.sends.append(0)
+            self.window.add(torch.from_numpy(5 + 200 * (self.placement < 3)), torch.from_numpy(self.placement))
+            self.rebalancer.on_forward_pass_end()
+            maps.append(self.placement.copy())
+            for layer, tensors in self.weights.items():
+                expected = tensors_of(layer, self.own(layer), self.version)
+                assert all(
+                    torch.equal(one.float(), other.float()) for one, other in zip(tensors, expected, strict=True)
+                )
+        assert addresses == [tensor.data_ptr() for tensor in (self.staging._memory, *self.weights[0])]
+        return SimpleNamespace(maps=np.array(maps), sends=self.sends, line=log.buffer[-1].getMessage())
+
+
+def run_all():
+    rank, reshuffle = dist.get_rank(), lambda *_: Decision(shuffled(1), 0.5, 0.9)
+    released = threading.Event()
+
+    def slow(*_):
+        released.wait()
+        return reshuffle()
+
+    def failing(*_):
+        if rank == 2:
+            raise MemoryError("out of memory")
+        return reshuffle()
+
+    return {
+        "planned": Toy().run(),
+        "reshuffle": Toy(reshuffle).run(),
+        "one rank late": Toy(reshuffle, delay=0.005 * (rank == 1)).run(),
+        "one planner slow": Toy(slow if rank == 3 else reshuffle).run(
+            lambda toy: len(toy.sends) < 20 or released.set()
+        ),
+        "updated": Toy(reshuffle).run(
+            lambda toy: 0 < sum(toy.sends) < 90 and not len(toy.sends) % 3 and toy.update_weights()
+        ),
+        "one planner fails": Toy(failing).run(),
+        "an expert is lost": Toy(lambda *_: Decision(shuffled(1).clip(1), 0.5, 0.9)).run(),
+        "ranks disagree": Toy(lambda *_: Decision(shuffled(1 + (rank == 1)), 0.5, 0.9)).run(),
+    }
+
+
+def wait_for_a_silent_peer():
+    """Rank 0 asks rank 1 for an expert, on a group of their own, and gets no answer."""
+    staging, tensors = Staging(dist.new_group(), timedelta(seconds=0.3)), [torch.zeros(1, 4)]
+    staging.reserve([tensors])
+    try:
+        staging.fetch(tensors, [Move(1, 0, 0, 0)] if dist.get_rank() == 0 else [])
+    except RuntimeError as error:
+        return str(error)
+    finally:
+        dist.barrier()

@@ -10,7 +10,7 @@ FLAGS ?= --tp 2 --dp 2 --enable-dp-attention --moe-a2a-backend moonep --enable-e
 export SGLANG_HOST_IP ?= 127.0.0.1
 export GLOO_SOCKET_IFNAME ?= lo
 
-.PHONY: install demo serve lint test test-fast
+.PHONY: install demo serve lint test test-fast test-gpu
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[serve,dev]'
 	$(BIN)/python -m devtools.compile_kernels
 	touch $@
+
+# These use the portable platform, even on a host that has GPUs.
+demo test test-fast: export CUDA_VISIBLE_DEVICES =
 
 demo: install
 	$(BIN)/python -m devtools.demo
@@ -40,3 +43,6 @@ test: install
 
 test-fast: install
 	$(BIN)/pytest -m 'not slow'
+
+test-gpu: install
+	$(BIN)/pytest -rs test/registered/gpu

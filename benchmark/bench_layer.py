@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 from devtools.ranks import run_ranks
+from sglang_ep.layers.moe.costs import CPU_COSTS
 from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Routes
-from sglang_ep.layers.moe.moonep.dispatcher import CPU_EXPERT_COST, MoonEPDispatcher
+from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.runner import run_experts
 from sglang_ep.layers.moe.transport import Transport
@@ -47,8 +48,8 @@ def measure(share: float, tokens: int, steps: int, slots: int) -> dict:
         transport,
         PrefetchSlots(transport, rows, slots),
         tolerance=Settings.moonep_tolerance,
-        copy_cost=Settings.moonep_copy_cost,
-        expert_cost=CPU_EXPERT_COST,
+        copy_cost=CPU_COSTS.copy,
+        expert_cost=CPU_COSTS.read,
     )
     contenders = [
         ("plain", AllToAllDispatcher(transport), [tensor[:HOMES] for tensor in rows]),

@@ -16,11 +16,13 @@ from scipy.sparse import coo_array
 from benchmark.loads import PAIRS, REDUNDANT, read_load, sglang_placement, timed
 from sglang_ep import plan_placement, plan_step
 from sglang_ep.planning.metrics import balancedness, rank_loads
+from sglang_ep.planning.replica_table import TURNS, plan_table
 
 RANKS = (8, 16, 32)
 TOP_K = 8
 # Estimates for DeepSeek-V3 in FP8 on Hopper, in microseconds.
 EXPERT_READ, ROUTE = 15, 0.1
+EARLIER_STEPS = 32
 DECODE_LOADS = ("decode_in1000out1000", "decode_in500out1500", "decode_in2000out100")
 
 
@@ -49,22 +51,31 @@ def against_highs(load: np.ndarray, placements: np.ndarray, ranks: int) -> str:
     )
 
 
-def decode_saving(load: np.ndarray, placements: np.ndarray, ranks: int, tokens: int, steps: int = 4) -> np.ndarray:
-    """The busiest rank's time, summed: under `dynamic`, which picks a replica at random, and under `balanced`."""
-    rng, no_slots, times = np.random.default_rng(tokens), np.empty((ranks, 0), np.int64), np.zeros(2)
-    for totals, placement in list(zip(load, placements, strict=True)) * steps:
+def decode_times(load: np.ndarray, placements: np.ndarray, ranks: int, tokens: int, steps: int = 4) -> np.ndarray:
+    """The busiest rank's time, summed: under `dynamic`, which picks a replica at random; with each step planned;
+    and with a table that is planned from earlier steps.
+    """
+    rng, no_slots, times = np.random.default_rng(tokens), np.empty((ranks, 0), np.int64), np.zeros(3)
+    turns = (np.arange(ranks)[:, None, None] + np.arange(tokens // ranks)[:, None]) % TURNS
+    for totals, placement in zip(load, placements, strict=True):
         # A token's experts are distinct, and drawn in proportion to the load.
-        keys = np.log(totals + 1e-9) + rng.gumbel(size=(ranks, tokens // ranks, len(totals)))
-        chosen = np.argpartition(-keys, TOP_K, axis=2)[..., :TOP_K].reshape(ranks, -1)
-        counts = np.stack([np.bincount(row, minlength=len(totals)) for row in chosen])
-
+        waits = rng.standard_exponential((EARLIER_STEPS + steps, *turns.shape[:2], len(totals)), np.float32)
+        drawn = np.argpartition(waits / np.float32(totals + 1e-9), TOP_K)[..., :TOP_K]
+        earlier = np.bincount(drawn[:EARLIER_STEPS].ravel(), minlength=len(totals)) / EARLIER_STEPS
+        (table,) = plan_table(earlier[None], placement[None], ranks, EXPERT_READ / ROUTE)
         replicas = np.bincount(placement)
-        pick = (replicas.cumsum() - replicas)[chosen] + rng.integers(replicas[chosen])
-        dynamic = np.bincount(np.argsort(placement)[pick].ravel(), minlength=len(placement)).reshape(ranks, -1)
-        plan = plan_step(counts, placement.reshape(ranks, -1), no_slots, expert_cost=EXPERT_READ / ROUTE)
-        times += [
-            (routes * ROUTE + (routes > 0) * EXPERT_READ).sum(axis=1).max() for routes in (dynamic, plan.routes.T)
-        ]
+        for chosen in drawn[EARLIER_STEPS:]:
+            counts = np.stack([np.bincount(row.ravel(), minlength=len(totals)) for row in chosen])
+            plan = plan_step(counts, placement.reshape(ranks, -1), no_slots, expert_cost=EXPERT_READ / ROUTE)
+            slots = np.argsort(placement)[(replicas.cumsum() - replicas)[chosen] + rng.integers(replicas[chosen])]
+            dynamic, looked_up = (
+                np.bincount(each.ravel(), minlength=len(placement)).reshape(ranks, -1)
+                for each in (slots, table[slots, turns])
+            )
+            times += [
+                (routes * ROUTE + (routes > 0) * EXPERT_READ).sum(axis=1).max()
+                for routes in (dynamic, plan.routes.T, looked_up)
+            ]
     return times
 
 
@@ -88,9 +99,12 @@ def main() -> None:
         for whose, plan in planners.items():
             placements, savings = plan(loads[0], ranks=ranks, redundant=REDUNDANT), []
             for tokens in (256, 512, 1024):
-                dynamic, balanced = sum(decode_saving(load, placements, ranks, tokens) for load in loads)
-                savings.append(f"{tokens} tokens {1 - balanced / dynamic:.1%}")
-            print(f"  {ranks:2} ranks, {whose:8} placement: {', '.join(savings)}")
+                dynamic, planned, table = sum(decode_times(load, placements, ranks, tokens) for load in loads)
+                kept = (dynamic - table) / (dynamic - planned)
+                savings.append(
+                    f"{tokens} tokens {1 - planned / dynamic:.1%}, table {1 - table / dynamic:.1%} ({kept:.0%})"
+                )
+            print(f"  {ranks:2} ranks, {whose:8} placement: {'; '.join(savings)}")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ SGLang is not the supported version, a launch that needs sglang-ep stops and say
 _SECTIONS = {
     "In every launch": series.ENTRY,
     "In a launch that needs sglang-ep": series.ANY_HOST,
+    "Under `moonep` or `balanced`, on a GPU": series.GPU,
     "Where our model files are preferred": series.OUR_MODEL_FILES,
     "On the portable platform": series.PORTABLE,
 }

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import cloudpickle
+import torch
 import torch.distributed as dist
 
 from devtools.forks import CONTEXT
@@ -16,16 +17,19 @@ from sglang_ep.kernels.cpu.threads import use_threads
 from sglang_ep.portable.cores import calm_gloo_threads
 
 
-def run_ranks(ranks: int, function: Callable[..., Any], *args: Any, group: bool = True) -> list[Any]:
+def run_ranks(
+    ranks: int, function: Callable[..., Any], *args: Any, group: bool = True, gpus: bool = False
+) -> list[Any]:
     """Each rank's result of function(*args). A rank's failure is raised.
 
     group: set up the default process group. Without it, the function is given its rank before the arguments.
+    gpus: give each rank its own, and have the group carry their tensors over NCCL.
     """
     with TemporaryDirectory() as folder:
         work = cloudpickle.dumps((function, args))
         pipes = [CONTEXT.Pipe(duplex=False) for _ in range(ranks)]
         processes = [
-            CONTEXT.Process(target=_main, args=(rank, ranks, group and f"file://{folder}/store", work, writer))
+            CONTEXT.Process(target=_main, args=(rank, ranks, group and f"file://{folder}/store", gpus, work, writer))
             for rank, (_, writer) in enumerate(pipes)
         ]
         for process, (_, writer) in zip(processes, pipes, strict=True):
@@ -48,12 +52,14 @@ def run_ranks(ranks: int, function: Callable[..., Any], *args: Any, group: bool 
                 process.join()
 
 
-def _main(rank: int, ranks: int, store: str | Literal[False], work: bytes, writer: Connection) -> None:
+def _main(rank: int, ranks: int, store: str | Literal[False], gpus: bool, work: bytes, writer: Connection) -> None:
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         use_threads(1)
+        if gpus:
+            torch.cuda.set_device(rank)
         if store:
-            dist.init_process_group("gloo", store, timedelta(minutes=5), ranks, rank)
+            dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", store, timedelta(minutes=5), ranks, rank)
             calm_gloo_threads()
         function, args = cloudpickle.loads(work)
         result = function(*args) if store else function(rank, *args)

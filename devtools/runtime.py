@@ -10,24 +10,29 @@ from devtools.server import free_port
 
 def on_ranks(model: str | Path, flags: Sequence[str], function: Callable[..., Any], *args: Any, ranks: int = 1) -> list:
     """Each rank's result of function(*args), called where a scheduler would build its model runner."""
-    arguments = ["--model-path", str(model), "--skip-tokenizer-init", "--log-level", "warning", *flags]
-    return run_ranks(ranks, _enter, arguments, free_port(), function, args, group=False)
+    return run_ranks(ranks, _call_in_runtime, model, flags, free_port(), function, args, group=False)
 
 
-def _enter(rank: int, arguments: list[str], port: int, function: Callable[..., Any], args: tuple) -> Any:
+def _call_in_runtime(rank: int, model: str | Path, flags: Sequence[str], port: int, function: Any, args: tuple) -> Any:
+    enter_runtime(model, flags, rank, rank, port)
+    return function(*args)
+
+
+def enter_runtime(model: str | Path, flags: Sequence[str], rank: int, local_rank: int, port: int) -> None:
     from sglang.srt.distributed import bootstrap
     from sglang.srt.layers.moe import initialize_moe_config
     from sglang.srt.plugins import load_plugins
-    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.runtime_context import SpawnRanks, get_device, publish
     from sglang.srt.server_args import prepare_server_args
 
     load_plugins()
-    server_args = prepare_server_args(arguments)
-    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank, gpu_id=rank))
+    server_args = prepare_server_args(
+        ["--model-path", str(model), "--skip-tokenizer-init", "--log-level", "warning", *flags]
+    )
+    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank, gpu_id=local_rank))
     initialize_moe_config()
-    bootstrap.init_parallel_runtime(server_args=server_args, device="cpu", dist_port=port)
+    bootstrap.init_parallel_runtime(server_args=server_args, device=get_device().device, dist_port=port)
     bootstrap.init_layer_runtime(model_config=model_config())
-    return function(*args)
 
 
 def model_config(folder: str | Path | None = None, **options: Any) -> Any:

@@ -9,6 +9,7 @@ BALANCED = "balanced"
 HIERARCHICAL = "incremental_hierarchical"
 INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
 MODEL_FILE_CHOICES = ("auto", "plugin", "sglang")
+TRANSPORT_CHOICES = ("auto", "deepep", "torch")
 MOONEP_FIELDS = ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost")
 
 # `ServerArgs` takes no new fields, but it keeps and pickles attributes that start with an underscore.
@@ -26,15 +27,16 @@ class Settings:
     ep_model_files: str = "auto"
     moonep_prefetch_slots: int = 2
     moonep_tolerance: float = 0.02
-    moonep_copy_cost: float = 64.0
+    moonep_copy_cost: float | None = None
     eplb_max_moves_per_step: int = 8
     eplb_move_cost: float | None = None
     eplb_save_placement: str | None = None
     enable_expert_distribution_metrics: bool = False
+    ep_transport: str = "auto"
 
     def __post_init__(self) -> None:
         for name in MOONEP_FIELDS:
-            if not 0 <= getattr(self, name) < math.inf:
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise LaunchError(f"MoonEP needs a finite {flag(name)} of 0 or more, got {getattr(self, name)}")
         if self.eplb_max_moves_per_step < 1:
             raise LaunchError(f"--eplb-max-moves-per-step must be 1 or more, got {self.eplb_max_moves_per_step}")
@@ -66,3 +68,12 @@ def wants_moonep(server_args: Any) -> bool:
 def wants_balanced(server_args: Any) -> bool:
     """Read from the user's raw input: the resolved algorithm says `static`."""
     return bool(server_args.ep_dispatch_algorithm == BALANCED)
+
+
+def plans_dispatch(server_args: Any) -> bool:
+    return wants_moonep(server_args) or wants_balanced(server_args)
+
+
+def prefetch_slots(server_args: Any) -> int:
+    """Balanced dispatch is MoonEP with none."""
+    return Settings.of(server_args).moonep_prefetch_slots if wants_moonep(server_args) else 0

@@ -81,14 +81,14 @@ def placements(ranks):
     return {"plain": plain, "replicated": replicated, "twins on a rank": twins}
 
 
-def hard_traffic(layer):
+def hard_traffic(layer, shrink=1):
     rank, last = layer.rank, layer.ranks - 1
     return [
-        layer.step(0, 40),
-        *(layer.step(hot, 64, hot=(hot, hot + 1)) for hot in (0, 14, 4, 10, 0)),
+        layer.step(0, 40 // shrink),
+        *(layer.step(hot, 64 // shrink, hot=(hot, hot + 1)) for hot in (0, 14, 4, 10, 0)),
         layer.step(1, 0),
         layer.step(2, 1 if rank == last else 0),
-        layer.step(3, 200 if rank == 0 else 0, hot=(15,)),
+        layer.step(3, 200 // shrink if rank == 0 else 0, hot=(15,)),
         layer.step(4, 11 * rank, hot=(2,), dead=0.5),
         layer.step(5, 8, dead=1.0),
     ]
@@ -119,8 +119,8 @@ def poisoned_slot():
     }
 
 
-def changes_under_the_slots():
-    layer = Layer(np.arange(EXPERTS), slots=2)
+def changes_under_the_slots(kind=Layer):
+    layer = kind(np.arange(EXPERTS), slots=2)
     steps = {"before": layer.step(0, 64, hot=(0, 1))}
     copies = [layer.dispatcher.stats.copies]
     steps["again"] = layer.step(0, 64, hot=(0, 1))

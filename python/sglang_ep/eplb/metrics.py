@@ -26,16 +26,21 @@ class Metrics:
         self.skipped = Counter("sglang_ep_skipped_rebalances", "Rebalances not carried out.", ["reason"])
         for reason in SKIP_REASONS:
             self.skipped.labels(reason)
-        self._last, self._last_seconds = MoonEPStats(), 0.0
+        self._last, self._seconds = MoonEPStats(), {"step": 0.0, "table": 0.0}
         self._mean = self._routed = self._computed = 0.0
 
-    def step_planned(self, totals: MoonEPStats, planner_seconds: float) -> None:
-        """Both are sums since the start."""
+    def planner_ran(self, planner: str, seconds: float) -> bool:
+        """seconds: its sum since the start. Returns whether that has grown."""
+        more, self._seconds[planner] = seconds - self._seconds[planner], seconds
+        if more:
+            self._planner.labels(planner).observe(more)
+        return more > 0
+
+    def step_planned(self, totals: MoonEPStats) -> None:
+        """totals: since the start."""
         last, self._last = self._last, totals
         self._copies.inc(totals.copies - last.copies)
         self._hits.inc(totals.slot_hits - last.slot_hits)
-        self._planner.labels("step").observe(planner_seconds - self._last_seconds)
-        self._last_seconds = planner_seconds
         self._mean = self._mean * _DECAY + totals.mean_load - last.mean_load
         self._routed = self._routed * _DECAY + totals.peak_as_routed - last.peak_as_routed
         self._computed = self._computed * _DECAY + totals.peak_as_computed - last.peak_as_computed

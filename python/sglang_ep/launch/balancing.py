@@ -7,8 +7,7 @@ from typing import Any
 
 from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm
 
-from sglang_ep.host import needs_portable_platform
-from sglang_ep.settings import BALANCED, HIERARCHICAL, INCREMENTAL_ALGORITHMS, LaunchError, Settings, flag
+from sglang_ep.settings import BALANCED, HIERARCHICAL, INCREMENTAL_ALGORITHMS, MOONEP, LaunchError, Settings, flag
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +57,8 @@ def _check_balanced(args: Any) -> None:
             raise LaunchError(f"{who} cannot run with {flag(name)}: it plans and dispatches a batch as a whole")
     if args.moe_a2a_backend == "none":
         raise LaunchError(f"{who} needs all-to-all dispatch: give --moe-a2a-backend deepep")
-    if not needs_portable_platform():
-        raise LaunchError(f"{who} runs only on the portable CPU platform in this release of sglang-ep")
+    if args.moe_a2a_backend not in ("deepep", MOONEP):
+        raise LaunchError(f"{who} cannot run with --moe-a2a-backend {args.moe_a2a_backend}; use deepep or moonep")
     if not args.ep_num_redundant_experts and args.moe_a2a_backend == "deepep":
         logger.warning("%s has no replicas to split routes over: give --ep-num-redundant-experts", who)
 
@@ -69,6 +68,8 @@ def _check_incremental(args: Any) -> None:
     for refused, name in (
         (args.ep_dispatch_algorithm == "lp", "--ep-dispatch-algorithm lp"),
         (args.elastic_ep_backend, "--elastic-ep-backend"),
+        # These keep a second, repacked copy of the experts.
+        ("megamoe" in args.moe_a2a_backend, f"--moe-a2a-backend {args.moe_a2a_backend}"),
         (mode in ("per_pass", "per_token"), f"--expert-distribution-recorder-mode {mode}"),
     ):
         if refused:

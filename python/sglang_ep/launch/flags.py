@@ -47,18 +47,28 @@ def resolve_flags(args: Any, who: str) -> dict[str, Any]:
     if moonep:
         _check_moonep_flags(args)
     _check_rank_counts(args, who)
+    declared: dict[str, Any] = {"moe_a2a_backend": "deepep"} if moonep else {}
     if not needs_portable_platform():
-        return {}
+        return declared
     _check_portable_flags(args, who)
 
     logger.info("No accelerator found: serving on sglang-ep's portable CPU platform")
-    declared = portable_defaults(args)
-    if moonep:
-        logger.info("MoonEP plans every batch on the host, so CUDA graphs are disabled")
     if args.moe_a2a_backend != "none":
-        logger.info("DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo), in normal mode")
-        declared |= {"moe_a2a_backend": "deepep", "deepep_mode": "normal"}
-    return declared
+        logger.info("DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo)")
+        if not moonep and args.ep_dispatch_algorithm != BALANCED:
+            declared["deepep_mode"] = "normal"
+    return declared | portable_defaults(args)
+
+
+def log_dispatch_mode(args: Any, name: str) -> None:
+    if args.deepep_mode == "normal":
+        logger.info("%s plans every batch on the host, so CUDA graphs are disabled", name)
+    elif args.deepep_mode == "auto":
+        logger.info(
+            "%s plans prefill on the host, so CUDA graphs are disabled for that dispatch. Decode looks replicas up "
+            "in a table, which graphs can capture; --deepep-mode normal plans it too.",
+            name,
+        )
 
 
 def _check_moonep_flags(args: Any) -> None:
@@ -66,11 +76,9 @@ def _check_moonep_flags(args: Any) -> None:
         if getattr(args, name):
             raise LaunchError(f"MoonEP cannot run with {flag(name)}: it plans and dispatches a batch as a whole")
     if args.deepep_mode == "low_latency":
-        raise LaunchError("MoonEP cannot run with --deepep-mode low_latency, which exchanges no counts to plan from")
-    if not needs_portable_platform():
         raise LaunchError(
-            "MoonEP (--moe-a2a-backend moonep) runs only on the portable CPU platform in this release of sglang-ep, "
-            "which is not active on this host"
+            "MoonEP cannot run with --deepep-mode low_latency, which exchanges no counts to plan from; "
+            "use --moe-a2a-backend deepep --ep-dispatch-algorithm balanced"
         )
 
 

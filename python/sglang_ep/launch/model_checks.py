@@ -14,20 +14,21 @@ from sglang_ep.launch.flags import expert_ranks, require_divisor
 from sglang_ep.launch.model_files import chosen_class, is_ours
 from sglang_ep.launch.quantisation import check_quantisation
 from sglang_ep.models import DEEPSEEK_V4
-from sglang_ep.settings import LaunchError, Settings, wants_moonep
+from sglang_ep.settings import LaunchError, Settings, plans_dispatch, prefetch_slots
 
 # These give the experts' own projections a bias. A router's bias, as in DeepSeek-V3, is another matter.
 _BIAS_KEYS = ("mlp_bias", "moe_bias", "expert_bias")
 _ALWAYS_BIASED = ("gpt_oss",)
 
 
-def check_model(server_args: Any, who: str) -> None:
-    """who: the subject of an error's sentence."""
+def check_model(server_args: Any, who: str) -> int:
+    """who: the subject of an error's sentence. Returns a rank's placed and prefetch rows in an MoE layer."""
     args, settings = resolving_view(server_args), Settings.of(server_args)
     model_config = model_config_of(server_args)
     config = model_config.hf_text_config
     model_class = chosen_class(model_config, settings)
-    if is_ours(model_class) or (args.moe_a2a_backend != "none" and needs_portable_platform()):
+    all_to_all = args.moe_a2a_backend != "none"
+    if is_ours(model_class) or plans_dispatch(server_args) or (all_to_all and needs_portable_platform()):
         _check_expert_maths(config, who)
     if is_ours(model_class):
         _check_plugin_model(args, config, who)
@@ -35,8 +36,7 @@ def check_model(server_args: Any, who: str) -> None:
         _check_stock_model(args, config, who)
     if model_class is None:
         model_class, _ = ModelRegistry.resolve_model_cls(model_config.hf_config.architectures)
-    slots = settings.moonep_prefetch_slots if wants_moonep(server_args) else 0
-    _check_expert_layout(args, model_config, model_class, slots, who)
+    return _check_expert_layout(args, model_config, model_class, prefetch_slots(server_args), who)
 
 
 def _check_expert_maths(config: Any, who: str) -> None:
@@ -81,7 +81,7 @@ def _check_plugin_model(args: Any, config: Any, who: str) -> None:
             raise LaunchError(f"sglang-ep's model files cannot run with {name}; try --ep-model-files sglang")
 
 
-def _check_expert_layout(args: Any, model_config: Any, model_class: type, prefetch_slots: int, who: str) -> None:
+def _check_expert_layout(args: Any, model_config: Any, model_class: type, slots: int, who: str) -> int:
     describe = getattr(model_class, "get_model_config_for_expert_location", None)
     layout = describe(model_config.hf_config) if describe else None
     if layout is None:
@@ -96,7 +96,7 @@ def _check_expert_layout(args: Any, model_config: Any, model_class: type, prefet
                 f"{who} cannot serve {name} with {model_class.__module__}, which has no expert-parallel layer "
                 "(--ep-model-files chooses whose model file runs)"
             )
-        return
+        return 0
 
     experts, redundant, ranks = layout.num_logical_experts, args.ep_num_redundant_experts, expert_ranks(args)
     if spare := (experts + redundant) % ranks:
@@ -107,13 +107,12 @@ def _check_expert_layout(args: Any, model_config: Any, model_class: type, prefet
         )
     check_groups(args, layout.num_groups)
     _check_heads(args, model_config.hf_text_config, who)
-    if prefetch_slots > experts:
-        raise LaunchError(
-            f"MoonEP cannot use --moonep-prefetch-slots {prefetch_slots}: the model has only {experts} experts"
-        )
+    if slots > experts:
+        raise LaunchError(f"MoonEP cannot use --moonep-prefetch-slots {slots}: the model has only {experts} experts")
     check_initial_location(
         args.init_expert_location, layers=layout.num_layers, experts=experts, slots=experts + redundant
     )
+    return (experts + redundant) // ranks + slots
 
 
 def _check_heads(args: Any, config: Any, who: str) -> None:

@@ -10,7 +10,7 @@ from dataclasses import fields
 from typing import Any
 
 from sglang_ep.patches import hooks
-from sglang_ep.settings import BALANCED, INCREMENTAL_ALGORITHMS, MODEL_FILE_CHOICES, MOONEP, Settings
+from sglang_ep.settings import BALANCED, INCREMENTAL_ALGORITHMS, MODEL_FILE_CHOICES, MOONEP, TRANSPORT_CHOICES, Settings
 
 
 def apply() -> None:
@@ -46,9 +46,14 @@ def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--moonep-copy-cost",
         type=float,
-        default=Settings.moonep_copy_cost,
         help="The routes that a copy must take off the busiest rank, over the steps that it is expected to serve. "
-        "Default: %(default)s.",
+        "Default: 64 on a CPU, 1000 on a GPU.",
+    )
+    group.add_argument(
+        "--ep-transport",
+        choices=TRANSPORT_CHOICES,
+        default=Settings.ep_transport,
+        help="What carries tokens under moonep and balanced on a GPU. auto: DeepEP if it is there, else NCCL (torch).",
     )
     group.add_argument(
         "--eplb-max-moves-per-step",

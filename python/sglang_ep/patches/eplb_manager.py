@@ -35,8 +35,12 @@ def apply() -> None:
     hooks.around("sglang.srt.eplb.expert_distribution.ExpertDistributionRecorder.init_new", _recorder)
     hooks.around(f"{_RUNNER}.maybe_init_eplb_manager", _build)
     hooks.after(f"{_RUNNER}.load_model", _prepare)
+    after_weight_updates(_weights_changed)
+
+
+def after_weight_updates(function: Callable[..., None]) -> None:
     for name in _UPDATES:
-        hooks.after(f"{_UPDATER}.{name}", _weights_changed)
+        hooks.after(f"{_UPDATER}.{name}", function)
 
 
 def _is_on() -> bool:

@@ -12,15 +12,16 @@ from typing import Any
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 
 from sglang_ep.eplb.runtime import live_placements, observer
-from sglang_ep.layers.moe.layer import moonep_dispatchers
-from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
+from sglang_ep.layers.moe.balanced_layer import batch_planners
+from sglang_ep.layers.moe.moonep.planner import BatchPlanner
 from sglang_ep.layers.moe.moonep.stats import MoonEPStats
 from sglang_ep.patches import hooks
+from sglang_ep.patches.decode_table import tables_of
 from sglang_ep.planning.metrics import arrivals
 
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 
-_dispatchers: list[MoonEPDispatcher] = []
+_planners: list[BatchPlanner] = []
 
 
 def apply() -> None:
@@ -32,13 +33,15 @@ def apply() -> None:
 def _on_start(_: None, runner: Any) -> None:
     if get_global_expert_location_metadata() is not None and not runner.is_draft_worker:
         observer().save(live_placements())
-        _dispatchers[:] = moonep_dispatchers(runner.model)
+        _planners[:] = batch_planners(runner.model)
 
 
-def _on_step(*_: Any, **__: Any) -> None:
-    if _dispatchers and (metrics := observer().metrics):
-        totals = MoonEPStats.total(dispatcher.stats for dispatcher in _dispatchers)
-        metrics.step_planned(totals, sum(dispatcher.planner_seconds for dispatcher in _dispatchers))
+def _on_step(_: Any, runner: Any, *__: Any, **___: Any) -> None:
+    if _planners and (metrics := observer().metrics):
+        if metrics.planner_ran("step", sum(planner.planner_seconds for planner in _planners)):
+            metrics.step_planned(MoonEPStats.total(planner.stats for planner in _planners))
+        if tables := tables_of(runner):
+            metrics.planner_ran("table", tables.planner_seconds)
 
 
 def _on_update(update: Callable[..., Any], updater: Any, weights: Any, new: Any, **options: Any) -> Any:

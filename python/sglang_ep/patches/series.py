@@ -15,8 +15,7 @@ from sglang_ep.settings import (
     LaunchError,
     Settings,
     flag,
-    wants_balanced,
-    wants_moonep,
+    plans_dispatch,
 )
 
 logger = logging.getLogger(__name__)
@@ -29,10 +28,15 @@ ANY_HOST = (
     "server_info",
     "recorder_layer_index",
     "recorder_logical_counts",
+    "recorder_as_routed",
+    "expert_slots",
+    "decode_table",
     "eplb_algorithm",
     "eplb_manager",
     "eplb_observer",
 )
+# Under `moonep` or `balanced`, on a GPU.
+GPU = ("gpu_moe_layer",)
 # Where our model files are preferred, on any host.
 OUR_MODEL_FILES = ("checkpoint_reader", "checkpoint_update", "v4_config", "v4_cache")
 # On the portable platform. The DP controller runs no model, and is spared the imports that the rest bring.
@@ -76,8 +80,7 @@ def needs_us(server_args: Any) -> bool:
     settings = Settings.of(server_args)
     return (
         host.needs_portable_platform()
-        or wants_moonep(server_args)
-        or wants_balanced(server_args)
+        or plans_dispatch(server_args)
         or server_args.eplb_algorithm in INCREMENTAL_ALGORITHMS
         or settings.ep_model_files == "plugin"
         or bool(settings.given("eplb_save_placement", "enable_expert_distribution_metrics"))
@@ -90,6 +93,8 @@ def apply_for(server_args: Any, *, runs_model: bool = True) -> None:
         _apply(PORTABLE if runs_model else _PORTABLE_CONTROLLER)
     if runs_model and needs_us(server_args):
         _apply(ANY_HOST)
+        if plans_dispatch(server_args) and not host.needs_portable_platform():
+            _apply(GPU)
         if host.prefers_our_files(Settings.of(server_args).ep_model_files):
             _apply(OUR_MODEL_FILES)
 

@@ -1,5 +1,5 @@
-"""Makes `/server_info` report `moonep`, `balanced` and our flags, and adds the per-batch planner's running totals to
-each scheduler's state.
+"""Makes `/server_info` report `moonep`, `balanced` and our flags, and adds the planners' running totals to each
+scheduler's state.
 
 Why: they resolve to `deepep` and `static`, which is not what runs, and our flags are not fields of `ServerArgs`.
 
@@ -9,9 +9,10 @@ Drop when: SGLang knows `moonep`, and lets a plugin add to `/server_info`.
 from dataclasses import asdict
 from typing import Any
 
-from sglang_ep.layers.moe.layer import moonep_dispatchers
+from sglang_ep.layers.moe.balanced_layer import batch_planners
 from sglang_ep.layers.moe.moonep.stats import MoonEPStats
 from sglang_ep.patches import hooks
+from sglang_ep.patches.decode_table import tables_of
 from sglang_ep.settings import BALANCED, MOONEP, Settings, wants_balanced, wants_moonep
 
 
@@ -32,5 +33,8 @@ def _add_flags(resolved: dict[str, Any], server_args: Any) -> None:
 
 
 def _add_totals(reply: Any, controller: Any, _: Any) -> None:
-    if dispatchers := moonep_dispatchers(controller.scheduler.tp_worker.model_runner.model):
-        reply.internal_state[MOONEP] = asdict(MoonEPStats.total(dispatcher.stats for dispatcher in dispatchers))
+    runner = controller.scheduler.tp_worker.model_runner
+    if planners := batch_planners(runner.model):
+        reply.internal_state[MOONEP] = asdict(MoonEPStats.total(planner.stats for planner in planners))
+    if tables := tables_of(runner):
+        reply.internal_state["decode_table"] = {"steps": tables.steps, "plans": tables.plans}

@@ -28,9 +28,12 @@ INCREMENTAL = (
 )
 BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
 SETUPS = {
-    "v4, balanced": ("v4", (*DP_ATTENTION, *BALANCED)),
-    "SGLang's v3, balanced": ("v3", ("--tp", "2", *BALANCED, "--ep-model-files", "sglang")),
-    "v3 fused, moonep": ("v3", (*DP_ATTENTION, *COPY_EAGERLY, "--enforce-shared-experts-fusion")),
+    "v4, balanced": ("v4", (*DP_ATTENTION, *BALANCED, "--deepep-mode", "normal")),
+    "SGLang's v3, balanced by table": (
+        "v3",
+        ("--tp", "2", *BALANCED, "--ep-model-files", "sglang", "--deepep-mode", "low_latency"),
+    ),
+    "v3 fused, moonep and table": ("v3", (*DP_ATTENTION, *COPY_EAGERLY, "--enforce-shared-experts-fusion")),
     "v2, plain all-to-all": ("v2", ("--tp", "4", "--dp", "2", "--enable-dp-attention", "--moe-a2a-backend", "deepep")),
     "v3, no all-to-all": ("v3", ("--tp", "2", "--ep-size", "2")),
 }
@@ -72,6 +75,9 @@ def server(setup, checkpoint):
 
 
 def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, oracle):
+    # Prefills one after another, so that one finds an expert that the last has prefetched.
+    for seed in range(10, 14):
+        oracle.check(server, random_prompts([200], seed=seed), 1)
     oracle.check(server, random_prompts([1, 7, 33, 301]), 60)
     logged, exported = [int(moves) for moves in REBALANCED.findall(server.log)], metrics(server)
     assert len(logged) == exported["rebalances_total"] >= 2
@@ -79,7 +85,12 @@ def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, orac
     assert exported["planner_seconds_sum:placement"] > 0
     assert 0.25 < exported["balancedness:routed"] <= 1
     assert (exported["prefetch_copies_total"] > 0) == (exported["prefetch_slot_hits_total"] > 0) == ("moonep" in setup)
-    assert ("planner_seconds_sum:step" in exported) == ("all-to-all" not in setup)
+    assert ("planner_seconds_sum:step" in exported) == ("all-to-all" not in setup and "by table" not in setup)
+    state = server.get("/server_info")["internal_states"][0]
+    assert ("decode_table" in state) == ("planner_seconds_sum:table" in exported) == ("table" in setup)
+    if "table" in setup:
+        assert state["decode_table"]["steps"] >= 59
+        assert state["decode_table"]["plans"] >= 3
     assert "[Expert Balancedness]" in server.log
     assert re.search(r"MiB reserved on each rank.*(KV Cache is allocated|Memory pool end)", server.log, re.S)
     if "balanced" in setup:

@@ -59,7 +59,8 @@ def server(checkpoint, tmp_path_factory):
     python = install(next(wheels.glob("*.whl")), tmp_path_factory.mktemp("venv"))
     load = tmp_path_factory.mktemp("load") / "dump.pt"
     torch.save({"logical_count": torch.arange(3 * 8).view(1, 3, 8) ** 2}, load)
-    flags = (*FLAGS, *COPY_EAGERLY, *REBALANCE_OFTEN, *SMALL_MODEL, "--init-expert-location", str(load))
+    every_step = (*COPY_EAGERLY, "--deepep-mode", "normal")
+    flags = (*FLAGS, *every_step, *REBALANCE_OFTEN, *SMALL_MODEL, "--init-expert-location", str(load))
     with serve(checkpoint, flags, python=str(python)) as running:
         yield running
 

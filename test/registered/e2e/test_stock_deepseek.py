@@ -60,6 +60,7 @@ def test_greedy_tokens_equal_transformers_across_rebalances(server, backend, ora
         totals = server.moonep_totals()
         assert totals["copies"] > 0
         assert totals["prefetched_routes"] > 0
+        assert server.get("/server_info")["internal_states"][0]["decode_table"]["plans"] > 0
 
 
 def test_a_lone_request_and_a_prefix_hit(server, oracle):

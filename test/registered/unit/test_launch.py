@@ -10,7 +10,6 @@ from sglang.srt.eplb.expert_distribution import _SelectExpertsSinglePassGatherer
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
-from sglang_ep.launch import flags as launch_flags
 from sglang_ep.settings import LaunchError, Settings
 from support.checkpoints import YARN, deepseek_v2_config, deepseek_v3_config, deepseek_v4_config, granite_config
 
@@ -57,7 +56,9 @@ def test_the_users_choices_win_over_the_defaults(resolve):
 
 
 def test_our_flags_reach_a_child_process(resolve):
-    args = resolve(f"{MOONEP} --moonep-prefetch-slots 3 --moonep-tolerance 0.1 --moonep-copy-cost 7")
+    args = resolve(
+        f"{MOONEP} --moonep-prefetch-slots 3 --moonep-tolerance 0.1 --moonep-copy-cost 7 --deepep-mode normal"
+    )
     args = pickle.loads(pickle.dumps(args))
     assert Settings.of(args) == Settings("auto", 3, 0.1, 7)
     resolved = args.resolved_dict()
@@ -111,14 +112,12 @@ def test_moonep_refuses_a_config_key_by_name(resolve, key, value):
     assert key in message
 
 
-def test_other_launches_that_cannot_work_are_refused(resolve, monkeypatch):
+def test_other_launches_that_cannot_work_are_refused(resolve):
     assert "--moe-a2a-backend mooncake" in refusal(resolve, "--moe-a2a-backend mooncake")
     assert "--pp-size" in refusal(resolve, f"{MOONEP} --pp-size 2 --enable-eplb")
     assert "3 layers over --pp-size 4" in refusal(resolve, "--pp-size 4")
     other = json.dumps({"architectures": ["MixtralForCausalLM"]})
     assert "no model file for Mixtral" in refusal(resolve, "--ep-model-files plugin --json-model-override-args", other)
-    monkeypatch.setattr(launch_flags, "needs_portable_platform", lambda: False)
-    assert "only on the portable CPU platform" in refusal(resolve, MOONEP)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +158,8 @@ INCREMENTAL = "--tp 2 --ep-size 2 --enable-eplb --eplb-algorithm incremental"
     [
         (f"{BALANCED} --enable-two-batch-overlap", "balanced cannot run with --enable-two-batch-overlap"),
         (f"{BALANCED} --moe-a2a-backend none", "balanced needs all-to-all"),
+        (f"{BALANCED} --moe-a2a-backend megamoe", "balanced cannot run with --moe-a2a-backend megamoe"),
+        (f"{INCREMENTAL} --moe-a2a-backend megamoe", "incremental cannot run with --moe-a2a-backend megamoe"),
         (f"{INCREMENTAL} --eplb-algorithm incremantal", "--eplb-algorithm incremantal"),
         (f"{INCREMENTAL} --eplb-max-moves-per-step 0", "--eplb-max-moves-per-step"),
         (f"{INCREMENTAL} --eplb-move-cost nan", "--eplb-move-cost"),

@@ -32,7 +32,7 @@ def other_sglang(monkeypatch):
 
 def test_every_patch_is_in_the_series_and_in_the_docs():
     files = {module.name for module in pkgutil.iter_modules(patches.__path__)} - {"hooks", "series"}
-    assert files == {*series.ENTRY, *series.ANY_HOST, *series.OUR_MODEL_FILES, *series.PORTABLE}
+    assert files == {*series.ENTRY, *series.ANY_HOST, *series.GPU, *series.OUR_MODEL_FILES, *series.PORTABLE}
     assert patch_list.PAGE.read_text() == patch_list.render(), "run python -m devtools.patch_list"
 
 
@@ -43,6 +43,9 @@ def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
     assert applied == []
     series.apply_for(SimpleNamespace(**vars(args) | {"eplb_algorithm": "incremental"}))
     assert applied == list(series.ANY_HOST)
+    applied.clear()
+    series.apply_for(SimpleNamespace(**vars(args) | {"ep_dispatch_algorithm": "balanced"}))
+    assert applied == [*series.ANY_HOST, *series.GPU]
     applied.clear()
     Settings(ep_model_files="plugin").attach_to(args)
     series.apply_for(args)

@@ -1,22 +1,23 @@
-"""The expert-parallel MoE layer, which takes the place of SGLang's `FusedMoE` in its model files and ours."""
+"""The portable platform's MoE layer, which takes the place of SGLang's `FusedMoE` in its model files and ours."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe import get_moe_a2a_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_parallel, get_server_args, process_model_config
 
 from sglang_ep.kernels.cpu.precision import require_fit, storage_dtype
+from sglang_ep.layers.moe.balanced_layer import BalancedLayer, dispatch_nodes, is_low_latency, planner_options
+from sglang_ep.layers.moe.costs import CPU_COSTS
 from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Dispatcher, LocalDispatcher, Routes
-from sglang_ep.layers.moe.ids import LogicalIds, PlacedSlots
+from sglang_ep.layers.moe.ids import PlacedSlots
 from sglang_ep.layers.moe.method import CpuExpertMethod
-from sglang_ep.layers.moe.moonep.dispatcher import CPU_EXPERT_COST, MoonEPDispatcher
+from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.transport import Transport
-from sglang_ep.settings import LaunchError, Settings, wants_balanced, wants_moonep
+from sglang_ep.settings import LaunchError, plans_dispatch, prefetch_slots, wants_moonep
 
 # The constructor arguments of FusedMoE that change the maths, and the only values that the runner computes.
 _PLAIN_SWIGLU = {
@@ -34,46 +35,37 @@ _PLAIN_SWIGLU = {
 }
 
 
-class ExpertParallelMoE(FusedMoE):
+class ExpertParallelMoE(BalancedLayer, FusedMoE):
     """Off CUDA, SGLang's model files apply `routed_scaling_factor` themselves, so this layer does not."""
 
+    costs = CPU_COSTS
     dispatcher: Dispatcher
+    planner: MoonEPDispatcher | None = None
 
     def __init__(self, **options: Any) -> None:
         server_args = get_server_args()
-        self._moonep = Settings.of(server_args) if wants_moonep(server_args) else None
         for name, supported in _PLAIN_SWIGLU.items():
             if options.get(name, supported) != supported:
-                who = "MoonEP" if self._moonep else "The portable platform"
+                who = "MoonEP" if wants_moonep(server_args) else "The portable platform"
                 raise LaunchError(f"{who} cannot run experts that are built with {name}={options[name]!r}")
         dtype = storage_dtype(
             options.get("params_dtype") or torch.get_default_dtype(),
             process_model_config().hf_text_config.dtype,
         )
-        slots = self._moonep.moonep_prefetch_slots if self._moonep else 0
-        super().__init__(**options, quant_method=CpuExpertMethod(slots, dtype))
+        super().__init__(**options, quant_method=CpuExpertMethod(prefetch_slots(server_args), dtype))
 
     def create_dispatcher(self) -> Dispatcher:
         if get_moe_a2a_backend().is_none():
             return LocalDispatcher(self.moe_ep_rank, self.moe_ep_size)
         transport = Transport(get_parallel().moe_ep_group.device_group)
-        if self._moonep is None and not wants_balanced(get_server_args()):
-            return AllToAllDispatcher(transport)
-        # Balanced dispatch is MoonEP with no prefetch slots.
-        settings = self._moonep or Settings(moonep_prefetch_slots=0)
-        parallel = get_parallel()
-        nodes = max(parallel.nnodes // parallel.pp_size, 1)
-        return MoonEPDispatcher(
-            transport,
-            PrefetchSlots(transport, self.quant_method.rows, settings.moonep_prefetch_slots, nodes),
-            tolerance=settings.moonep_tolerance,
-            copy_cost=settings.moonep_copy_cost,
-            expert_cost=CPU_EXPERT_COST,
-        )
-
-    @property
-    def placement(self) -> LogicalIds:
-        return live_placement(self)
+        if plans_dispatch(get_server_args()):
+            slots = PrefetchSlots(
+                transport, self.quant_method.rows, prefetch_slots(get_server_args()), dispatch_nodes()
+            )
+            self.planner = MoonEPDispatcher(
+                transport, slots, expert_cost=self.costs.read, **planner_options(self.costs)
+            )
+        return AllToAllDispatcher(transport)
 
     def weight_loader(
         self,
@@ -98,10 +90,6 @@ class ExpertParallelMoE(FusedMoE):
         for slot in np.flatnonzero(self.placement == expert_id).tolist():
             self._weight_loader_physical(param, loaded_weight, weight_name, shard_id, slot)
 
-    def weights_changed(self) -> None:
-        if isinstance(self.dispatcher, MoonEPDispatcher):
-            self.dispatcher.weights_changed()
-
     def forward(self, hidden_states: torch.Tensor, topk_output: Any, pre_quant_input: None = None) -> torch.Tensor:
         """hidden_states: [tokens, hidden]; topk_output names placed slots, and -1 for padding.
 
@@ -118,8 +106,13 @@ class ExpertParallelMoE(FusedMoE):
         return output.to(hidden_states.dtype)
 
     def _routed(self, hidden: torch.Tensor, slots: np.ndarray, weights: np.ndarray) -> torch.Tensor:
+        dispatcher = self.dispatcher
+        if self.planner and is_low_latency():
+            slots = self.replicas_for(torch.from_numpy(slots)).int().numpy()
+        elif self.planner:
+            dispatcher = self.planner
         routes = Routes(hidden, PlacedSlots(np.ascontiguousarray(slots)), np.ascontiguousarray(weights))
-        layout, combine = self.dispatcher.dispatch(routes, self.placement)
+        layout, combine = dispatcher.dispatch(routes, self.placement)
         return combine(self.run_moe_core(layout))
 
     def _placed_slots(self, ids: np.ndarray) -> np.ndarray:
@@ -127,17 +120,9 @@ class ExpertParallelMoE(FusedMoE):
         return ids if isinstance(self.dispatcher, LocalDispatcher) else ids - ids.clip(0) // self.num_local_experts
 
 
-def live_placement(layer: Any) -> LogicalIds:
-    """[P] the logical expert in each of a `FusedMoE`'s placed slots, as of now."""
-    metadata = get_global_expert_location_metadata() if layer.uses_expert_location else None
-    if metadata is None:
-        return LogicalIds(np.arange(layer._num_global_routed))
-    return LogicalIds(metadata.physical_to_logical_map_cpu.numpy()[layer.layer_id].astype(np.int64))
-
-
 def moe_layers(model: torch.nn.Module) -> list[ExpertParallelMoE]:
     return [module for module in model.modules() if isinstance(module, ExpertParallelMoE)]
 
 
-def moonep_dispatchers(model: torch.nn.Module) -> list[MoonEPDispatcher]:
-    return [layer.dispatcher for layer in moe_layers(model) if isinstance(layer.dispatcher, MoonEPDispatcher)]
+# TRANSITIONAL
+from sglang_ep.layers.moe.balanced_layer import batch_planners as moonep_dispatchers, live_placement  # noqa

@@ -78,7 +78,9 @@ class CpuExpertMethod(FusedMoEMethodBase):
         if self._shared:
             ends, row = layout.cu_seqlens, self._shared_row
             layout = replace(layout, cu_seqlens=np.insert(ends, row, ends[row - 1]))
-        return run_experts(layout, gate_up, down, self._limit)
+        # A step that is not planned has the placed rows alone.
+        rows = len(layout.cu_seqlens)
+        return run_experts(layout, gate_up[:rows], down[:rows], self._limit)
 
     def apply_shared(self, hidden: torch.Tensor, weights: np.ndarray) -> torch.Tensor:
         """The fused shared expert, on this rank's own tokens. weights: [tokens, 1]."""

@@ -1,0 +1,90 @@
+"""Resolve launches in a process where eight H100s are reported present. Nothing runs on them.
+
+    python -m support.as_if_on_cuda FILE
+
+FILE has {name: {"argv", "plugin", "deepep"}} in JSON, and is replaced by {name: what the launch resolved to}.
+"""
+
+import importlib.abc
+import importlib.util
+import json
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import torch
+
+
+class NeedsADriver(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """These packages load libcuda as they are imported."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] in ("sgl_kernel", "deep_ep", "deep_gemm"):
+            return importlib.util.spec_from_loader(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return MagicMock(__name__=spec.name, __path__=[], __spec__=spec, __file__=spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+def report_h100s():
+    h100 = SimpleNamespace(major=9, minor=0, total_memory=80 << 30, multi_processor_count=132, name="NVIDIA H100")
+    for name, answer in {
+        "is_available": True,
+        "device_count": 8,
+        "current_device": 0,
+        "get_device_capability": (9, 0),
+        "get_device_name": h100.name,
+        "get_device_properties": h100,
+        "mem_get_info": (h100.total_memory,) * 2,
+    }.items():
+        setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    sys.meta_path.insert(0, NeedsADriver())
+
+
+def resolve(launch):
+    from sglang.srt.eplb.expert_distribution import ExpertDistributionRecorder
+    from sglang.srt.layers.moe import initialize_moe_config
+    from sglang.srt.layers.moe.fused_moe_triton import layer
+    from sglang.srt.layers.moe.token_dispatcher import deepep
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.models import deepseek_v2
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import prepare_server_args
+
+    deepep.use_deepep = launch["deepep"]
+    if not launch["plugin"]:
+        os.environ["SGLANG_PLUGINS"] = "none"
+    before = [layer.create_moe_dispatcher, ModelRunner.forward, ExpertDistributionRecorder.init_new]
+    load_plugins()
+    try:
+        args = prepare_server_args(launch["argv"])
+        args.resolve_once()
+    except ValueError as error:
+        return {"refused": str(error)}
+    publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
+    initialize_moe_config()
+    moe = deepseek_v2.get_moe_impl_class(None)
+    return {
+        "arguments": json.loads(json.dumps(args.resolved_dict(), default=repr)),
+        "layer": f"{moe.__module__}.{moe.__name__}",
+        "patched": before != [layer.create_moe_dispatcher, ModelRunner.forward, ExpertDistributionRecorder.init_new],
+        "plugin loaded": "sglang_ep.patches.resolve_launch" in sys.modules,
+    }
+
+
+if __name__ == "__main__":
+    report_h100s()
+    import devtools.warm  # noqa: F401
+
+    file = Path(sys.argv[1])
+    launches = json.loads(file.read_text())
+    # A new process for each, since a patch cannot be taken back.
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        file.write_text(json.dumps(dict(zip(launches, pool.map(resolve, launches.values(), 1), strict=True))))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.runtime_context import get_parallel
 
 from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time
 from sglang_ep.layers.moe.balanced_layer import balanced_layers, batch_planners
@@ -41,13 +42,13 @@ def _create_dispatcher(create: Callable[..., Any], config: Any, **kwargs: Any) -
 
 def _loaded(loaded: Any, *, is_draft_worker: bool, **_: Any) -> None:
     _add_rows(loaded.model)
-    if layers := balanced_layers(loaded.model):
-        if layers[0].moe_ep_rank == 0:
-            log_memory([planner.slots for planner in batch_planners(loaded.model)])
+    if not balanced_layers(loaded.model) and not is_draft_worker and get_parallel().pp_size == 1:
+        raise RuntimeError(f"{type(loaded.model).__name__} did not take sglang-ep's MoE layer, and cannot be balanced")
+    if planners := batch_planners(loaded.model):
+        if get_parallel().tp_rank == 0:
+            log_memory([planner.slots for planner in planners])
         with one_compiler_at_a_time():
             plan_step([[1]], [[0]], [[-1]]).sent_by(0)
-    elif not is_draft_worker:
-        raise RuntimeError(f"{type(loaded.model).__name__} did not take sglang-ep's MoE layer, and cannot be balanced")
 
 
 def _add_rows(model: Any) -> None:

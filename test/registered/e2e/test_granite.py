@@ -74,7 +74,7 @@ def test_the_server_says_what_runs(server, backend):
     assert ("over torch.distributed" in server.log) == (backend != "none")
     if backend == "moonep":
         assert info["moonep_copy_cost"] == 0
-        assert "MoonEP plans every batch on the host, so CUDA graphs are disabled" in server.log
+        assert "MoonEP plans prefill on the host, so CUDA graphs are disabled" in server.log
         assert re.search(
             r"2 prefetch slots in each of 24 layers take 144.0 MiB.*KV Cache is allocated", server.log, re.S
         )

@@ -1,5 +1,6 @@
 """Share this host's cores between its ranks."""
 
+import ctypes
 import logging
 import math
 import os
@@ -40,6 +41,7 @@ def pin(cores: Sequence[int], threads: int) -> None:
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)
     use_threads(threads)
+    _forbid_nested_threads()
 
 
 def calm_gloo_threads() -> None:
@@ -55,6 +57,12 @@ def calm_gloo_threads() -> None:
                     os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
     except OSError as error:
         logger.warning("This host does not allow SCHED_BATCH (%s), so messages between ranks may be slow", error)
+
+
+def _forbid_nested_threads() -> None:
+    """Numba allows them. Each of the small matmuls in torch's attention then starts threads of its own, and crawls."""
+    if limit_levels := getattr(ctypes.CDLL(None), "omp_set_max_active_levels", None):
+        limit_levels(1)
 
 
 def _threads() -> list[Path]:

@@ -27,12 +27,15 @@ class PortableAttention(TorchNativeAttnBackend):
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
         table, requests = self.req_to_token_pool.req_to_token, forward_batch.req_pool_indices
-        if forward_batch.forward_mode.is_decode():
+        mode = forward_batch.forward_mode
+        if mode.is_target_verify():
+            self._plan_runs(forward_batch, forward_batch.seq_lens, forward_batch.spec_info.draft_token_num)
+        elif mode.is_decode():
             lengths = forward_batch.seq_lens.long()
             cached = torch.arange(int(lengths.max())) < lengths[:, None]
             self._locations = table[requests, : cached.shape[1]][cached].int().numpy()
             self._ends = lengths.cumsum(0).numpy()
-        elif forward_batch.forward_mode.is_extend():
+        elif mode.is_extend(include_draft_extend_v2=True):
             self._buckets = plan_buckets(
                 table,
                 requests,
@@ -56,6 +59,11 @@ class PortableAttention(TorchNativeAttnBackend):
         operands = self._operands(q, k, v, layer, forward_batch, save_kv_cache)
         mixed = decode_attention(*operands, self._locations, self._ends, layer.scaling, layer.v_head_dim)
         return mixed.flatten(1).to(q.dtype)
+
+    def _plan_runs(self, forward_batch: Any, cached: torch.Tensor, new: int) -> None:
+        """Each request has `new` tokens after its `cached` ones."""
+        table, requests = self.req_to_token_pool.req_to_token, forward_batch.req_pool_indices
+        self._buckets = plan_buckets(table, requests, cached.tolist(), [new] * len(cached))
 
     def _operands(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool

@@ -22,6 +22,10 @@ class PortablePlatform(CpuDeviceMixin, SRTPlatform):
     def get_default_attention_backend(self) -> str:
         return ATTENTION_BACKEND
 
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        """NEXTN is EAGLE by the time that SGLang asks."""
+        return algorithm == "EAGLE"
+
     def get_compile_backend(self, mode: str | None = None) -> str:
         return "eager"
 

@@ -1,0 +1,29 @@
+"""The attention backends of the passes in which a draft adds one token to each chain."""
+
+from typing import Any
+
+from sglang_ep.portable.attention import PortableAttention
+
+
+class DraftStepAttention(PortableAttention):
+    """SGLang plans these before it pads the batch, and only the extend kernel lets padding follow the requests."""
+
+    forward_decode = PortableAttention.forward_extend
+
+    def __init__(self, model_runner: Any, step: int) -> None:
+        super().__init__(model_runner)
+        self._step = step
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        self._plan_runs(forward_batch, forward_batch.seq_lens + self._step, 1)
+
+
+class DraftAttention:
+    """The first guess comes from the pass before, so `steps` guesses take one pass fewer."""
+
+    def __init__(self, model_runner: Any, steps: int) -> None:
+        self.attn_backends = [DraftStepAttention(model_runner, step) for step in range(steps - 1)]
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        for backend in self.attn_backends:
+            backend.init_forward_metadata(forward_batch)

@@ -1,0 +1,57 @@
+"""Start the server's processes as forks of the launcher, which has already imported all that they need."""
+
+import ctypes
+import gc
+import logging
+import multiprocessing.spawn
+import os
+import signal
+import sys
+import threading
+from multiprocessing.context import ForkProcess, SpawnProcess
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_OMP_PAUSE_SOFT = 1
+
+
+def is_launcher() -> bool:
+    """Whether this process is SGLang's own command. A program that embeds an engine may hold anything."""
+    main = sys.modules["__main__"]
+    module, script = getattr(main.__spec__, "name", None), Path(getattr(main, "__file__", "")).name
+    return multiprocessing.parent_process() is None and (module == "sglang.launch_server" or script == "sglang")
+
+
+class ForkedIfSafe(ForkProcess):
+    # For any children of its own, since it will have threads by then.
+    _start_method = "spawn"
+
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        if obstacle := _prepare_to_fork():
+            logger.info("%s, so its child starts as a new interpreter, which is slower", obstacle)
+            return SpawnProcess._Popen(process)
+        logger.info("Starting %s in a fork of the launcher", getattr(process._target, "__name__", process.name))
+        return ForkProcess._Popen(process)
+
+    def run(self) -> None:
+        # The launcher's handler is how a failing child ends the server. A new interpreter would have none.
+        signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+        super().run()
+
+
+def _prepare_to_fork() -> str | None:
+    """Returns the reason if a fork would not be safe, or not what was asked for."""
+    if others := [thread.name for thread in threading.enumerate() if thread is not threading.current_thread()]:
+        return f"The launcher has other threads ({', '.join(others)})"
+    if os.fsdecode(multiprocessing.spawn.get_executable()) != sys.executable:
+        return "The interpreter has a wrapper"
+    # A child would wait for ever on the threads of an OpenMP pool that it inherited.
+    end_pool = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if end_pool is None or end_pool(_OMP_PAUSE_SOFT) != 0:
+        return "OpenMP cannot end its threads"
+    # Otherwise each child's collector would walk, and so copy, every object that it inherits.
+    gc.freeze()
+    return None

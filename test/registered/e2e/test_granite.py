@@ -1,6 +1,9 @@
 """The real Granite, in our model file, under each backend. Each server is started once, for all its tests."""
 
+import json
 import re
+import runpy
+import sys
 
 import pytest
 import torch
@@ -13,10 +16,12 @@ from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, Oracle, rebalances, re
 pytestmark = pytest.mark.slow
 
 BACKENDS = {
+    "moonep": (*DP_ATTENTION, *COPY_EAGERLY),
     "none": ("--tp", "2", "--ep-size", "2"),
     "deepep": (*DP_ATTENTION, "--moe-a2a-backend", "deepep"),
-    "moonep": (*DP_ATTENTION, *COPY_EAGERLY),
 }
+# pytest groups tests by a parameter's position, so these share the first backend's server.
+on_the_first_server = pytest.mark.parametrize("backend", list(BACKENDS)[:1], indirect=True)
 TEXTS = (
     "The",
     "def fibonacci(n):\n    if n < 2:",
@@ -75,6 +80,7 @@ def test_the_server_says_what_runs(server, backend):
     if backend == "moonep":
         assert info["moonep_copy_cost"] == 0
         assert "MoonEP plans prefill on the host, so CUDA graphs are disabled" in server.log
+        assert server.log.count("in a fork of the launcher") == 4, "two ranks, the DP controller and the detokenizer"
         assert re.search(
             r"2 prefetch slots in each of 24 layers take 144.0 MiB.*KV Cache is allocated", server.log, re.S
         )
@@ -87,3 +93,45 @@ def test_an_openai_request_is_answered(server):
     ]
     reply = server.post("/v1/chat/completions", model=GRANITE, messages=messages, temperature=0, max_tokens=3)
     assert "Paris" in reply["choices"][0]["message"]["content"]
+
+
+@pytest.fixture
+def run_client(server, tmp_path, monkeypatch, capsys):
+    """Runs a module as its command would, against the server. Returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(module, flags):
+        address = ["--host", "127.0.0.1", "--port", server.url.rpartition(":")[2]]
+        monkeypatch.setattr(sys, "argv", [module, *address, *flags.split()])
+        runpy.run_module(module, run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@on_the_first_server
+def test_send_one_prints_the_answer(run_client):
+    assert "Four" in run_client("sglang.test.send_one", "--prompt One,Two,Three, --max-new-tokens 2")
+
+
+@on_the_first_server
+def test_the_serving_benchmark_completes_its_requests(run_client, tmp_path):
+    lengths = "--random-input-len 8 --random-output-len 3 --random-range-ratio 1"
+    run_client("sglang.benchmark.serving", f"--dataset-name random-ids --num-prompts 2 {lengths} --output-file out")
+    result = json.loads((tmp_path / "out").read_text())
+    assert (result["completed"], result["total_output_tokens"]) == (2, 6)
+
+
+@on_the_first_server
+def test_the_gsm8k_benchmark_scores_saves_and_compares(run_client, tmp_path):
+    problems = [("What is 1 + 1?", 2), ("What is 2 + 3?", 5), ("What is 2 + 2?", 99)]
+    lines = [json.dumps({"question": question, "answer": str(value)}) for question, value in problems]
+    (tmp_path / "problems").write_text("\n".join(lines))
+    earlier = [{"question": question, "text": "", "value": value, "expected": value} for question, value in problems]
+    (tmp_path / "earlier").write_text("\n".join(map(json.dumps, earlier)))
+    sizes = "--num-shots 1 --num-questions 3 --max-new-tokens 2 --parallel 3"
+    files = "--data-path problems --save-answers now --compare-with earlier"
+    printed = run_client("benchmark.gsm8k.bench_sglang", f"{sizes} {files}")
+    assert [json.loads(line)["value"] for line in (tmp_path / "now").read_text().splitlines()] == [2, 5, 4]
+    assert "Accuracy: 0.667\nInvalid: 0.000" in printed
+    assert "3 differ in text and 1 in value: 0 became right and 1 became wrong" in printed

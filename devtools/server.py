@@ -8,17 +8,20 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
+import psutil
 import requests
 
 from devtools.forks import CONTEXT
+from devtools.network import Network, enter
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DP_ATTENTION = ("--tp", "2", "--dp", "2", "--enable-dp-attention")
@@ -33,8 +36,8 @@ MOONEP_WITH_EPLB = (
 
 # Without these, SGLang and gloo look for an address that other hosts could reach.
 LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+READY = "The server is fired up"
 
-_LAUNCHER = "sglang.launch_server"
 _START_TIMEOUT = 900
 _REQUEST_TIMEOUT = 900
 
@@ -43,6 +46,7 @@ _REQUEST_TIMEOUT = 900
 class Server:
     url: str
     folder: Path  # holds the log and the recorder's dumps, until the server stops
+    process: Any = None  # the launcher
 
     @property
     def log(self) -> str:
@@ -53,10 +57,33 @@ class Server:
 
     def post(self, route: str, **body: Any) -> Any:
         response = self._checked(requests.post(self.url + route, json=body, timeout=_REQUEST_TIMEOUT))
-        return response.json() if "json" in response.headers.get("content-type", "") else response.text
+        # The router leaves the content type off a reply that it has merged.
+        return response.json() if response.text.startswith(("{", "[")) else response.text
 
     def moonep_totals(self) -> dict[str, float]:
         return self.get("/server_info")["internal_states"][0]["moonep"]
+
+    def wait_for(self, text: str) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT
+        while text not in self.log:
+            if not self.process.is_alive() or time.monotonic() > deadline:
+                raise RuntimeError(f"The server never logged {text!r}. Its log ends:\n{self.log[-6000:]}")
+            time.sleep(0.2)
+
+    def processes(self) -> list[psutil.Process]:
+        """All that still run, even if the launcher does not."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(ProcessLookupError, psutil.NoSuchProcess):
+                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
 
     def _checked(self, response: requests.Response) -> requests.Response:
         if not response.ok:
@@ -65,59 +92,64 @@ class Server:
 
 
 @contextmanager
-def serve(
-    model: str | Path,
-    flags: Sequence[str] = (),
+def serve(model: str | Path, flags: Sequence[str] = (), **options: Any) -> Iterator[Server]:
+    """Yields once the server is ready. options: `start`'s."""
+    with start(["--model-path", str(model), *flags], **options) as server:
+        server.wait_for(READY)
+        yield server
+
+
+@contextmanager
+def start(
+    arguments: Sequence[str],
     *,
+    module: str = "sglang.launch_server",
     python: str = sys.executable,
     env: Mapping[str, str] | None = None,
     forked: bool = False,
+    network: Network | None = None,
+    prepare: Callable[[], None] | None = None,
 ) -> Iterator[Server]:
-    """Yields once the server is ready. It runs outside the checkout, and all its processes end with the block.
+    """Yields at once. The server runs outside the checkout, and all its processes end with the block.
 
     forked: its processes inherit their imports, where a user's each start a new interpreter.
+    prepare: called in the launcher first. A forked server's processes inherit what it changes.
     """
     with TemporaryDirectory(prefix="sglang-ep-") as folder:
-        port = free_port()
-        server = Server(f"http://127.0.0.1:{port}", Path(folder))
-        arguments = ["--model-path", str(model), *flags, "--host", "127.0.0.1", "--port", str(port)]
+        port, log = free_port(), Path(folder, "server.log")
+        command = [module, *arguments, "--host", "127.0.0.1", "--port", str(port)]
         variables = {**os.environ, **LOOPBACK, "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": folder, **(env or {})}
-        log = server.folder / "server.log"
         log.touch()
-        process = CONTEXT.Process(target=_launch, args=(None if forked else python, arguments, variables, log))
+        if network:
+            network.expose(port)
+        steps = [step for step in (network and partial(enter, network.keeper), prepare) if step]
+        process = CONTEXT.Process(target=_launch, args=(None if forked else python, command, variables, log, steps))
         process.start()
+        server = Server(f"http://127.0.0.1:{port}", Path(folder), process)
         try:
-            _wait_until_ready(server, process)
             yield server
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join()
+            server.kill()
 
 
-def _launch(python: str | None, arguments: list[str], variables: dict[str, str], log: Path) -> None:
+def _launch(
+    python: str | None, command: list[str], variables: dict[str, str], log: Path, steps: list[Callable]
+) -> None:
     """Become the server: a new interpreter if one is named, and otherwise this one."""
     os.setsid()
     os.chdir(log.parent)
     with log.open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
+    for step in steps:
+        step()
     if python:
-        os.execve(python, [python, "-m", _LAUNCHER, *arguments], variables)
+        os.execve(python, [python, "-m", *command], variables)
     os.environ.update(variables)
-    sys.argv = [_LAUNCHER, *arguments]
+    sys.argv = command
     multiprocessing.set_start_method("fork", force=True)
     with mock.patch("multiprocessing.set_start_method"):
-        runpy.run_module(_LAUNCHER, run_name="__main__")
-
-
-def _wait_until_ready(server: Server, process: Any) -> None:
-    deadline = time.monotonic() + _START_TIMEOUT
-    while "The server is fired up" not in server.log:
-        if not process.is_alive() or time.monotonic() > deadline:
-            raise RuntimeError(f"The server did not start. Its log ends:\n{server.log[-6000:]}")
-        time.sleep(0.2)
+        runpy.run_module(command[0], run_name="__main__")
 
 
 def free_port() -> int:

@@ -54,6 +54,10 @@ class CompressedPool(DeepSeekV4TokenToKVPool):
     def index_keys(self, layer: int) -> torch.Tensor:
         return self.index_pools[SPARSE_RATIO].rows(self.layer_mapping[layer].compress_layer_id)
 
+    def pd_kv_layout(self) -> str:
+        """A decode server refuses a prefill server whose answer differs. Pages are copied as bytes."""
+        return f"sglang-ep rows of {self._window_widths(SPARSE_RATIO)} in {self.dtype}"
+
     def _window_widths(self, ratio: int) -> list[int]:
         return window_widths(ratio, self.qk_nope_head_dim + self.qk_rope_head_dim, self.indexer_head_dim)
 

@@ -1,0 +1,145 @@
+"""A small V4 on a prefill and a decode server, with Mooncake between them and SGLang's router in front."""
+
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+import torch
+
+from devtools.cluster import serve_pair
+from devtools.server import DP_ATTENTION
+from support import faults
+from support.checkpoints import deepseek_v4_config, random_prompts, write_checkpoint
+from support.operators import two_rank_flags
+from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalances
+
+pytestmark = pytest.mark.slow
+
+OURS = (*DP_ATTENTION, *faults.ALWAYS_MIGRATING, *SMALL_MODEL, "--chunked-prefill-size", "512")
+OURS += ("--deepep-mode", "normal", "--disaggregation-transfer-backend", "mooncake_tcp")
+BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
+ENV = {
+    "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "128",
+    "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "3",
+    # How long the pages of a failed transfer are held back, in case it goes on.
+    "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": "2",
+}
+# Either side of a block of 4 and of 128, and of a page and a chunk of 256.
+PROMPT_LENGTHS = [1, 3, 7, 33, 127, 129, 255, 257, 301, 511, 643]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_checkpoint(deepseek_v4_config(), tmp_path_factory.mktemp("v4"))
+
+
+@pytest.fixture(scope="module")
+def oracle(checkpoint):
+    return Oracle(checkpoint)
+
+
+@pytest.fixture(scope="module", params=["operators", "moonep and balanced"])
+def setup(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def pair(setup, checkpoint, oracle, tmp_path_factory):
+    """The last test kills the prefill server."""
+    flags = [(*OURS, *COPY_EAGERLY), (*OURS, *BALANCED)]
+    if setup == "operators":
+        load = tmp_path_factory.mktemp("load") / "expert_distribution_recorder.pt"
+        torch.save({"rank": 0, "logical_count": oracle.counts(random_prompts([50])[0])[None].int()}, load)
+        flags = [two_rank_flags(load)] * 2
+    with serve_pair(checkpoint, *flags, env=ENV, forked=True, prepare=faults.traps) as running:
+        yield running
+
+
+def test_tokens_equal_transformers_while_both_servers_rebalance(pair, setup, oracle):
+    servers = pair.prefill, pair.decode
+    before = [rebalances(server) for server in servers]
+    oracle.check(pair.router, random_prompts(PROMPT_LENGTHS), 12)
+    # These close an entry of 128 from tokens on both servers.
+    oracle.check(pair.router, random_prompts([119, 251, 375], seed=1), 12)
+    for seed in itertools.count(2):
+        if all(rebalances(server) > count for server, count in zip(servers, before, strict=True)):
+            break
+        assert seed < 100
+        oracle.check(pair.router, random_prompts([9], seed=seed), 2)
+    oracle.check(pair.router, random_prompts([5, 259], seed=100), 4)
+    if setup != "operators":
+        assert pair.prefill.moonep_totals()["prefetched_routes"] > 0
+        decode = pair.decode.moonep_totals()
+        assert decode["copies"] == 0
+        assert decode["peak_as_computed"] < decode["peak_as_routed"]
+
+
+def test_each_server_counts_its_own_tokens_in_every_layer(pair, oracle):
+    servers, checked = {"prefill": pair.prefill, "decode": pair.decode}, set()
+    for seed in range(200, 206):
+        (prompt,) = random_prompts([37], seed=seed)
+        for server in servers.values():
+            server.post("/start_expert_distribution_record")
+        before = {name: server.log.count("[EPLBManager] rebalance start") for name, server in servers.items()}
+        tokens = generate(pair.router, prompt, 3)["output_ids"]
+        prefill = oracle.counts(prompt)
+        expected = {"prefill": prefill, "decode": oracle.counts(prompt + tokens[:-1]) - prefill}
+        for name, server in servers.items():
+            server.post("/dump_expert_distribution_record")
+            # SGLang's own rebalancer takes the counts with it.
+            if server.log.count("[EPLBManager] rebalance start") == before[name]:
+                recorded = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"]
+                assert recorded.sum(dim=0).tolist() == expected[name].tolist()
+                checked.add(name)
+        if checked == servers.keys():
+            return
+    pytest.fail("A rebalance interrupted every recording")
+
+
+def test_a_prefix_that_the_prefill_server_has_cached_is_sent_too(pair, oracle):
+    prefix, *tails = random_prompts([259, *range(1, 13)], seed=3)
+    # A request goes to either replica, by chance.
+    replies = (oracle.check(pair.router, [prefix + tail], 3)[0] for tail in tails)
+    assert any(reply["meta_info"]["cached_tokens"] >= 256 for reply in replies)
+
+
+def test_a_request_retracted_on_the_decode_server_is_prefilled_again(pair, oracle):
+    (prompt,) = random_prompts([317], seed=4)
+    events = faults.stream(pair.router, prompt, 80)
+    next(itertools.islice(events, 2, None))
+    pair.decode.post("/pause_generation", mode="retract")
+    pair.decode.post("/continue_generation")
+    *_, reply = events
+    assert reply["meta_info"]["num_retractions"] == 1
+    oracle.check_replies([prompt], [reply], 80)
+
+
+def test_the_servers_are_in_a_network_of_their_own(pair):
+    if not pair.isolated:
+        pytest.skip("This user may not make a network namespace")
+    for server in (pair.prefill, pair.decode, pair.router):
+        for process in server.processes():
+            assert not os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/self/ns/net")
+
+
+def test_the_decode_server_outlives_a_prefill_server_that_is_killed_during_a_transfer(pair, oracle):
+    running, doomed = random_prompts([21, 901], seed=5)
+    events = faults.stream(pair.router, running, 100)
+    next(events)
+    # The first of the prompt's four chunks arrives.
+    faults.arm(pair.prefill, faults.TRANSFER, calls=1)
+    with ThreadPoolExecutor() as pool:
+        failing = pool.submit(generate, pair.router, doomed, 4)
+        *_, reply = events
+    with pytest.raises(RuntimeError, match=r"generate: 50\d"):
+        failing.result()
+    assert "Lost connection with prefill instance" in pair.decode.log
+    assert faults.victim(pair.prefill)
+    faults.wait_until_ended(pair.prefill)
+    oracle.check_replies([running], [reply], 100)
+
+    assert requests.get(f"{pair.decode.url}/health_generate", timeout=120).ok
+    # It flushes only once it holds no request.
+    assert "flushed" in pair.decode.post("/flush_cache?timeout=120")

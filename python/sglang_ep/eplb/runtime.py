@@ -87,8 +87,10 @@ def prepare_rebalancer(rebalancer: Rebalancer) -> None:
     rebalancer.staging.reserve(rebalancer.weights().values())
     if get_parallel().tp_rank == 0:
         logger.info(
-            "Incremental EPLB: every %d steps, at most %d moves a step, through %.1f MiB reserved on each rank",
-            *(rebalancer.interval, rebalancer.max_moves_per_step, rebalancer.staging.nbytes / 2**20),
+            "Incremental EPLB over %d ranks on %d node(s): every %d steps, at most %d moves a step, "
+            "through %.1f MiB reserved on each rank",
+            *(rebalancer.staging.ranks, rebalancer.policy.nodes, rebalancer.interval, rebalancer.max_moves_per_step),
+            rebalancer.staging.nbytes / 2**20,
         )
     with one_compiler_at_a_time():
         warm_up_placement()

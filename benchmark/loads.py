@@ -1,6 +1,5 @@
 """What the benchmarks on recorded DeepSeek-V3 loads share."""
 
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm, rebalance_experts
+
+import sglang_ep
 
 REDUNDANT = 32
 # Fit on the first of a pair, and score on the second.
@@ -22,7 +23,7 @@ PAIRS = (
 
 def read_load(folder: Path, name: str) -> np.ndarray:
     """[MoE layers, experts]"""
-    load = np.array(json.loads((folder / f"{name}.json").read_text())["logical_count"], np.int64)
+    load = sglang_ep.read_load(folder / f"{name}.json").astype(np.int64)
     return load[load.any(axis=1)]
 
 

@@ -9,10 +9,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sglang_ep.planning.placement.plan import plan_placement
     from sglang_ep.planning.step import plan_step
+    from sglang_ep.traces.load import read_load
 
-__all__ = ["plan_placement", "plan_step"]
+__all__ = ["plan_placement", "plan_step", "read_load"]
 
-_MODULES = {"plan_placement": "sglang_ep.planning.placement.plan", "plan_step": "sglang_ep.planning.step"}
+_MODULES = {
+    "plan_placement": "sglang_ep.planning.placement.plan",
+    "plan_step": "sglang_ep.planning.step",
+    "read_load": "sglang_ep.traces.load",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""The load and placement files of SGLang and its peers. torch is imported only for a .pt file."""

@@ -1,0 +1,47 @@
+"""What a file is refused with, and how large it may be."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+MOST_BYTES = 4 * 2**30
+MOST_LAYERS, MOST_SLOTS = 2**12, 2**13
+
+
+class FileError(ValueError):
+    """The message is one line, and names the file and the cause."""
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Turns any failure into a `FileError`: the libraries raise whatever their parsers meet."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except FileError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+        raise FileError(printable(f"{source}: {cause}")) from error
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def quoted(value: object) -> str:
+    """Short enough for a message."""
+    text = repr(value) if isinstance(value, (str, int, float)) or value is None else f"a {type(value).__name__}"
+    return text if len(text) <= 40 else text[:40] + "..."
+
+
+def require_size(nbytes: int, what: str, limit: int = MOST_BYTES) -> None:
+    if nbytes > limit:
+        raise ValueError(f"{what} is too large: {nbytes / 2**20:,.0f} MiB, and the limit is {limit // 2**20:,} MiB")
+
+
+def require_room(shape: Sequence[int], itemsize: int) -> None:
+    """Call it before the array is made."""
+    require_size(math.prod(int(size) for size in shape) * itemsize, f"its array of shape {list(map(int, shape))}")

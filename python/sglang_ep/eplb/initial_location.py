@@ -1,63 +1,53 @@
-"""Check `--init-expert-location` before weights load. SGLang reads it later, in each rank, and trusts it."""
+"""Read `--init-expert-location` as the `sglang-ep` command reads its files, and check it against the model."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from sglang_ep.settings import LaunchError
+from sglang_ep.traces.arrays import as_array
+from sglang_ep.traces.containers import read_content
+from sglang_ep.traces.faults import FileError, naming
+from sglang_ep.traces.json_text import parse_json
+from sglang_ep.traces.load import LOAD_KEY, to_trace
+from sglang_ep.traces.placement import SGLANG_KEY, checked_placement
 
-_PLACEMENT, _LOAD = "physical_to_logical_map", "logical_count"
+TRIVIAL = "trivial"
 
 
 def check_initial_location(value: str, *, layers: int, experts: int, slots: int) -> None:
-    """value: the flag's, which is `trivial`, the path of a .pt or .json file, or JSON text."""
-    if value == "trivial":
-        return
+    """value: the flag's, which is `trivial`, a file's path, or JSON text."""
+    if value != TRIVIAL:
+        read_initial_location(value, layers=layers, experts=experts, slots=slots)
+
+
+def read_initial_location(value: str, *, layers: int, experts: int, slots: int) -> tuple[str, np.ndarray]:
+    """Returns SGLang's key for what it is, a placement or a load, and its array."""
+    shown = " ".join((value if len(value) <= 200 else value[:200] + "...").split())
+    model = f"the model has {layers} layers of {experts} experts"
     try:
-        content = _read(value)
-        if not isinstance(content, dict) or not {_PLACEMENT, _LOAD} & content.keys():
-            raise ValueError(f"it has neither `{_PLACEMENT}` nor `{_LOAD}`")
-        if _PLACEMENT in content:
-            _check_placement(content, layers, experts, slots)
-        else:
-            _check_load(np.asarray(content[_LOAD], dtype=np.float64), layers, experts)
-    except Exception as error:  # torch.load raises whatever its unpickler meets
-        shown = value if len(value) <= 200 else value[:200] + "..."
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise LaunchError(f"--init-expert-location {' '.join(shown.split())} cannot be used: {cause}") from None
+        with naming(f"--init-expert-location {shown} cannot be used"):
+            content = parse_json(value) if value.lstrip().startswith("{") else read_content(Path(value))
+            if not isinstance(content, dict) or not {SGLANG_KEY, LOAD_KEY} & content.keys():
+                raise ValueError(
+                    f"it has neither `{SGLANG_KEY}` nor `{LOAD_KEY}`; `sglang-ep plan` writes a file that has"
+                )
+            if SGLANG_KEY in content:
+                return SGLANG_KEY, checked_placement(_placement(content, (layers, slots), model), experts)
+            load = to_trace({LOAD_KEY: content[LOAD_KEY]}, Path(value)).counts
+            if load.shape[-2:] != (layers, experts):
+                raise ValueError(f"its shape is {list(load.shape)}, but {model}")
+            return LOAD_KEY, load
+    except FileError as error:
+        raise LaunchError(str(error)) from None
 
 
-def _read(value: str) -> Any:
-    if value.endswith(".pt"):
-        return torch.load(value, map_location="cpu", weights_only=True)
-    if value.endswith(".json"):
-        return json.loads(Path(value).read_text())
-    if not value.lstrip().startswith("{"):
-        raise ValueError("it is not JSON text, and its name ends in neither .pt nor .json")
-    return json.loads(value)
-
-
-def _check_placement(content: dict[str, Any], layers: int, experts: int, slots: int) -> None:
+def _placement(content: dict[str, Any], shape: tuple[int, int], model: str) -> np.ndarray:
     if len(content) > 1:
-        raise ValueError(f"SGLang takes no other key beside `{_PLACEMENT}`, and it has {sorted(content)}")
-    placement = np.asarray(content[_PLACEMENT])
-    if placement.shape != (layers, slots):
-        raise ValueError(
-            f"its shape is {list(placement.shape)}, but the model has {layers} layers of {experts} experts, "
-            f"and --ep-num-redundant-experts makes that {slots} slots"
-        )
-    if placement.dtype.kind != "i" or placement.min() < 0 or placement.max() >= experts:
-        raise ValueError(f"its entries must be whole numbers from 0 to {experts - 1}")
-    for layer, row in enumerate(placement):
-        if len(missing := np.setdiff1d(np.arange(experts), row)):
-            raise ValueError(f"layer {layer} has no slot for expert {missing[0]}")
-
-
-def _check_load(load: np.ndarray, layers: int, experts: int) -> None:
-    if load.ndim not in (2, 3) or load.shape[-2:] != (layers, experts):
-        raise ValueError(f"its shape is {list(load.shape)}, but the model has {layers} layers of {experts} experts")
-    if not np.isfinite(load).all() or (load < 0).any():
-        raise ValueError("its counts must be finite and not negative")
+        raise ValueError(f"SGLang takes no other key beside `{SGLANG_KEY}`, and it has {sorted(content)}")
+    placement = as_array(content[SGLANG_KEY], f"`{SGLANG_KEY}`")
+    if placement.shape != shape:
+        slots = f"--ep-num-redundant-experts makes that {shape[1]} slots"
+        raise ValueError(f"its shape is {list(placement.shape)}, but {model}, and {slots}")
+    return placement

@@ -1,0 +1,3 @@
+from sglang_ep.cli.main import main
+
+main()

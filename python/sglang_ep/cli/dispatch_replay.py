@@ -1,0 +1,71 @@
+"""What each rank would compute, under each kind of dispatch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_ep.layers.moe.moonep.horizon import CopyHorizon
+from sglang_ep.planning.cost_model import CostModel
+from sglang_ep.planning.moonep_rule import moonep_rule
+from sglang_ep.planning.step import plan_step
+from sglang_ep.settings import Settings
+
+
+class Work(NamedTuple):
+    """Each is [steps, ranks]: the routes, the experts that have any, and the experts that are copied in."""
+
+    routes: np.ndarray
+    active: np.ndarray
+    copies: np.ndarray
+
+
+def plain(steps: np.ndarray, placement: np.ndarray, ranks: int) -> Work:
+    """One layer's steps: [steps, experts]; placement: [slots]. An expert's replicas take its routes in turn."""
+    routes = _by_slot(steps, placement).reshape(len(steps), ranks, -1)
+    return Work(routes.sum(axis=2), np.count_nonzero(routes, axis=2), np.zeros((len(steps), ranks), np.int64))
+
+
+def by_moonep_rule(steps: np.ndarray, placement: np.ndarray, ranks: int) -> Work:
+    homes = np.arange(len(placement)) // (len(placement) // ranks)
+    done = []
+    for by_slot in _by_slot(steps, placement):
+        at_home = np.zeros((steps.shape[1], ranks), np.int64)
+        np.add.at(at_home, (placement, homes), by_slot)
+        routes = moonep_rule(at_home)
+        active = routes > 0
+        experts = active.sum(axis=0)
+        active[placement, homes] = False
+        done.append((routes.sum(axis=0), experts, active.sum(axis=0)))
+    return Work(*np.stack(done, axis=1))
+
+
+def planned(steps: np.ndarray, placement: np.ndarray, ranks: int, nodes: int, slots: int, costs: CostModel) -> Work:
+    """As `MoonEPDispatcher` plans. With no slots, that is `balanced`."""
+    resident, prefetched = placement.reshape(ranks, -1), np.full((ranks, slots), -1)
+    horizon, expert_cost = CopyHorizon(ranks, Settings.moonep_tolerance), min(costs.expert_cost, 2**31)
+    # A dump does not say which ranks the routes came from, so all send alike.
+    turns = (np.arange(ranks)[:, None] + np.arange(steps.shape[1])) % ranks
+    done = []
+    for step in steps:
+        plan = plan_step(
+            step // ranks + (turns < step % ranks),
+            resident,
+            prefetched,
+            tolerance=Settings.moonep_tolerance,
+            copy_cost=costs.copy_cost / horizon.steps,
+            expert_cost=expert_cost,
+            nodes=nodes,
+        )
+        routes, active = plan.routes.sum(axis=0), np.count_nonzero(plan.routes, axis=0)
+        copies, prefetched = (plan.prefetched != prefetched).sum(axis=1), plan.prefetched
+        horizon.observe(routes + expert_cost * active, bool(copies.any()))
+        done.append((routes, active, copies))
+    return Work(*np.stack(done, axis=1))
+
+
+def _by_slot(steps: np.ndarray, placement: np.ndarray) -> np.ndarray:
+    """[steps, slots]"""
+    replicas, order = np.bincount(placement), np.argsort(placement, kind="stable")
+    turn = np.empty_like(placement)
+    turn[order] = np.arange(len(placement)) - (replicas.cumsum() - replicas)[placement[order]]
+    return (steps[:, placement] + replicas[placement] - 1 - turn) // replicas[placement]

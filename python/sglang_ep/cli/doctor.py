@@ -1,0 +1,139 @@
+"""`sglang-ep doctor`"""
+
+import importlib
+import os
+import platform
+import sys
+from contextlib import redirect_stdout
+from importlib import metadata, util
+
+from sglang_ep import host
+from sglang_ep.cli.terminal import Lines, Result, progress, table
+from sglang_ep.patches import series
+
+_PACKAGES = ("sglang-ep", "sglang", "torch", "triton", "transformers", "numba", "numpy")
+_LIBRARIES = {"DeepEP": "deep_ep", "Mooncake": "mooncake.engine", "NIXL": "nixl"}
+# In the order in which a launch applies them.
+_GROUPS = (
+    (series.ENTRY, "every launch"),
+    (series.PORTABLE, "the portable platform"),
+    (series.ANY_HOST, "launches that need sglang-ep"),
+    (series.OUR_MODEL_FILES, "our model files"),
+)
+
+
+def run() -> Result:
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    problems = _installation_problems(versions["sglang"] is not None)
+    # Libraries print as they are imported.
+    with progress("Importing SGLang and trying each patch"), redirect_stdout(sys.stderr):
+        torch_fault = _import_fault("torch")
+        portable = not torch_fault and host.needs_portable_platform()
+        transports = _transports(torch_fault)
+        usable = not torch_fault and versions["sglang"] and host.installed_sglang() == host.SUPPORTED_SGLANG
+        patches = [
+            {
+                "name": name,
+                "used_by": use,
+                "state": _try(name, names is series.PORTABLE and not portable) if usable else "not tried",
+            }
+            for names, use in _GROUPS
+            for name in names
+        ]
+    if torch_fault and versions["sglang"]:
+        problems.append(f"torch is {torch_fault}")
+    problems += [
+        f"The patch {patch['name']} {patch['state']}" for patch in patches if patch["state"].startswith("fails")
+    ]
+    return {
+        "ok": not problems,
+        "versions": versions,
+        "host": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+        "platform": "unknown without torch" if torch_fault else _platform(portable),
+        "transports": transports,
+        "patches": patches,
+        "problems": problems,
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _installation_problems(has_sglang: bool) -> list[str]:
+    problems, wanted = [], f"install sglang=={host.SUPPORTED_SGLANG}"
+    if not has_sglang:
+        problems.append(f"SGLang is not installed. The other commands work without it; to serve, {wanted}")
+    elif host.installed_sglang() != host.SUPPORTED_SGLANG:
+        problems.append(f"SGLang {host.installed_sglang()} is not supported: {wanted}")
+    for group in ("sglang.srt.plugins", "sglang.srt.platforms"):
+        if host.ENTRY_POINT not in metadata.entry_points(group=group).names:
+            problems.append(f"SGLang cannot find us under {group}: install sglang-ep with pip")
+    if (allowed := os.environ.get("SGLANG_PLUGINS")) and host.ENTRY_POINT not in map(str.strip, allowed.split(",")):
+        problems.append(f"SGLANG_PLUGINS is set, and does not list {host.ENTRY_POINT}")
+    return problems
+
+
+def _platform(portable: bool) -> str:
+    import torch
+
+    if portable:
+        return f"sglang-ep's portable CPU platform ({torch.backends.cpu.get_cpu_capability()})"
+    if torch.cuda.is_available():
+        return f"SGLang's own, on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    return "SGLang's own, or another plugin's"
+
+
+def _transports(torch_fault: str) -> dict[str, str]:
+    states = {"gloo": "needs torch", "NCCL": "needs torch"}
+    if not torch_fault:
+        import torch
+        import torch.distributed as dist
+
+        states["gloo"] = "found" if dist.is_available() and dist.is_gloo_available() else "not in this torch"
+        nccl = "found" if torch.cuda.is_available() else "installed, but there is no GPU"
+        states["NCCL"] = nccl if dist.is_available() and dist.is_nccl_available() else "not in this torch"
+    return states | {name: _import_fault(module) or "found" for name, module in _LIBRARIES.items()}
+
+
+def _import_fault(module: str) -> str:
+    if util.find_spec(module.partition(".")[0]) is None:
+        return "not installed"
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        return f"installed, but does not import ({_cause(error)})"
+    return ""
+
+
+def _try(name: str, unneeded: bool) -> str:
+    """Applies it to this process, which serves nothing."""
+    if unneeded:
+        return "not needed on this host"
+    try:
+        series._apply([name])
+    except series.LaunchError as error:
+        return f"fails ({_cause(error.__cause__ or error)})"
+    return "applies"
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:160]
+
+
+def describe(result: Result) -> Lines:
+    yield table(
+        ("Package", "Version"),
+        ((name, version or "not installed") for name, version in result["versions"].items()),
+        text_columns=2,
+    )
+    yield f"Host: {result['host']}"
+    yield f"Platform: {result['platform']}"
+    yield table(("Transport", "State"), result["transports"].items(), text_columns=2)
+    yield table(("Patch", "Used by", "State"), (patch.values() for patch in result["patches"]), text_columns=3)
+    yield from (f"Problem: {problem}." for problem in result["problems"])
+    if result["ok"]:
+        yield "No problem found."

@@ -1,0 +1,80 @@
+"""The report's pictures, as SVG data URLs. No text from a user's file goes into them."""
+
+import base64
+import io
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from sglang_ep.cli.scoring import Score
+
+_STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "sglang-ep", "font.size": 9, "axes.edgecolor": "#888"}
+_WIDTH = 11.5
+_MOST_POINTS = 1000
+# The colours run from 1/n to n times the mean, for the least of these that covers nearly all cells.
+_SPANS = (1.1, 1.25, 1.5, 2, 4, 8, 16)
+
+
+def over_mean(loads: np.ndarray) -> np.ndarray:
+    """loads: [layers, columns]. A layer with none is NaN."""
+    mean = loads.mean(axis=1, keepdims=True)
+    return np.divide(loads, mean, out=np.full(loads.shape, np.nan), where=mean > 0)
+
+
+def draw_all(totals: np.ndarray, placement: np.ndarray, before: Score, after: Score) -> dict[str, str]:
+    """totals: [layers, experts]; placement: [layers, slots], the one after."""
+    replicas = np.stack([np.bincount(row, minlength=totals.shape[1]) for row in placement])
+    with matplotlib.rc_context(_STYLE):
+        by_expert = over_mean(totals)
+        pictures = {
+            "ranks": _heat_maps("Rank", {"Before": over_mean(before.by_rank), "After": over_mean(after.by_rank)}),
+            "experts": _heat_maps(
+                "Expert", {"Before: each expert": by_expert, "After: each of its replicas": by_expert / replicas}
+            ),
+        }
+        if len(before.mean) > 1:
+            pictures["time"] = _over_time(before, after)
+    return pictures
+
+
+def _heat_maps(column: str, ratios: dict[str, np.ndarray]) -> str:
+    """ratios: [layers, columns] of each title, on one scale."""
+    reach = max(np.nanquantile(values, 0.995) for values in ratios.values())
+    span = next((span for span in _SPANS if span >= reach), _SPANS[-1])
+    figure, scale = Figure((_WIDTH, 3.1)), Normalize(-np.log(span), np.log(span))
+    colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad="#ccc")
+    for left, (title, values) in zip((0.045, 0.49), ratios.items(), strict=True):
+        axes = figure.add_axes((left, 0.14, 0.405, 0.77))
+        axes.set(title=title, xlabel=column)
+        image = axes.imshow(np.log(values.clip(1 / span, span)), colours, scale, aspect="auto", interpolation="none")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+    figure.axes[0].set_ylabel("Layer")
+    bar = figure.colorbar(image, figure.add_axes((0.91, 0.14, 0.013, 0.77)), label="Load over the layer's mean")
+    ticks = span ** np.linspace(-1, 1, 5)
+    bar.set_ticks(np.log(ticks).tolist(), labels=[f"{tick:.2f}" for tick in ticks])
+    return _as_url(figure)
+
+
+def _over_time(before: Score, after: Score) -> str:
+    figure = Figure((_WIDTH, 2))
+    axes = figure.add_axes((0.055, 0.22, 0.84, 0.74))
+    starts = np.arange(0, len(before.mean), -(-len(before.mean) // _MOST_POINTS))
+    for score, label, colour in ((before, "Before", "#b2182b"), (after, "After", "#2166ac")):
+        pooled = Score(np.add.reduceat(score.mean, starts), np.add.reduceat(score.peak, starts), score.by_rank)
+        axes.plot(starts, pooled.along("step"), label=label, color=colour, linewidth=1.2)
+    axes.set(xlabel="Step", ylabel="Balancedness", xlim=(0, starts[-1]), ylim=(None, 1.01))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(color="#e4e4e4")
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    return _as_url(figure)
+
+
+def _as_url(figure: Figure) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,0 +1,83 @@
+"""Ask a server for its log-probabilities, and compare two servers' for one prompt."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sglang_ep.cli.client import Client
+from sglang_ep.cli.terminal import CommandError, Result
+
+_CANDIDATES = 5
+# Stands for a NaN or an infinity.
+_FARTHEST = 100.0
+
+
+class Reply(NamedTuple):
+    """tokens: the prompt's, then the answer's. logprobs: [tokens - 1, 1 + candidates] the token's, then the highest."""
+
+    tokens: list[int]
+    logprobs: np.ndarray
+    prompt_length: int
+
+
+def ask(client: Client, inputs: list[Any], new_tokens: int) -> list[Reply]:
+    replies = client.generate(
+        **{"text" if isinstance(inputs[0], str) else "input_ids": inputs},
+        sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+        return_logprob=True,
+        logprob_start_len=0,
+        top_logprobs_num=_CANDIDATES,
+    )
+    try:
+        return [_parse(reply["meta_info"]) for reply, _ in zip(replies, inputs, strict=True)]
+    except (KeyError, TypeError, ValueError, IndexError):
+        raise CommandError(
+            f"{client.url}: its answers lack the log-probabilities of their prompts and tokens"
+        ) from None
+
+
+def _parse(meta: dict[str, Any]) -> Reply:
+    chosen, highest = (meta[f"input_{name}_logprobs"] + meta[f"output_{name}_logprobs"] for name in ("token", "top"))
+    if not meta["output_token_logprobs"]:
+        raise ValueError
+    # Nothing predicts the first token.
+    rows = [[token[0], *(entry[0] for entry in top)] for token, top in zip(chosen[1:], highest[1:], strict=True)]
+    return Reply([token[1] for token in chosen], np.array(rows, np.float64), len(meta["input_token_logprobs"]))
+
+
+def compare(answer: Reply, other: Reply, reading: Reply, other_reading: Reply) -> Result:
+    """answer, other: A's and B's own. reading, other_reading: theirs of A's answer."""
+    pairs = list(zip(answer.tokens, other.tokens, strict=False))
+    shared = next((place for place, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
+    whole, common = slice(len(answer.logprobs)), slice(shared - 1)
+    # Decoding and reading take different paths through a server, and either may be at fault.
+    differences = _differences(reading, other_reading, whole), _differences(answer, other, common)
+    generated = answer.prompt_length - 1
+    decoded = _differences(answer, other, slice(generated, shared - 1))
+    gap = 0.0
+    if shared < len(pairs):
+        # Each server's lead over its runner-up, which is small on both sides of a near-tie.
+        gap = _finite(
+            np.array([reply.logprobs[shared - 1, 1] - reply.logprobs[shared - 1, 2] for reply in (answer, other)])
+        ).max()
+    own = (
+        _differences(answer, reading, slice(generated, whole.stop)),
+        _differences(other, other_reading, slice(generated, min(shared, whole.stop))),
+    )
+    return {
+        "positions": len(answer.logprobs),
+        "same_tokens": answer.tokens == other.tokens,
+        "mean": float(max(part.mean() for part in (*differences, decoded) if part.size)),
+        "largest": float(max(part.max(initial=0) for part in differences)),
+        "gap": float(gap),
+        "noise": [float(part[:, 1:].mean()) if part.size else 0.0 for part in own],
+    }
+
+
+def _differences(first: Reply, second: Reply, positions: slice) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return _finite(np.abs(first.logprobs[positions] - second.logprobs[positions]))
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(values, nan=_FARTHEST, posinf=_FARTHEST)

@@ -1,0 +1,201 @@
+"""The subcommands and their options."""
+
+import importlib
+import io
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from sglang_ep.cli.terminal import CommandError, show
+from sglang_ep.planning.cost_model import PRESETS
+from sglang_ep.settings import Settings
+from sglang_ep.traces.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
+
+_REFUSED, _INTERRUPTED = 2, 130
+
+
+class _Finite(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+def _rank_counts(ctx: click.Context, param: click.Parameter, value: str) -> list[int]:
+    return list(dict.fromkeys(_COUNT(part, param, ctx) for part in value.split(",")))
+
+
+_PATH = click.Path(path_type=Path, readable=False)
+_COUNT, _SPARE = click.IntRange(1, MOST_SLOTS), click.IntRange(0, MOST_SLOTS)
+_POSITIVE, _TIME = _Finite(0, 1e9, min_open=True), _Finite(0, 1e9)
+
+_load = click.argument("load", type=_PATH)
+_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_groups = click.option("--groups", type=_COUNT, help="Keep each of this many expert groups within one node.")
+_nodes = click.option("--nodes", type=_COUNT, default=1, help="The nodes that the ranks span.")
+_redundant = click.option(
+    "--redundant", type=_SPARE, help="Slots beyond the experts, in each layer.  [default: the given placement's, or 0]"
+)
+_current = click.option("--from", "current", type=_PATH, help="The placement in use.  [default: the experts in order]")
+_dense = click.option(
+    "--dense-layers",
+    type=click.IntRange(0, MOST_LAYERS),
+    help="The model's leading dense layers, if LOAD leaves them out.",
+)
+_step_tokens = click.option(
+    "--step-tokens", type=click.IntRange(1, 2**30), help="Tokens in a step, over all ranks, if LOAD has no steps."
+)
+_api_key = click.option("--api-key", envvar="SGLANG_API_KEY", show_envvar=True, help="The server's key, if it has one.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120})
+@click.version_option(package_name="sglang-ep")
+def commands() -> None:
+    """See an MoE model's imbalance, learn what will pay, plan it, and check it.
+
+    LOAD is a dump of SGLang, vllm-ascend or TensorRT-LLM, or a .npy, .npz or CSV file, of up to 4 GiB.
+    """
+
+
+@commands.command()
+@_load
+@click.option("--ranks", type=_COUNT, help="Expert-parallel ranks.", required=True)
+@_redundant
+@_nodes
+@_groups
+@_current
+@click.option("--max-moves", type=click.IntRange(0, 2**62), help="The most experts that may change rank, with --from.")
+@click.option(
+    "--format",
+    "engine",
+    type=click.Choice(["sglang", "vllm-ascend", "tensorrt-llm"], case_sensitive=False),
+    default="sglang",
+    help="Whose file to write.",
+)
+@_dense
+@click.option("-o", "--output", type=_PATH, help="The file to write. Without it, the plan is only described.")
+@_json
+def plan(**options: Any) -> None:
+    """Plan a placement for a load."""
+    _run("plan", **options)
+
+
+@commands.command()
+@_load
+@click.option("--score", type=_PATH, help="Other traffic to score on.  [default: LOAD's later half]")
+@click.option("--ranks", metavar="N,N,...", default="8", callback=_rank_counts, help="The rank counts to try.")
+@click.option(
+    "--redundant", type=_SPARE, help="Rounded up to divide by the ranks.  [default: an eighth of the experts]"
+)
+@click.option("--ranks-per-node", type=_COUNT, default=8, help="Prefetch copies stay within a node.")
+@_groups
+@click.option("--prefetch-slots", type=_SPARE, default=Settings.moonep_prefetch_slots, help="A rank's, under moonep.")
+@click.option("--rebalance-interval", type=click.IntRange(1, 2**30), default=1000, help="Steps between rebalances.")
+@_step_tokens
+@click.option("--max-steps", type=click.IntRange(1), help="The most steps to score.  [default: what takes seconds]")
+@_dense
+@click.option(
+    "--preset",
+    type=click.Choice(list(PRESETS)),
+    help="The cost model.  [default: v4-pro-h100 for 384 experts, else v3-h100]",
+)
+@click.option("--route-us", type=_Finite(1e-6, 1e9), help="Microseconds to compute one route.")
+@click.option("--read-us", type=_TIME, help="Microseconds to read one active expert.")
+@click.option("--copy-us", type=_TIME, help="Microseconds for an expert to reach another rank.")
+@click.option("--plan-us", type=_TIME, help="Microseconds to plan one batch in one layer.")
+@click.option("--layer-us", type=_TIME, help="Microseconds that every layer takes besides.")
+@click.option("--expert-mb", type=_POSITIVE, help="An expert's size.")
+@click.option("--top-k", type=_COUNT, help="A token's routes in each layer.")
+@_json
+def simulate(**options: Any) -> None:
+    """Compare the ways of balancing on a load, and recommend one."""
+    _run("simulate", **options)
+
+
+@commands.command()
+@_load
+@click.option("--placement", type=_PATH, help="The placement to show as `after`.  [default: one is planned]")
+@click.option("--ranks", type=_COUNT, help="Expert-parallel ranks.  [default: the placement's, or 8]")
+@_redundant
+@_current
+@_step_tokens
+@_dense
+@click.option("-o", "--output", type=_PATH, default="report.html", help="The page to write.")
+@_json
+def report(**options: Any) -> None:
+    """Draw a load's imbalance on one page that works offline."""
+    _run("report", **options)
+
+
+@commands.command()
+@click.argument("url")
+@click.option("--seconds", type=_Finite(0, 1e6, min_open=True), default=60, help="How long to record.")
+@click.option("-o", "--output", type=_PATH, default="load.pt", help="A .pt, .json or .npz file.")
+@click.option("--dump-dir", type=_PATH, help="Where this host sees the server's dumps.  [default: where it writes]")
+@click.option("--allow-reset", is_flag=True, help="On plain SGLang, discard the counts that its EPLB has so far.")
+@_api_key
+@_json
+def record(**options: Any) -> None:
+    """Take a running server's load, without disturbing its EPLB."""
+    _run("record", **options)
+
+
+@commands.command()
+@click.argument("url_a")
+@click.argument("url_b")
+@click.option("--prompts", type=_PATH, help="A text file with a prompt on each line.  [default: 16 built in]")
+@click.option("--new-tokens", type=click.IntRange(2, 2**16), default=32, help="To generate for each prompt.")
+@click.option(
+    "--tolerance",
+    type=_POSITIVE,
+    help="The mean difference in log-probability that is still rounding.  [default: from the servers' own noise]",
+)
+@_api_key
+@_json
+def verify(**options: Any) -> None:
+    """Check that server B answers as server A does. Exits with 1 if they differ by more than rounding."""
+    _run("verify", **options)
+
+
+@commands.command()
+@_json
+def doctor(**options: Any) -> None:
+    """Show versions, the platform, transports, and each patch's state. Exits with 1 if a launch would fail."""
+    _run("doctor", **options)
+
+
+def _run(name: str, *, as_json: bool, **options: Any) -> None:
+    """A subcommand's `run` returns its result as JSON's types, and its `describe` puts that in words."""
+    module = importlib.import_module(f"{__package__}.{name}")
+    result = module.run(**options)
+    show(result, module.describe, as_json)
+    if not result.get("ok", True):
+        sys.exit(1)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name need not be in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        commands.main(arguments, "sglang-ep", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(_REFUSED)
+    except click.ClickException as error:
+        _stop(" ".join(error.format_message().split()))
+    except (CommandError, FileError) as error:
+        _stop(str(error))
+    except MemoryError:
+        _stop("there is not enough memory")
+    except click.Abort:
+        _stop("interrupted", _INTERRUPTED)
+
+
+def _stop(cause: str, status: int = _REFUSED) -> NoReturn:
+    click.echo(f"sglang-ep: {printable(cause)}", err=True)
+    sys.exit(status)

@@ -1,0 +1,101 @@
+"""`sglang-ep plan`"""
+
+import json
+import shlex
+from pathlib import Path
+
+from sglang_ep.cli.inputs import Load, describe_load
+from sglang_ep.cli.scoring import Score
+from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress, table
+from sglang_ep.planning.metrics import arrivals
+from sglang_ep.planning.placement.plan import plan_placement
+from sglang_ep.traces.placement import in_order
+from sglang_ep.traces.writing import PLACEMENT_SUFFIXES, check_output, write_placement
+
+
+def run(
+    *,
+    load: Path,
+    ranks: int,
+    redundant: int | None,
+    nodes: int,
+    groups: int | None,
+    current: Path | None,
+    max_moves: int | None,
+    engine: str,
+    dense_layers: int | None,
+    output: Path | None,
+) -> Result:
+    if max_moves is not None and current is None:
+        raise CommandError("--max-moves needs --from, the placement that moves are counted from")
+    if output:
+        check_output(output, PLACEMENT_SUFFIXES[engine], (load,))
+    source = Load.open(load, dense_layers)
+    start = source.placement(current, ranks, redundant).rows if current else None
+    redundant = (redundant or 0) if start is None else start.shape[1] - source.experts
+    source.check_layout(ranks, redundant, nodes, groups)
+
+    steps, slots = source.trace.steps, source.experts + redundant
+    with progress("Planning"), announcing_compilation():
+        try:
+            placement = plan_placement(
+                steps, ranks=ranks, redundant=redundant, nodes=nodes, groups=groups, current=start, max_moves=max_moves
+            )
+        except ValueError as error:
+            raise CommandError(f"{current or load}: {error}") from error
+        if start is None:
+            # With no plan, a server has no redundant slots either, unless the experts do not divide without them.
+            plain = slots if source.experts % ranks else source.experts
+            before, start = (in_order(len(placement), source.experts, width) for width in (plain, slots))
+        else:
+            before = start
+        scores = [Score.of(steps, rows, ranks).balancedness for rows in (before, placement)]
+    if output:
+        write_placement(output, placement, engine, ranks, source.is_moe)
+
+    remarks = source.notes
+    if not source.trace.numbered and source.is_moe[0] and engine != "vllm-ascend":
+        remarks.append(
+            f"The first row of {load} was taken for layer 0. If dense layers come first, give --dense-layers."
+        )
+    basis = "step by step" if len(steps) > 1 else "on totals, which look more even than their steps were, and"
+    remarks.append(f"Scored {basis} on the load that it was fitted on; `sglang-ep simulate` scores on other traffic.")
+    return {
+        "load": source.summary(),
+        "ranks": ranks,
+        "redundant": redundant,
+        "from": current and str(current),
+        "balancedness_before": scores[0],
+        "balancedness_after": scores[1],
+        "moves": int(arrivals(start, placement, ranks).sum()),
+        "slots": slots * int(source.is_moe.sum()),
+        "format": engine,
+        "output": output and str(output),
+        "flags": output and _flags(engine, output.absolute(), ranks, redundant, nodes),
+        "notes": remarks,
+    }
+
+
+def _flags(engine: str, output: Path, ranks: int, redundant: int, nodes: int) -> str:
+    if engine == "vllm-ascend":
+        config = {"expert_map_path": str(output)}
+        return shlex.join(["--enable-expert-parallel", "--additional-config", json.dumps(config)])
+    if engine == "tensorrt-llm":
+        return f"--ep_size {ranks}, and in its YAML options moe_config: {{load_balancer: {json.dumps(str(output))}}}"
+    layout = f"--tp-size {ranks} --ep-size {ranks}" + (f" --nnodes {nodes}" if nodes > 1 else "")
+    return f"{layout} --ep-num-redundant-experts {redundant} --init-expert-location {shlex.quote(str(output))}"
+
+
+def describe(result: Result) -> Lines:
+    yield describe_load(result["load"])
+    rows = (
+        (f"Before ({result['from'] or 'the experts in order'})", f"{result['balancedness_before']:.3f}", ""),
+        ("After", f"{result['balancedness_after']:.3f}", f"{result['moves']:,} of {result['slots']:,} slots"),
+    )
+    yield table((f"{result['ranks']} ranks, {result['redundant']} redundant", "Balancedness", "Moves"), rows)
+    yield from notes(result)
+    if result["output"]:
+        yield f"Wrote {result['output']}. Launch {result['format']} with:"
+        yield f"  {result['flags']}"
+    else:
+        yield "Nothing was written: give -o FILE."

@@ -1,0 +1,121 @@
+"""`sglang-ep report`"""
+
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from sglang_ep.cli import figures
+from sglang_ep.cli.inputs import Load, describe_load
+from sglang_ep.cli.scoring import Score
+from sglang_ep.cli.terminal import Lines, Result, announcing_compilation, notes, progress
+from sglang_ep.traces.placement import in_order
+from sglang_ep.traces.writing import check_output, replacing
+
+_RANKS, _WORST = 8, 8
+
+
+def run(
+    *,
+    load: Path,
+    placement: Path | None,
+    ranks: int | None,
+    redundant: int | None,
+    current: Path | None,
+    step_tokens: int | None,
+    dense_layers: int | None,
+    output: Path,
+) -> Result:
+    check_output(output, inputs=(load, placement, current))
+    source = Load.open(load, dense_layers)
+    steps, remarks = source.steps(step_tokens)
+    remarks += source.notes
+    if ranks is None:
+        stated = (source.placement(path, None, None).ranks for path in (placement, current) if path)
+        if not (ranks := next(filter(None, stated), None)):
+            ranks = _RANKS
+            remarks.append(f"No file says how many ranks there are, so {ranks} were assumed (--ranks).")
+    before = source.placement(current, ranks, None if placement else redundant).rows if current else None
+    after = source.placement(placement, ranks, redundant).rows if placement else _plan(source, ranks, redundant, before)
+    if before is None:
+        before = in_order(len(after), source.experts, source.experts + -source.experts % ranks)
+    if not placement:
+        remarks.append("The placement was planned on this same load; `sglang-ep simulate` scores on other traffic.")
+    if len(steps) == 1:
+        remarks.append("The load has only totals, which look more even than their steps were.")
+
+    with progress("Drawing"):
+        scores = Score.of(steps, before, ranks), Score.of(steps, after, ranks)
+        result = {
+            "load": source.summary(),
+            "ranks": ranks,
+            "redundant": after.shape[1] - source.experts,
+            "from": current and str(current),
+            "placement": placement and str(placement),
+            "balancedness_before": scores[0].balancedness,
+            "balancedness_after": scores[1].balancedness,
+            **_worst(source, after, *scores),
+            "output": str(output),
+            "notes": remarks,
+        }
+        page = _page(result, figures.draw_all(source.totals, after, *scores))
+    with replacing(output) as file:
+        file.write(page.encode(errors="replace"))
+    return result
+
+
+def _plan(source: Load, ranks: int, redundant: int | None, current: np.ndarray | None) -> np.ndarray:
+    from sglang_ep.planning.placement.plan import plan_placement
+
+    if redundant is None:
+        redundant = -source.experts % ranks if current is None else current.shape[1] - source.experts
+    source.check_layout(ranks, redundant)
+    with progress("Planning"), announcing_compilation():
+        return plan_placement(source.trace.steps, ranks=ranks, redundant=redundant, current=current)
+
+
+def _worst(source: Load, placement: np.ndarray, before: Score, after: Score) -> Result:
+    layers = np.flatnonzero(source.is_moe)
+    labels = source.trace.labels or [str(layer) for layer in range(len(source.totals))]
+
+    def row(layer: int, **values: float) -> Result:
+        return {"layer": int(layer), "label": labels[layer], **values}
+
+    def highest(values: np.ndarray) -> list[tuple[int, int]]:
+        order = np.argsort(-values[layers], axis=None, kind="stable")[:_WORST]
+        return [(layers[index // values.shape[1]], int(index % values.shape[1])) for index in order]
+
+    by_layer = before.along("layer"), after.along("layer")
+    by_rank = figures.over_mean(before.by_rank), figures.over_mean(after.by_rank)
+    by_expert = figures.over_mean(source.totals)
+    return {
+        "worst_layers": [
+            row(layer, before=by_layer[0][layer], after=by_layer[1][layer])
+            for layer in layers[np.argsort(by_layer[0][layers], kind="stable")[:_WORST]]
+        ],
+        "worst_ranks": [
+            row(layer, rank=rank, before=by_rank[0][layer, rank], after=by_rank[1][layer, rank])
+            for layer, rank in highest(by_rank[0])
+        ],
+        "worst_experts": [
+            row(layer, expert=expert, load=by_expert[layer, expert], replicas=int((placement[layer] == expert).sum()))
+            for layer, expert in highest(by_expert)
+        ],
+    }
+
+
+def _page(result: Result, pictures: dict[str, str]) -> str:
+    template = files("sglang_ep.cli").joinpath("report.html.jinja").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(template).render(
+        result=result, pictures=pictures, title=describe_load(result["load"])
+    )
+
+
+def describe(result: Result) -> Lines:
+    yield describe_load(result["load"])
+    before, after = result["balancedness_before"], result["balancedness_after"]
+    yield f"Balancedness on {result['ranks']} ranks: {before:.3f} before, {after:.3f} after"
+    yield from notes(result)
+    yield f"Wrote {result['output']}"

@@ -1,0 +1,89 @@
+"""Results go to standard output, and progress to standard error."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+
+from sglang_ep.traces.faults import printable
+
+Result = dict[str, Any]
+Lines = Iterator[RenderableType]
+
+_WIDTH_OF_A_FILE = 120
+
+
+class CommandError(Exception):
+    """The message is all that the user sees."""
+
+
+def show(result: Result, describe: Callable[[Result], Lines], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+        return
+    console = _console(stderr=False)
+    for part in describe(result):
+        # A line of flags must stay one line, to be pasted.
+        console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
+
+
+def table(titles: Iterable[str], rows: Iterable[Iterable[str]], *, text_columns: int = 1) -> Table:
+    columns = (
+        Column(title, justify="left" if place < text_columns else "right", overflow="fold")
+        for place, title in enumerate(titles)
+    )
+    built = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        built.add_row(*map(printable, row))
+    return built
+
+
+def notes(result: Result) -> Lines:
+    return (f"Note: {note}" for note in result["notes"])
+
+
+@contextmanager
+def progress(label: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """Yields a function that takes how much more is done. Only a terminal is shown anything."""
+    if not sys.stderr.isatty():
+        yield lambda done=1: None
+        return
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=_console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(printable(label), total=total)
+        yield lambda done=1: bar.advance(task, done)
+
+
+@contextmanager
+def announcing_compilation() -> Iterator[None]:
+    """Says so if Numba finds nothing in its cache."""
+    from numba.core import event
+
+    class Announcer(event.Listener):
+        announced = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.announced:
+                self.announced = True
+                message = (
+                    "Compiling the planners for this host. That takes a minute or two, once: Numba keeps them on disk."
+                )
+                print(message, file=sys.stderr, flush=True)
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Announcer()):
+        yield
+
+
+def _console(stderr: bool) -> Console:
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _WIDTH_OF_A_FILE
+    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)

@@ -1,0 +1,154 @@
+"""`record` and `verify` against stand-ins for the servers that cannot run here: plain SGLang, and noisy GPUs."""
+
+import json
+import threading
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+import torch
+
+from sglang_ep import read_load
+from sglang_ep.cli import record
+from support.command import refusal, result_of
+
+STEPS = torch.arange(1, 25).reshape(3, 2, 4)
+
+
+@pytest.fixture
+def stand_in():
+    """Starts one on loopback, and returns its URL and the routes that are posted to it."""
+
+    def start(info, on_post=lambda route, body: None, key=None):
+        posted = []
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.reply({"model_path": "model"} | info)
+
+            def do_POST(self):
+                posted.append(self.path[1:].partition("_")[0])
+                self.reply(on_post(posted[-1], json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "0")))
+
+            def reply(self, content):
+                self.send_response(401 if key and self.headers["Authorization"] != f"Bearer {key}" else 200)
+                self.end_headers()
+                self.wfile.write(json.dumps(content).encode())
+
+            def log_message(self, *_):
+                pass
+
+        server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        stack.callback(server.shutdown)
+        return f"http://127.0.0.1:{server.server_port}", posted
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def recording(stand_in, tmp_path):
+    def start(key=None, **info):
+        def on_post(route, _):
+            if route == "dump":
+                torch.save({"logical_count": STEPS}, tmp_path / "expert_distribution_recorder_2.pt")
+
+        torch.save({"logical_count": 2 * STEPS}, tmp_path / "expert_distribution_recorder_3.pt")
+        url, posted = stand_in({"expert_distribution_recorder_mode": "stat"} | info, on_post, key)
+        return ("record", url, "--seconds", 0.01, "--dump-dir", tmp_path, "-o", tmp_path / "load.json"), posted
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("info", "routes"),
+    [
+        ({}, "start stop dump"),
+        ({"expert_balancedness_report_mode": "server_log"}, "start dump"),
+        (
+            {
+                "enable_eplb": True,
+                "eplb_algorithm": "incremental",
+                "internal_states": [{"expert_distribution_recorder_dir": "."}],
+            },
+            "start dump",
+        ),
+    ],
+)
+def test_the_recorder_is_left_as_it_was_found(recording, tmp_path, info, routes):
+    arguments, posted = recording(**info, expert_distribution_recorder_buffer_size=3)
+    assert "ring is full" in result_of(*arguments)["notes"][-1]
+    assert posted == routes.split()
+    assert np.array_equal(read_load(tmp_path / "load.json"), STEPS)
+
+
+def test_plain_sglangs_eplb_is_reset_only_on_request_and_never_stopped(recording):
+    arguments, posted = recording(enable_eplb=True)
+    assert "--allow-reset" in refusal(*arguments)
+    assert posted == []
+    result_of(*arguments, "--allow-reset")
+    assert posted == ["start", "dump"]
+
+
+def test_a_dump_on_another_host(recording, tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "_WAIT_FOR_FILES", 0)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    line = refusal(*recording()[0], "--dump-dir", elsewhere)
+    assert "copy it here" in line
+    assert not (tmp_path / "load.json").exists()
+
+
+def test_a_key_is_asked_for_and_sent(recording):
+    arguments, _ = recording(key="made-up")
+    assert "--api-key" in refusal(*arguments)
+    assert result_of(*arguments, "--api-key", "made-up")["load"]["steps"] == 3
+
+
+def model(noise=0.0, fault=0.0, faulty_prompts=16, runner_up=1.0, tips=False):
+    """noise: fresh in every pass. fault: the same in every pass. tips: it answers with another token."""
+    rng = np.random.default_rng([int(fault == 0), int(noise * 1e6)])
+
+    def reply(index, prompt, count):
+        tokens = prompt + [7 + tips] * count
+        highest = -1 - np.array([0, runner_up, 2, 3, 4]) + rng.normal(0, noise, (len(tokens), 5))
+        highest += fault if index < faulty_prompts else 0
+        chosen = [[row[0], token] for row, token in zip(highest.tolist(), tokens, strict=True)]
+        top = [[[value, 0] for value in row] for row in highest.tolist()]
+        parts = {"input": slice(len(prompt)), "output": slice(len(prompt), None)}
+        return {
+            "meta_info": {
+                f"{side}_{name}_logprobs": rows[part]
+                for side, part in parts.items()
+                for name, rows in (("token", chosen), ("top", top))
+            }
+        }
+
+    return lambda _, body: [
+        reply(*prompt, body["sampling_params"]["max_new_tokens"]) for prompt in enumerate(body["input_ids"])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "first", "second", "status"),
+    [
+        ("bfloat16", {"noise": 0.1}, {"noise": 0.11}, 0),
+        ("bfloat16", {"noise": 0.1}, {"noise": 0.1, "fault": 0.5}, 1),
+        ("bfloat16", {"noise": 0.01}, {"noise": 0.5}, 1),
+        ("float32", {}, {"fault": 0.001}, 1),
+        ("float32", {}, {"fault": 0.001, "faulty_prompts": 8}, 1),
+        ("float32", {}, {"fault": 0.001, "faulty_prompts": 1}, 0),
+        ("float32", {}, {"fault": np.nan}, 1),
+        ("float32", {"runner_up": 1e-6}, {"runner_up": 1e-6, "tips": True}, 0),
+        ("float32", {}, {"tips": True}, 1),
+    ],
+)
+def test_noise_is_told_from_a_fault(stand_in, dtype, first, second, status):
+    urls = [stand_in({"dtype": dtype, "skip_tokenizer_init": True}, model(**kind))[0] for kind in (first, second)]
+    assert result_of("verify", *urls, status=status)["ok"] == (status == 0)
+
+
+def test_a_server_that_cannot_be_compared_is_no_pass(stand_in):
+    url, _ = stand_in({}, lambda *_: [])
+    assert "lack the log-probabilities" in refusal("verify", url, url)

@@ -7,16 +7,22 @@ import numpy as np
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.terminal import CommandError, Result
 
-_CANDIDATES = 5
+# The highest few are compared in order. More are asked for, to find tokens that several replies have.
+_HIGHEST, _CANDIDATES = 5, 20
+_NUDGED = 3
 # Stands for a NaN or an infinity.
 _FARTHEST = 100.0
 
 
 class Reply(NamedTuple):
-    """tokens: the prompt's, then the answer's. logprobs: [tokens - 1, 1 + candidates] the token's, then the highest."""
+    """tokens: the prompt's, then the answer's. logprobs: [tokens - 1, 6] the token's, then the highest.
+
+    by_token: at each of those positions, all that the server gave.
+    """
 
     tokens: list[int]
     logprobs: np.ndarray
+    by_token: list[dict[int, float]]
     prompt_length: int
 
 
@@ -41,8 +47,12 @@ def _parse(meta: dict[str, Any]) -> Reply:
     if not meta["output_token_logprobs"]:
         raise ValueError
     # Nothing predicts the first token.
-    rows = [[token[0], *(entry[0] for entry in top)] for token, top in zip(chosen[1:], highest[1:], strict=True)]
-    return Reply([token[1] for token in chosen], np.array(rows, np.float64), len(meta["input_token_logprobs"]))
+    entries = [[token, *top] for token, top in zip(chosen[1:], highest[1:], strict=True)]
+    rows = [[entry[0] for entry in position[: 1 + _HIGHEST]] for position in entries]
+    by_token = [{entry[1]: entry[0] for entry in position} for position in entries]
+    return Reply(
+        [token[1] for token in chosen], np.array(rows, np.float64), by_token, len(meta["input_token_logprobs"])
+    )
 
 
 def compare(answer: Reply, other: Reply, reading: Reply, other_reading: Reply) -> Result:
@@ -74,10 +84,30 @@ def compare(answer: Reply, other: Reply, reading: Reply, other_reading: Reply) -
     }
 
 
+def nudged(tokens: list[int]) -> list[int]:
+    """With two early tokens exchanged, which changes every later position a little, and so all of its rounding."""
+    return [*tokens[:1], *reversed(tokens[1:_NUDGED]), *tokens[_NUDGED:]]
+
+
+def repeated(readings: list[Reply]) -> tuple[float, float]:
+    """readings: A's and B's of an answer, then theirs of it nudged.
+
+    Returns the mean difference that both pairs show: with opposite signs counting against it, and whatever the signs.
+    """
+    positions = zip(*(reply.by_token[_NUDGED:-1] for reply in readings), strict=True)
+    rows = [[known[token] for known in four] for four in positions for token in set(four[0]).intersection(*four[1:])]
+    if not rows:
+        return 0.0, 0.0
+    values = _finite(np.array(rows, np.float64))
+    first, second = (values[:, ::2] - values[:, 1::2]).T
+    in_both = np.minimum(np.abs(first), np.abs(second))
+    return float((in_both * np.sign(first * second)).mean()), float(in_both.mean())
+
+
 def _differences(first: Reply, second: Reply, positions: slice) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         return _finite(np.abs(first.logprobs[positions] - second.logprobs[positions]))
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(values, nan=_FARTHEST, posinf=_FARTHEST)
+    return np.nan_to_num(values, nan=_FARTHEST, posinf=_FARTHEST, neginf=-_FARTHEST)

@@ -2,6 +2,7 @@
 
 Both servers answer each prompt, and then both read the first one's answer, so that every position can be compared even
 after their own tokens part. A server's answer and its reading differ only by rounding, which shows how large that is.
+They read it once more, slightly changed: rounding then falls otherwise, and a wrong expert does the same again.
 """
 
 from pathlib import Path
@@ -16,13 +17,14 @@ from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress,
 
 _BATCH = 16
 # A server can agree with itself exactly, and still round otherwise than one with another layout.
-_LEAST_TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+_LEAST_TOLERANCE = {"float32": 1e-4, "float16": 0.05, "bfloat16": 0.2}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 _TIMES_THE_NOISE = 3
 # Two tokens this many tolerances apart are no near-tie.
 _NEAR_TIE = 10
 # Rounding may tip a router's own near-tie in a prompt or two. A wrong expert is met in most.
 _SHARE_OF_PROMPTS = 0.25
+_SHARE_THAT_REPEATS, _STANDARD_ERRORS, _LEAST_PROMPTS = 0.15, 3, 8
 
 
 def run(
@@ -39,35 +41,26 @@ def run(
     if infos[0]["model_path"] != infos[1]["model_path"]:
         remarks.append(f"The servers name different models: {infos[0]['model_path']} and {infos[1]['model_path']}.")
 
-    rows = []
-    with progress("Comparing", 4 * len(asked)) as advance:
-
-        def ask(client: Client, inputs: list[Any], count: int) -> list[logprobs.Reply]:
-            replies = logprobs.ask(client, inputs, count)
-            advance(len(inputs))
-            return replies
-
+    with progress("Comparing", len(asked)) as advance:
+        rows = []
         for start in range(0, len(asked), _BATCH):
-            answers = ask(first, asked[start : start + _BATCH], new_tokens)
-            others = ask(second, [answer.tokens[: answer.prompt_length] for answer in answers], new_tokens)
-            readings = [ask(client, [answer.tokens for answer in answers], 1) for client in (first, second)]
-            rows += [logprobs.compare(*replies) for replies in zip(answers, others, *readings, strict=True)]
+            rows += _compare(first, second, asked[start : start + _BATCH], new_tokens)
+            advance(_BATCH)
 
     noise = [float(np.median([row["noise"][side] for row in rows])) for side in range(2)]
+    repeats, is_systematic = _repetition(np.array([row["repeated"] for row in rows]))
+    # Weights in another precision differ in the same way every time, and that is still rounding.
+    alike = all(infos[0].get(key) == infos[1].get(key) for key in ("dtype", "quantization", "kv_cache_dtype"))
+    is_systematic &= alike and tolerance is None
     if tolerance is None:
         dtypes = [_DTYPE_ALIASES.get(name := str(info.get("dtype")), name) for info in infos]
         least = max(_LEAST_TOLERANCE.get(dtype, _LEAST_TOLERANCE["bfloat16"]) for dtype in dtypes)
         # A fault can make a server disagree with itself, so the noisier one counts only if its precision is another.
-        alike = all(infos[0].get(key) == infos[1].get(key) for key in ("dtype", "quantization", "kv_cache_dtype"))
         tolerance = max(least, _TIMES_THE_NOISE * (min(noise) if alike else max(noise)))
         if least > _LEAST_TOLERANCE["float32"]:
-            remarks.append(
-                "In 16 bits, rounding can hide a fault in a few experts. Launch both with --dtype float32 to see one."
-            )
-    suspects = [
-        place for place, row in enumerate(rows) if row["mean"] > tolerance or row["gap"] > _NEAR_TIE * tolerance
-    ]
-    ok = len(suspects) <= _SHARE_OF_PROMPTS * len(rows)
+            remarks.append("In 16 bits, rounding can hide a fault that few tokens meet. --dtype float32 shows more.")
+    suspects = [place for place, row in enumerate(rows) if max(row["mean"], row["gap"] / _NEAR_TIE) > tolerance]
+    ok = len(suspects) <= _SHARE_OF_PROMPTS * len(rows) and not is_systematic
     if ok and suspects:
         remarks.append(
             f"Only prompts {suspects} are beyond the tolerance, as when rounding tips a router's near-tie. "
@@ -82,11 +75,34 @@ def run(
         "same_tokens": sum(row["same_tokens"] for row in rows),
         "median_difference": float(np.median([row["mean"] for row in rows])),
         "largest_difference": max(row["largest"] for row in rows),
+        "share_that_repeats": repeats,
         "own_noise": noise,
         "tolerance": tolerance,
         "beyond_tolerance": suspects,
         "notes": remarks,
     }
+
+
+def _compare(first: Client, second: Client, prompts: list[Any], new_tokens: int) -> list[Result]:
+    answers = logprobs.ask(first, prompts, new_tokens)
+    others = logprobs.ask(second, [answer.tokens[: answer.prompt_length] for answer in answers], new_tokens)
+    readings = [
+        logprobs.ask(client, [change(answer.tokens) for answer in answers], 1)
+        for change in (list, logprobs.nudged)
+        for client in (first, second)
+    ]
+    return [
+        logprobs.compare(answer, other, *read[:2]) | {"repeated": logprobs.repeated(read)}
+        for answer, other, *read in zip(answers, others, *readings, strict=True)
+    ]
+
+
+def _repetition(repeated: np.ndarray) -> tuple[float, bool]:
+    """repeated: [prompts, 2]. Returns the share of the difference that repeats, and whether that shows a fault."""
+    signed, whole = repeated.T
+    share = float(signed.sum() / whole.sum()) if whole.any() else 0.0
+    chance = _STANDARD_ERRORS * signed.std(ddof=1) / np.sqrt(len(signed)) if len(signed) >= _LEAST_PROMPTS else np.inf
+    return share, bool(share > _SHARE_THAT_REPEATS and signed.mean() > max(chance, _LEAST_TOLERANCE["float32"]))
 
 
 def describe(result: Result) -> Lines:
@@ -95,6 +111,7 @@ def describe(result: Result) -> Lines:
         ("Prompts with the same greedy tokens", f"{result['same_tokens']} of {result['prompts']}"),
         ("Mean difference in log-probability, in the median prompt", f"{result['median_difference']:.2g}"),
         ("Largest difference", f"{result['largest_difference']:.2g}"),
+        ("Share of the difference that repeats (rounding: about 0)", f"{result['share_that_repeats']:.2f}"),
         ("A against itself, and B against itself", "{:.2g} and {:.2g}".format(*result["own_noise"])),
         (
             f"Prompts beyond the tolerance of {result['tolerance']:.2g}",

@@ -12,7 +12,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
     """An array of numbers, in the memory that it came in where there is any."""
     if isinstance(value, (list, tuple)):
         return narrowed(_from_lists(value, name))
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         require_room(value.shape, max(value.element_size(), 4))
         value = value.detach().to_dense()
         value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()

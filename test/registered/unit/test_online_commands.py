@@ -115,7 +115,7 @@ def model(noise=0.0, fault=0.0, faulty_prompts=16, runner_up=1.0, tips=False):
         highest = -1 - np.array([0, runner_up, 2, 3, 4]) + rng.normal(0, noise, (len(tokens), 5))
         highest += fault if index < faulty_prompts else 0
         chosen = [[row[0], token] for row, token in zip(highest.tolist(), tokens, strict=True)]
-        top = [[[value, 0] for value in row] for row in highest.tolist()]
+        top = [[[value, 7 + place] for place, value in enumerate(row)] for row in highest.tolist()]
         parts = {"input": slice(len(prompt)), "output": slice(len(prompt), None)}
         return {
             "meta_info": {
@@ -135,6 +135,7 @@ def model(noise=0.0, fault=0.0, faulty_prompts=16, runner_up=1.0, tips=False):
     [
         ("bfloat16", {"noise": 0.1}, {"noise": 0.11}, 0),
         ("bfloat16", {"noise": 0.1}, {"noise": 0.1, "fault": 0.5}, 1),
+        ("bfloat16", {"noise": 0.03}, {"noise": 0.03, "fault": 0.05}, 1),
         ("bfloat16", {"noise": 0.01}, {"noise": 0.5}, 1),
         ("float32", {}, {"fault": 0.001}, 1),
         ("float32", {}, {"fault": 0.001, "faulty_prompts": 8}, 1),

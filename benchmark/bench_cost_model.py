@@ -18,8 +18,9 @@ from scipy.optimize import nnls
 
 from benchmark.bench_layer import EXPERTS, HIDDEN, HOMES, RANKS, TOP_K, WIDTH, draw_routes
 from devtools.ranks import run_ranks
+from sglang_ep.layers.moe.costs import CPU_COSTS
 from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Routes
-from sglang_ep.layers.moe.moonep.dispatcher import CPU_EXPERT_COST, MoonEPDispatcher
+from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.runner import run_experts
 from sglang_ep.layers.moe.transport import Transport
@@ -47,7 +48,7 @@ def measure(steps: int) -> np.ndarray:
     transport, rng = Transport(dist.group.WORLD), np.random.default_rng(rank)
     slots = [PrefetchSlots(transport, rows, SLOTS) for _ in SETTINGS]
     planners = [
-        MoonEPDispatcher(transport, own, tolerance=0.02, copy_cost=8, expert_cost=CPU_EXPERT_COST) for own in slots
+        MoonEPDispatcher(transport, own, tolerance=0.02, copy_cost=8, expert_cost=CPU_COSTS.read) for own in slots
     ]
 
     results = np.zeros((len(SETTINGS), steps, 4))

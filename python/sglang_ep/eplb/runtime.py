@@ -18,14 +18,13 @@ from sglang_ep.eplb.rebalancer import Rebalancer
 from sglang_ep.eplb.staging import Staging
 from sglang_ep.host import needs_portable_platform
 from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time
+from sglang_ep.layers.moe.costs import CPU_COSTS, GPU_COSTS
 from sglang_ep.planning.placement.plan import warm_up_placement
 from sglang_ep.planning.rebalance import RebalancePolicy
 from sglang_ep.settings import HIERARCHICAL, Settings
 
 logger = logging.getLogger(__name__)
 
-# A move's time over a route's: over gloo and on one core; over NVLink and on an H100, an estimate.
-_CPU_MOVE_COST, _GPU_MOVE_COST = 32, 1000
 _TIMEOUT_SECONDS = 120
 
 
@@ -57,7 +56,7 @@ def build_rebalancer(runner: Any) -> Rebalancer:
     interval, nodes = moe.eplb_rebalance_num_iterations, expert_nodes()
     move_cost = settings.eplb_move_cost
     if move_cost is None:
-        move_cost = _CPU_MOVE_COST if needs_portable_platform() else _GPU_MOVE_COST
+        move_cost = (CPU_COSTS if needs_portable_platform() else GPU_COSTS).move
     groups = ModelConfigForExpertLocation.from_model_config(runner.model_config).num_groups
     return Rebalancer(
         policy=RebalancePolicy(

@@ -7,7 +7,9 @@ from sglang.srt.layers.moe import get_moe_a2a_backend
 from sglang.srt.runtime_context import get_parallel
 
 from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time, warm_up_matmul
-from sglang_ep.layers.moe.layer import moe_layers, moonep_dispatchers
+from sglang_ep.layers.moe.balanced_layer import batch_planners
+from sglang_ep.layers.moe.layer import moe_layers
+from sglang_ep.layers.moe.moonep.slots import log_memory
 from sglang_ep.layers.moe.warm_up import warm_up_dispatch
 from sglang_ep.portable.linear import use_cpu_matmul
 from sglang_ep.portable.memory import keep_freed_memory
@@ -28,19 +30,14 @@ def tune_model(model: torch.nn.Module) -> None:
         )
         return
 
-    moonep = moonep_dispatchers(model)
-    if moonep and moonep[0].slots.nbytes:
-        log(
-            "MoonEP: %d prefetch slots in each of %d layers take %.1f MiB on each rank",
-            moonep[0].slots.table.shape[1],
-            len(moonep),
-            sum(dispatcher.slots.nbytes for dispatcher in moonep) / 2**20,
-        )
+    planners = batch_planners(model)
+    if get_parallel().tp_rank == 0:
+        log_memory([planner.slots for planner in planners])
     model_dtype, storage = layers[0].params_dtype, layers[0].w13_weight.dtype
     log("Compiling the CPU kernels for %s weights; after the first launch they come from a cache", storage)
     weight_dtypes = use_cpu_matmul(model, model_dtype, storage)
     with one_compiler_at_a_time():
         warm_up_matmul(weight_dtypes)
         use_cpu_pointwise(model)
-        warm_up_dispatch(storage, moonep=bool(moonep))
+        warm_up_dispatch(storage, moonep=bool(planners))
     keep_freed_memory()

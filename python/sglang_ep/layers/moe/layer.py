@@ -122,7 +122,3 @@ class ExpertParallelMoE(BalancedLayer, FusedMoE):
 
 def moe_layers(model: torch.nn.Module) -> list[ExpertParallelMoE]:
     return [module for module in model.modules() if isinstance(module, ExpertParallelMoE)]
-
-
-# TRANSITIONAL
-from sglang_ep.layers.moe.balanced_layer import batch_planners as moonep_dispatchers, live_placement  # noqa

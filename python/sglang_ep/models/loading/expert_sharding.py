@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 
-from sglang_ep.layers.moe.layer import ExpertParallelMoE, live_placement
+from sglang_ep.layers.moe.balanced_layer import live_placement
+from sglang_ep.layers.moe.layer import ExpertParallelMoE
 from sglang_ep.models.loading.handed_over import HandedOver, parameters_by_role
 from sglang_ep.models.loading.shares import Piece, Share, Sliced, part_of
 

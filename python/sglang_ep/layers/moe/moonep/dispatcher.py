@@ -3,14 +3,11 @@
 import numpy as np
 
 from sglang_ep.kernels.cpu.routes import assign_routes, count_routes
-from sglang_ep.layers.moe.costs import CPU_COSTS
 from sglang_ep.layers.moe.dispatch import Dispatched, Routes, send_routes
 from sglang_ep.layers.moe.ids import LogicalIds, RowAddresses
 from sglang_ep.layers.moe.moonep.planner import BatchPlanner
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.transport import Transport
-
-CPU_EXPERT_COST = CPU_COSTS.read
 
 
 class MoonEPDispatcher(BatchPlanner):

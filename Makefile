@@ -10,7 +10,7 @@ FLAGS ?= --tp 2 --dp 2 --enable-dp-attention --moe-a2a-backend moonep --enable-e
 export SGLANG_HOST_IP ?= 127.0.0.1
 export GLOO_SOCKET_IFNAME ?= lo
 
-.PHONY: install demo serve lint test test-fast test-gpu
+.PHONY: install demo demo-pd serve lint test test-fast test-gpu
 
 install: $(INSTALLED)
 
@@ -19,15 +19,18 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("sglang-ep needs Python 3.11 or later: set PYTHON" if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $$(grep '^uv==' constraints.txt)
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[serve,dev]'
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[serve,disaggregation,dev]'
 	$(BIN)/python -m devtools.compile_kernels
 	touch $@
 
 # These use the portable platform, even on a host that has GPUs.
-demo test test-fast: export CUDA_VISIBLE_DEVICES =
+demo demo-pd test test-fast: export CUDA_VISIBLE_DEVICES =
 
 demo: install
 	$(BIN)/python -m devtools.demo
+
+demo-pd: install
+	$(BIN)/python -m devtools.demo_pd
 
 serve: install
 	$(BIN)/python -m sglang.launch_server --model-path $(MODEL) $(FLAGS)

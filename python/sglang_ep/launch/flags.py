@@ -7,6 +7,7 @@ import logging
 from typing import Any
 
 from sglang_ep.host import needs_portable_platform
+from sglang_ep.launch.speculation import resolve_speculation
 from sglang_ep.portable.defaults import portable_defaults
 from sglang_ep.portable.platform import ATTENTION_BACKEND
 from sglang_ep.settings import BALANCED, MOONEP, LaunchError, flag
@@ -26,7 +27,6 @@ _SWITCHES_NEEDING_ACCELERATOR = (
     "enable_torch_compile",
     "enable_waterfill",
     "lora_paths",
-    "speculative_algorithm",
 )
 _PORTABLE_CHOICES = {
     "device": (None, "cpu"),
@@ -57,7 +57,7 @@ def resolve_flags(args: Any, who: str) -> dict[str, Any]:
         logger.info("DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo)")
         if not moonep and args.ep_dispatch_algorithm != BALANCED:
             declared["deepep_mode"] = "normal"
-    return declared | portable_defaults(args)
+    return declared | portable_defaults(args) | resolve_speculation(args, who)
 
 
 def log_dispatch_mode(args: Any, name: str) -> None:

@@ -13,6 +13,7 @@ from sglang_ep.launch.deepseek import check_v2, check_v4
 from sglang_ep.launch.flags import expert_ranks, require_divisor
 from sglang_ep.launch.model_files import chosen_class, is_ours
 from sglang_ep.launch.quantisation import check_quantisation
+from sglang_ep.launch.speculation import check_draft
 from sglang_ep.models import DEEPSEEK_V4
 from sglang_ep.settings import LaunchError, Settings, plans_dispatch, prefetch_slots
 
@@ -34,6 +35,8 @@ def check_model(server_args: Any, who: str) -> int:
         _check_plugin_model(args, config, who)
     elif needs_portable_platform():
         _check_stock_model(args, config, who)
+    if args.speculative_algorithm and needs_portable_platform():
+        check_draft(args, config, who)
     if model_class is None:
         model_class, _ = ModelRegistry.resolve_model_cls(model_config.hf_config.architectures)
     return _check_expert_layout(args, model_config, model_class, prefetch_slots(server_args), who)

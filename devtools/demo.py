@@ -30,7 +30,7 @@ def ask(server: Server, prompt: str) -> str:
 
 def balance_table(before: dict[str, float], after: dict[str, float]) -> Table:
     totals = {name: after[name] - before[name] for name in after}
-    table = Table("", "Balancedness (1 is perfect)", "Routes on the busiest rank", "Experts copied")
+    table = Table("In prefill", "Balancedness (1 is perfect)", "Routes on the busiest rank", "Experts copied")
     for label, peak, copies in (
         ("Without MoonEP", totals["peak_as_routed"], 0),
         ("With MoonEP", totals["peak_as_computed"], totals["copies"]),

@@ -10,6 +10,8 @@ HIERARCHICAL = "incremental_hierarchical"
 INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
 MODEL_FILE_CHOICES = ("auto", "plugin", "sglang")
 TRANSPORT_CHOICES = ("auto", "deepep", "torch")
+# The decode steps from one plan of the replica table to the next.
+TABLE_WINDOW = 32
 MOONEP_FIELDS = ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost")
 
 # `ServerArgs` takes no new fields, but it keeps and pickles attributes that start with an underscore.

@@ -7,8 +7,9 @@ import numpy as np
 from sglang_ep.layers.moe.moonep.horizon import CopyHorizon
 from sglang_ep.planning.cost_model import CostModel
 from sglang_ep.planning.moonep_rule import moonep_rule
+from sglang_ep.planning.replica_table import TURNS, plan_table
 from sglang_ep.planning.step import plan_step
-from sglang_ep.settings import Settings
+from sglang_ep.settings import TABLE_WINDOW, Settings
 
 
 class Work(NamedTuple):
@@ -21,8 +22,25 @@ class Work(NamedTuple):
 
 def plain(steps: np.ndarray, placement: np.ndarray, ranks: int) -> Work:
     """One layer's steps: [steps, experts]; placement: [slots]. An expert's replicas take its routes in turn."""
-    routes = _by_slot(steps, placement).reshape(len(steps), ranks, -1)
-    return Work(routes.sum(axis=2), np.count_nonzero(routes, axis=2), np.zeros((len(steps), ranks), np.int64))
+    return _without_copies(_by_slot(steps, placement), ranks)
+
+
+def by_table(steps: np.ndarray, earlier: np.ndarray, placement: np.ndarray, ranks: int, costs: CostModel) -> Work:
+    """As decode does: each window's table is planned from the window before. earlier: the steps before the first."""
+    routed = _by_slot(steps, placement)
+    routes = np.zeros_like(routed)
+    # A dump does not say which tokens the routes were, so they take their turns at random.
+    rng = np.random.default_rng(0)
+    for start in range(0, len(steps), TABLE_WINDOW):
+        window = slice(start, start + TABLE_WINDOW)
+        if len(earlier):
+            (table,) = plan_table(earlier.mean(axis=0)[None], placement[None], ranks, costs.expert_cost)
+            by_turn = rng.multinomial(routed[window], np.full(TURNS, 1 / TURNS))
+            np.add.at(routes[window], (slice(None), table[:, :TURNS]), by_turn)
+        else:
+            routes[window] = routed[window]
+        earlier = steps[window]
+    return _without_copies(routes, ranks)
 
 
 def by_moonep_rule(steps: np.ndarray, placement: np.ndarray, ranks: int) -> Work:
@@ -40,7 +58,7 @@ def by_moonep_rule(steps: np.ndarray, placement: np.ndarray, ranks: int) -> Work
 
 
 def planned(steps: np.ndarray, placement: np.ndarray, ranks: int, nodes: int, slots: int, costs: CostModel) -> Work:
-    """As `MoonEPDispatcher` plans. With no slots, that is `balanced`."""
+    """As `BatchPlanner` plans. With no slots, that is `balanced`."""
     resident, prefetched = placement.reshape(ranks, -1), np.full((ranks, slots), -1)
     horizon, expert_cost = CopyHorizon(ranks, Settings.moonep_tolerance), min(costs.expert_cost, 2**31)
     # A dump does not say which ranks the routes came from, so all send alike.
@@ -61,6 +79,11 @@ def planned(steps: np.ndarray, placement: np.ndarray, ranks: int, nodes: int, sl
         horizon.observe(routes + expert_cost * active, bool(copies.any()))
         done.append((routes, active, copies))
     return Work(*np.stack(done, axis=1))
+
+
+def _without_copies(by_slot: np.ndarray, ranks: int) -> Work:
+    routes = by_slot.reshape(len(by_slot), ranks, -1)
+    return Work(routes.sum(axis=2), np.count_nonzero(routes, axis=2), np.zeros((len(routes), ranks), np.int64))
 
 
 def _by_slot(steps: np.ndarray, placement: np.ndarray) -> np.ndarray:

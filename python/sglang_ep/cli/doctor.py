@@ -18,6 +18,7 @@ _GROUPS = (
     (series.ENTRY, "every launch"),
     (series.PORTABLE, "the portable platform"),
     (series.ANY_HOST, "launches that need sglang-ep"),
+    (series.GPU, "moonep and balanced on a GPU"),
     (series.OUR_MODEL_FILES, "our model files"),
 )
 
@@ -31,12 +32,9 @@ def run() -> Result:
         portable = not torch_fault and host.needs_portable_platform()
         transports = _transports(torch_fault)
         usable = not torch_fault and versions["sglang"] and host.installed_sglang() == host.SUPPORTED_SGLANG
+        unneeded = series.GPU if portable else series.PORTABLE
         patches = [
-            {
-                "name": name,
-                "used_by": use,
-                "state": _try(name, names is series.PORTABLE and not portable) if usable else "not tried",
-            }
+            {"name": name, "used_by": use, "state": _try(name, name in unneeded) if usable else "not tried"}
             for names, use in _GROUPS
             for name in names
         ]

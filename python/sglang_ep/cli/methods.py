@@ -28,11 +28,14 @@ METHODS = {
     "none": Method("No balancing", "in order", "plain"),
     "eplb": Method("SGLang's EPLB", "eplb", "plain"),
     "incremental": Method("incremental", "incremental", "plain"),
+    "table": Method("incremental + decode's table", "incremental", "table"),
     "balanced": Method("incremental + balanced", "incremental", "balanced"),
     "moonep_rule": Method("MoonEP's rule", "in order", "rule"),
     "moonep": Method("moonep", "in order", "moonep"),
     "incremental_moonep": Method("incremental + moonep", "incremental", "moonep"),
 }
+# DeepEP's low-latency mode, which decode runs, is usually set up for no more tokens on a rank.
+_DECODE_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,18 @@ class Setup:
 
 
 def compare(traffic: Traffic, setup: Setup, advance: Callable[[float], None]) -> Iterator[Result]:
-    """Each method's figures, no balancing first. advance: told of the work done, `ranks` for each method."""
+    """Each method's figures, no balancing first; the table's only if the steps are as small as decode's.
+
+    advance: told of the work done, `ranks` for each method.
+    """
     replay, costs = traffic.replay(setup.ranks, setup.costs.top_k, setup.interval), setup.costs
     layers, experts = replay.scored.shape[1:]
     placements, baseline = _placements(traffic, replay, setup), 0.0
+    decoding = np.median(replay.scored.sum(axis=2)) <= _DECODE_TOKENS * setup.ranks * costs.top_k
     for name, method in METHODS.items():
+        if method.dispatch == "table" and not decoding:
+            advance(setup.ranks)
+            continue
         placement, following = placements[method.placement]
         by_layer = []
         for layer, row in enumerate(placement):
@@ -60,7 +70,9 @@ def compare(traffic: Traffic, setup: Setup, advance: Callable[[float], None]) ->
         routes, active, copies = np.stack(by_layer, axis=2)
         moves = arrivals(placement, following, setup.ranks)
 
-        time_us = costs.layer_time(routes, active, copies, method.dispatch != "plain").sum() / len(routes)
+        time_us = costs.layer_time(routes, active, copies, method.dispatch not in ("plain", "table")).sum() / len(
+            routes
+        )
         time_us += moves.max(axis=1).sum() * costs.copy_us / setup.interval
         baseline = baseline or time_us
         # The rule is charged only for the slots that it filled here.
@@ -105,6 +117,8 @@ def _work(dispatch: str, replay: Replay, layer: int, placement: np.ndarray, setu
     steps = replay.scored[:, layer]
     if dispatch == "plain":
         return dispatch_replay.plain(steps, placement, setup.ranks)
+    if dispatch == "table":
+        return dispatch_replay.by_table(steps, replay.warm_up[:, layer], placement, setup.ranks, setup.costs)
     if dispatch == "rule":
         return dispatch_replay.by_moonep_rule(steps, placement, setup.ranks)
     slots = setup.prefetch_slots if dispatch == "moonep" else 0

@@ -110,8 +110,6 @@ def describe(result: Result) -> Lines:
     for layout in result["layouts"]:
         yield ""
         yield from _advice(f"{layout['ranks']} ranks", layout["advice"])
-        if layout["advice"]["on_a_gpu"]:
-            yield from _advice(f"{layout['ranks']} ranks, on GPUs", layout["advice"]["on_a_gpu"])
 
 
 def _advice(subject: str, advice: Result) -> Lines:

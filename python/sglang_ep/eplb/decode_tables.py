@@ -12,11 +12,12 @@ import torch.distributed as dist
 
 from sglang_ep.layers.moe.table import LayerTable
 from sglang_ep.planning.replica_table import plan_table, unplanned_table
+from sglang_ep.settings import TABLE_WINDOW
 
 logger = logging.getLogger(__name__)
 
-# Windows double from the first to the longest, so that a new server soon has a table.
-_FIRST_WINDOW, _LONGEST_WINDOW = 4, 32
+# Windows double from this one, so that a new server soon has a table.
+_FIRST_WINDOW = 4
 # The overlap scheduler runs a step ahead of the device. After this many, the counts are on the host.
 _COPY_STEPS = 2
 
@@ -73,7 +74,7 @@ class DecodeTables:
             copied.record()
             self._counts.zero_()
             self._leaving = (counts, copied, self._window)
-            self._window, self._in_window = min(2 * self._window, _LONGEST_WINDOW), 0
+            self._window, self._in_window = min(2 * self._window, TABLE_WINDOW), 0
 
     def _plan(self, windows: list[Any], placements: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         for counts, summed, steps in windows:

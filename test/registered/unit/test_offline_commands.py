@@ -135,7 +135,25 @@ def test_steps_are_scored_one_by_one():
     advice = result["layouts"][0]["advice"]
     assert "--moe-a2a-backend moonep" in advice["flags"]
     assert "batch overlap" in advice["rules_out"]
-    assert not advice["on_a_gpu"]["worth_it"]
+    assert "table" not in methods
+    assert "--deepep-mode" not in advice["flags"]
+
+
+def test_small_steps_are_decodes_and_get_its_table():
+    steps = RNG.multinomial(256, np.full(16, 1 / 16), (80, 3))
+    layout = ("--ranks", 4, "--redundant", 8, "--layer-us", 0)
+    methods, result = simulated(steps, *layout)
+    # Split evenly, all 6 of a rank's slots are read. The table reads each expert once, which is 4.
+    assert methods["table"]["estimated_ms_per_step"] < 0.75 * methods["incremental"]["estimated_ms_per_step"]
+    assert methods["table"]["copies_per_step"] == 0
+    assert result["layouts"][0]["advice"]["worth_it"] is False, "the experts in order are read once too"
+
+    hot = RNG.multinomial(4096, SHARES, (80, 3))
+    advice = simulated(np.concatenate((hot[:40], hot[40:, :, ::-1])), *LAYOUT, *ROUTES_ONLY, "--copy-us", 1)[1][
+        "layouts"
+    ][0]["advice"]
+    assert advice["flags"].endswith("--deepep-mode normal")
+    assert "CUDA graphs" in advice["rules_out"]
 
 
 def test_placements_are_scored_on_traffic_that_they_have_not_seen():

@@ -45,17 +45,12 @@ def recorded_counts(server, prompt):
 
 def recorded_steps(server, prompt, new_tokens):
     """The recorder's [steps, layers, experts] for one request, taken over its HTTP endpoints, and the new tokens."""
-    for _ in range(3):
-        server.post("/flush_cache?timeout=30")
-        server.post("/start_expert_distribution_record")
-        before = rebalances(server)
-        (reply,) = generate(server, [prompt], new_tokens)
-        server.post("/dump_expert_distribution_record")
-        # A rebalance takes the counts with it.
-        if rebalances(server) == before:
-            steps = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"]
-            return steps[steps.flatten(1).any(dim=1)], reply["output_ids"]
-    raise AssertionError("A rebalance interrupted every recording")
+    server.post("/flush_cache?timeout=30")
+    server.post("/start_expert_distribution_record")
+    (reply,) = generate(server, [prompt], new_tokens)
+    server.post("/dump_expert_distribution_record")
+    steps = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"]
+    return steps[steps.flatten(1).any(dim=1)], reply["output_ids"]
 
 
 class Oracle:

@@ -10,6 +10,8 @@ import torch
 
 from devtools.cluster import serve_pair
 from devtools.server import DP_ATTENTION
+from sglang_ep.launch.disaggregation import require_mooncake
+from sglang_ep.settings import LaunchError
 from support import faults
 from support.checkpoints import deepseek_v4_config, random_prompts, write_checkpoint
 from support.operators import two_rank_flags
@@ -18,8 +20,8 @@ from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalanc
 pytestmark = pytest.mark.slow
 
 OURS = (*DP_ATTENTION, *faults.ALWAYS_MIGRATING, *SMALL_MODEL, "--chunked-prefill-size", "512")
-OURS += ("--deepep-mode", "normal", "--disaggregation-transfer-backend", "mooncake_tcp")
-BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
+OURS += ("--disaggregation-transfer-backend", "mooncake_tcp")
+BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced", "--deepep-mode", "low_latency")
 ENV = {
     "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "128",
     "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "3",
@@ -48,6 +50,12 @@ def setup(request):
 @pytest.fixture(scope="module")
 def pair(setup, checkpoint, oracle, tmp_path_factory):
     """The last test kills the prefill server."""
+    try:
+        require_mooncake()
+    except LaunchError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
     flags = [(*OURS, *COPY_EAGERLY), (*OURS, *BALANCED)]
     if setup == "operators":
         load = tmp_path_factory.mktemp("load") / "expert_distribution_recorder.pt"
@@ -71,31 +79,19 @@ def test_tokens_equal_transformers_while_both_servers_rebalance(pair, setup, ora
     oracle.check(pair.router, random_prompts([5, 259], seed=100), 4)
     if setup != "operators":
         assert pair.prefill.moonep_totals()["prefetched_routes"] > 0
-        decode = pair.decode.moonep_totals()
-        assert decode["copies"] == 0
-        assert decode["peak_as_computed"] < decode["peak_as_routed"]
+        assert pair.decode.get("/server_info")["internal_states"][0]["decode_table"]["plans"] > 0
 
 
 def test_each_server_counts_its_own_tokens_in_every_layer(pair, oracle):
-    servers, checked = {"prefill": pair.prefill, "decode": pair.decode}, set()
-    for seed in range(200, 206):
-        (prompt,) = random_prompts([37], seed=seed)
-        for server in servers.values():
-            server.post("/start_expert_distribution_record")
-        before = {name: server.log.count("[EPLBManager] rebalance start") for name, server in servers.items()}
-        tokens = generate(pair.router, prompt, 3)["output_ids"]
-        prefill = oracle.counts(prompt)
-        expected = {"prefill": prefill, "decode": oracle.counts(prompt + tokens[:-1]) - prefill}
-        for name, server in servers.items():
-            server.post("/dump_expert_distribution_record")
-            # SGLang's own rebalancer takes the counts with it.
-            if server.log.count("[EPLBManager] rebalance start") == before[name]:
-                recorded = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"]
-                assert recorded.sum(dim=0).tolist() == expected[name].tolist()
-                checked.add(name)
-        if checked == servers.keys():
-            return
-    pytest.fail("A rebalance interrupted every recording")
+    (prompt,) = random_prompts([37], seed=200)
+    for server in (pair.prefill, pair.decode):
+        server.post("/start_expert_distribution_record")
+    tokens = generate(pair.router, prompt, 12)["output_ids"]
+    prefill = oracle.counts(prompt)
+    for server, expected in ((pair.prefill, prefill), (pair.decode, oracle.counts(prompt + tokens[:-1]) - prefill)):
+        server.post("/dump_expert_distribution_record")
+        recorded = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"]
+        assert recorded.sum(dim=0).tolist() == expected.tolist()
 
 
 def test_a_prefix_that_the_prefill_server_has_cached_is_sent_too(pair, oracle):

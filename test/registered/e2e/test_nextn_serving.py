@@ -64,18 +64,13 @@ def test_greedy_output_and_acceptance_survive_rebalances(server, oracle, steps):
     assert rebalances(server) >= 2
 
 
-def test_only_the_targets_passes_are_counted(server, setup, oracle, steps):
+def test_only_the_targets_passes_are_counted(server, oracle, steps):
     """The target computes every guess that it checks, so those are its load. The draft's own routes are not."""
     (prompt,) = random_prompts([21], seed=3)
-    for _ in range(5):
-        server.post("/flush_cache?timeout=30")
-        server.post("/start_expert_distribution_record")
-        before = rebalances(server)
-        (reply,) = generate(server, [prompt], steps + 3)
-        server.post("/dump_expert_distribution_record")
-        # SGLang's rebalance takes the counts with it.
-        if "SGLang" not in setup or rebalances(server) == before:
-            break
+    server.post("/flush_cache?timeout=30")
+    server.post("/start_expert_distribution_record")
+    (reply,) = generate(server, [prompt], steps + 3)
+    server.post("/dump_expert_distribution_record")
     chains = oracle.chains(prompt, reply["output_ids"], steps)
     checked = [oracle.counts(known + guesses) - oracle.counts(known[:-1]) for known, guesses in chains]
     expected = torch.stack([oracle.counts(prompt), *checked])

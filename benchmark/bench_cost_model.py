@@ -2,8 +2,8 @@
 
     python -m benchmark.bench_cost_model
 
-The constants are fitted on some batch sizes and judged on the others. A step's time is the CPU time of its slower rank,
-which other work on the machine changes little, and each setting counts with its median step.
+The constants are fitted on some batch sizes and judged on the others. A step's time is that of its slower rank, and
+each setting counts with its median step.
 """
 
 import argparse
@@ -62,10 +62,10 @@ def measure(steps: int) -> np.ndarray:
             slots[index].drop()
         held = slots[index].table[rank].copy()
         dist.barrier()
-        start = time.process_time()
+        start = time.perf_counter()
         layout, combine = dispatcher.dispatch(routes, np.arange(EXPERTS))
         combine(run_experts(layout, *(tensor[: len(layout.expert_ids)] for tensor in rows)))
-        seconds, sizes = time.process_time() - start, np.diff(layout.cu_seqlens, prepend=0)
+        seconds, sizes = time.perf_counter() - start, np.diff(layout.cu_seqlens, prepend=0)
         results[index, step] = (
             seconds * 1e6,
             sizes.sum(),

@@ -51,5 +51,5 @@ PRESETS = {
         route_us=0.057, read_us=4.6, copy_us=30, plan_us=100, layer_us=100, expert_mb=13.4, top_k=6
     ),
     # One core a rank, as `benchmark.bench_cost_model` fitted it.
-    "granite-cpu": CostModel(route_us=46, read_us=0, copy_us=960, plan_us=1500, layer_us=4600, expert_mb=3.1, top_k=8),
+    "granite-cpu": CostModel(route_us=39, read_us=0, copy_us=890, plan_us=360, layer_us=2250, expert_mb=3.1, top_k=8),
 }

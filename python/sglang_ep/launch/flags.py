@@ -21,6 +21,7 @@ _SWITCHES_NEEDING_ACCELERATOR = (
     *_OVERLAP,
     "disable_attn_tp_gather",
     "elastic_ep_backend",
+    "enable_hierarchical_cache",
     "enable_lora",
     "enable_paged_experts",
     "enable_prefill_cp",
@@ -36,6 +37,7 @@ _PORTABLE_CHOICES = {
     "kv_cache_dtype": ("auto", "bf16", "bfloat16"),
     "ep_dispatch_algorithm": (None, "static", "dynamic", "fake", BALANCED),
     "expert_distribution_recorder_mode": (None, "stat", "per_pass", "per_token"),
+    "disaggregation_decode_retraction_backup": (None, "cpu_tensor", "none"),
     "moe_dp_size": (1,),
     "attn_cp_size": (1,),
 }

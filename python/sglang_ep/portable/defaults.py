@@ -17,6 +17,9 @@ def portable_defaults(args: Any) -> dict[str, Any]:
         "max_running_requests": _RUNNING_REQUESTS_PER_REPLICA * replicas,
         "chunked_prefill_size": _PREFILL_TOKENS_PER_REPLICA * replicas,
     }
+    if args.disaggregation_mode == "decode":
+        # For MHA, SGLang would choose a pool that is registered with CUDA.
+        unless_given["disaggregation_decode_retraction_backup"] = "cpu_tensor"
     defaults = {name: value for name, value in unless_given.items() if getattr(args, name) is None}
     if args.dtype == "auto":
         # 16-bit arithmetic is slower on a CPU, not faster. The weights still keep the checkpoint's precision.

@@ -1,4 +1,4 @@
-"""A small V4 on a prefill and a decode server, with Mooncake between them and SGLang's router in front."""
+"""Small models on a prefill and a decode server, with Mooncake between them and SGLang's router in front."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ from devtools.server import DP_ATTENTION
 from sglang_ep.launch.disaggregation import require_mooncake
 from sglang_ep.settings import LaunchError
 from support import faults
-from support.checkpoints import deepseek_v4_config, random_prompts, write_checkpoint
+from support.checkpoints import deepseek_v3_config, deepseek_v4_config, granite_config, random_prompts, write_checkpoint
 from support.operators import two_rank_flags
 from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalances
 
@@ -30,6 +30,16 @@ ENV = {
 }
 # Either side of a block of 4 and of 128, and of a page and a chunk of 256.
 PROMPT_LENGTHS = [1, 3, 7, 33, 127, 129, 255, 257, 301, 511, 643]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def mooncake():
+    try:
+        require_mooncake()
+    except LaunchError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +60,6 @@ def setup(request):
 @pytest.fixture(scope="module")
 def pair(setup, checkpoint, oracle, tmp_path_factory):
     """The last test kills the prefill server."""
-    try:
-        require_mooncake()
-    except LaunchError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
     flags = [(*OURS, *COPY_EAGERLY), (*OURS, *BALANCED)]
     if setup == "operators":
         load = tmp_path_factory.mktemp("load") / "expert_distribution_recorder.pt"
@@ -139,3 +143,13 @@ def test_the_decode_server_outlives_a_prefill_server_that_is_killed_during_a_tra
     assert requests.get(f"{pair.decode.url}/health_generate", timeout=120).ok
     # It flushes only once it holds no request.
     assert "flushed" in pair.decode.post("/flush_cache?timeout=120")
+
+
+@pytest.mark.parametrize("config", [granite_config, deepseek_v3_config])
+def test_other_kinds_of_cache_are_sent_and_survive_a_retraction_for_want_of_room(config, tmp_path):
+    model = write_checkpoint(config(), tmp_path)
+    flags = ("--skip-tokenizer-init", "--max-total-tokens", "256", "--disaggregation-transfer-backend", "mooncake_tcp")
+    # With nothing reserved, it admits more requests than it can finish.
+    with serve_pair(model, flags, (*flags, "--num-reserved-decode-tokens", "1"), env=ENV, forked=True) as running:
+        replies = Oracle(model).check(running.router, random_prompts([1, 7, 33, 45]), 100)
+    assert any(reply["meta_info"]["num_retractions"] for reply in replies)

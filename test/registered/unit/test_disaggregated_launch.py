@@ -72,7 +72,15 @@ def test_a_host_with_an_rdma_device_keeps_it_unless_tcp_is_asked_for(tmp_path, m
     assert disaggregation.resolve_transfer(args) == {"disaggregation_transfer_backend": "mooncake_tcp"}
 
 
-@pytest.mark.parametrize("flags", ["--disaggregation-transfer-backend nixl", "--disaggregation-enable-kv-checksum"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--disaggregation-transfer-backend nixl",
+        "--disaggregation-enable-kv-checksum",
+        "--disaggregation-decode-retraction-backup host_pool",
+        "--enable-hierarchical-cache",
+    ],
+)
 def test_what_needs_a_gpu_is_refused_by_name(resolve, flags):
     with pytest.raises(LaunchError, match=flags):
         resolve(flags)

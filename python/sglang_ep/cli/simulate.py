@@ -115,7 +115,7 @@ def describe(result: Result) -> Lines:
 def _advice(subject: str, advice: Result) -> Lines:
     gain = f"an estimated {advice['estimated_speed_up']:.2f}x in MoE time"
     if not advice["worth_it"]:
-        yield f"{subject}: the best method gives {gain}, under {LEAST_GAIN}x: not worth it."
+        yield f"{subject}: the best method gives {gain}, a gain of under {LEAST_GAIN - 1:.0%}: not worth it."
         return
     caveat = f" It rules out {advice['rules_out']}." if advice["rules_out"] else ""
     yield f"{subject}: {METHODS[advice['method']].title}, for {gain}.{caveat}"

@@ -21,6 +21,7 @@ def world():
     return run_ranks(4, communicator_cases.run_all, [tokens for batches in LAYOUTS.values() for tokens in batches])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_equals_one_process(world, layout):
     cases = [case for case in world[0] if case.tokens in LAYOUTS[layout]]

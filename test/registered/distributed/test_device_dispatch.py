@@ -9,7 +9,7 @@ from sglang_ep.layers.moe.gpu.wide_layer import widen
 from support import device_cases
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_with_the_reference_kernels(ranks):
     device_cases.check(run_ranks(ranks, device_cases.run_all))
 

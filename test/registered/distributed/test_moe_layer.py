@@ -10,7 +10,7 @@ from sglang_ep.layers.moe.transport import Transport
 from support import moe_cases
 
 
-@pytest.fixture(scope="module", params=[2, 4, 8], ids="{} ranks".format)
+@pytest.fixture(scope="module", params=[2, 4, pytest.param(8, marks=pytest.mark.slow)], ids="{} ranks".format)
 def world(request):
     return run_ranks(request.param, moe_cases.run_all)
 

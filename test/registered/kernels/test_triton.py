@@ -90,6 +90,7 @@ def test_every_kernel_compiles_for_an_h100_once_for_all_batch_sizes(compiled, to
     assert compiled.keys() == first.keys()
 
 
+@pytest.mark.slow
 def test_the_kernels_import_without_sglang():
     code = "import sys; sys.modules['sglang'] = None; import sglang_ep.kernels.triton"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

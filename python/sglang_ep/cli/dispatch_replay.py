@@ -36,7 +36,7 @@ def by_table(steps: np.ndarray, earlier: np.ndarray, placement: np.ndarray, rank
         if len(earlier):
             (table,) = plan_table(earlier.mean(axis=0)[None], placement[None], ranks, costs.expert_cost)
             by_turn = rng.multinomial(routed[window], np.full(TURNS, 1 / TURNS))
-            np.add.at(routes[window], (slice(None), table[:, :TURNS]), by_turn)
+            np.add.at(routes[window].T, table[:, :TURNS], by_turn.transpose(1, 2, 0))
         else:
             routes[window] = routed[window]
         earlier = steps[window]

@@ -26,6 +26,8 @@ def resolve_balancing(args: Any, settings: Settings, who: str) -> dict[str, Any]
         raise LaunchError(f"{who} knows no --eplb-algorithm {args.eplb_algorithm}; use one of {', '.join(algorithms)}")
     if args.enable_eplb and args.eplb_rebalance_num_iterations < 1:
         raise LaunchError(f"{who} needs --eplb-rebalance-num-iterations of 1 or more")
+    if args.enable_eplb and (mode := args.expert_distribution_recorder_mode) in ("per_pass", "per_token"):
+        raise LaunchError(f"{who} cannot run --enable-eplb with --expert-distribution-recorder-mode {mode}; use stat")
     if args.enable_eplb and args.eplb_algorithm in INCREMENTAL_ALGORITHMS:
         _check_incremental(args)
         if args.expert_distribution_recorder_buffer_size is None:
@@ -64,13 +66,11 @@ def _check_balanced(args: Any) -> None:
 
 
 def _check_incremental(args: Any) -> None:
-    mode = args.expert_distribution_recorder_mode
     for refused, name in (
         (args.ep_dispatch_algorithm == "lp", "--ep-dispatch-algorithm lp"),
         (args.elastic_ep_backend, "--elastic-ep-backend"),
         # These keep a second, repacked copy of the experts.
         ("megamoe" in args.moe_a2a_backend, f"--moe-a2a-backend {args.moe_a2a_backend}"),
-        (mode in ("per_pass", "per_token"), f"--expert-distribution-recorder-mode {mode}"),
     ):
         if refused:
             raise LaunchError(f"--eplb-algorithm {args.eplb_algorithm} cannot run with {name}")

@@ -14,7 +14,13 @@ logger = logging.getLogger(__name__)
 
 _V4_RATES = {"compressed_sparse_attention": SPARSE_RATIO, "heavily_compressed_attention": HEAVY_RATIO}
 # Each reads SGLang's packed rows, or keeps state that our pool does not have.
-_V4_REFUSED = ("speculative_algorithm", "enable_hierarchical_cache", "enable_hisparse", "enable_prefill_cp")
+_V4_REFUSED = (
+    "disable_hybrid_swa_memory",
+    "enable_hierarchical_cache",
+    "enable_hisparse",
+    "enable_prefill_cp",
+    "speculative_algorithm",
+)
 _V4_WINDOW_RATIO, _V4_LEAST_WINDOW_TOKENS = 0.1, 8192
 
 

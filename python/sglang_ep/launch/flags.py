@@ -21,13 +21,19 @@ _SWITCHES_NEEDING_ACCELERATOR = (
     *_OVERLAP,
     "disable_attn_tp_gather",
     "elastic_ep_backend",
+    "enable_flexkv",
     "enable_hierarchical_cache",
+    "enable_lmcache",
     "enable_lora",
+    "enable_memory_saver",
     "enable_paged_experts",
     "enable_prefill_cp",
+    "enable_return_routed_experts",
     "enable_torch_compile",
     "enable_waterfill",
     "lora_paths",
+    "decode_attention_backend",
+    "prefill_attention_backend",
 )
 _PORTABLE_CHOICES = {
     "device": (None, "cpu"),
@@ -40,6 +46,10 @@ _PORTABLE_CHOICES = {
     "disaggregation_decode_retraction_backup": (None, "cpu_tensor", "none"),
     "moe_dp_size": (1,),
     "attn_cp_size": (1,),
+    "dcp_size": (1,),
+    "kv_canary": ("none",),
+    "offload_group_size": (-1,),
+    "startup_weight_load_mode": ("serial",),
 }
 
 
@@ -103,6 +113,11 @@ def _check_rank_counts(args: Any, who: str) -> None:
     require_divisor(who, "--dp-size (--attn-dp-size)", args.attn_dp_size, ranks, f"--tp-size {ranks}")
     require_divisor(who, "--ep-size", args.ep_size, ranks, f"--tp-size {ranks}")
     require_divisor(who, "--nnodes", args.nnodes, ranks * args.pp_size, f"the {ranks * args.pp_size} ranks")
+    if args.dp_size > 1 and (args.moe_a2a_backend != "none" or args.moe_dense_tp_size):
+        raise LaunchError(
+            f"{who} needs --enable-dp-attention with --dp-size: SGLang cannot run separate replicas with "
+            "--moe-a2a-backend or --moe-dense-tp-size"
+        )
     if args.enable_eplb and args.pp_size > 1:
         raise LaunchError(f"{who} cannot run --enable-eplb with --pp-size: SGLang's rebalance would stall the pipeline")
     if args.enable_eplb and expert_ranks(args) == 1:

@@ -79,6 +79,7 @@ def _check_plugin_model(args: Any, config: Any, who: str) -> None:
     for unsupported, name in (
         (args.is_embedding, "--is-embedding"),
         (args.enable_two_batch_overlap, "--enable-two-batch-overlap"),
+        (args.model_impl not in ("auto", "sglang"), f"--model-impl {args.model_impl}"),
     ):
         if unsupported:
             raise LaunchError(f"sglang-ep's model files cannot run with {name}; try --ep-model-files sglang")

@@ -6,6 +6,7 @@ from sglang_ep.portable.platform import ATTENTION_BACKEND
 
 _RUNNING_REQUESTS_PER_REPLICA = 64
 _PREFILL_TOKENS_PER_REPLICA = 2048
+_STATIC_MEMORY_FRACTION = 0.9
 
 
 def portable_defaults(args: Any) -> dict[str, Any]:
@@ -16,6 +17,8 @@ def portable_defaults(args: Any) -> dict[str, Any]:
         # SGLang divides these two among the replicas. Its own would allow a CPU to be busy for minutes on one step.
         "max_running_requests": _RUNNING_REQUESTS_PER_REPLICA * replicas,
         "chunked_prefill_size": _PREFILL_TOKENS_PER_REPLICA * replicas,
+        # SGLang would hold back 1.5 MB for each token of a chunk, which for a large one is all of a small host.
+        "mem_fraction_static": _STATIC_MEMORY_FRACTION,
     }
     if args.disaggregation_mode == "decode":
         # For MHA, SGLang would choose a pool that is registered with CUDA.

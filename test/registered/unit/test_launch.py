@@ -55,6 +55,12 @@ def test_the_users_choices_win_over_the_defaults(resolve):
     )
 
 
+def test_a_huge_prefill_chunk_leaves_memory_for_the_cache(resolve):
+    args = resolve("--chunked-prefill-size 16777216")
+    assert args.resolved_dict()["mem_fraction_static"] > 0.5
+    assert args.mem_fraction_static is None, "the cache would be sized as if the user had asked for that fraction"
+
+
 def test_our_flags_reach_a_child_process(resolve):
     args = resolve(
         f"{MOONEP} --moonep-prefetch-slots 3 --moonep-tolerance 0.1 --moonep-copy-cost 7 --deepep-mode normal"
@@ -89,13 +95,20 @@ def test_arguments_that_skip_the_parser_get_the_defaults(resolve, tmp_path):
         ("--tp 3 --ep-num-redundant-experts 1", "num_attention_heads"),
         ("--tp 4 --dp 3 --enable-dp-attention", "--dp-size"),
         ("--tp 4 --nnodes 3", "--nnodes to divide the 4 ranks, but it is 3; try 2 or 4"),
+        ("--dp 2", "needs --enable-dp-attention"),
         ("--tp 1 --enable-eplb", "--enable-eplb"),
+        ("--enable-eplb --expert-distribution-recorder-mode per_token", "recorder-mode per_token"),
         ("--moonep-prefetch-slots -1", "--moonep-prefetch-slots"),
         ("--moonep-prefetch-slots 9", "--moonep-prefetch-slots"),
         ("--moonep-tolerance nan", "--moonep-tolerance"),
         ("--moonep-copy-cost -1", "--moonep-copy-cost"),
         ("--ep-dispatch-algorithm lp", "--ep-dispatch-algorithm lp"),
         ("--quantization fp8", "--quantization"),
+        ("--enable-return-routed-experts", "--enable-return-routed-experts"),
+        ("--enable-memory-saver", "--enable-memory-saver"),
+        ("--decode-attention-backend triton", "--decode-attention-backend"),
+        ("--dcp-size 2", "--dcp-size 2"),
+        ("--offload-group-size 2", "--offload-group-size 2"),
         ("--ep-model-files sglang", "sglang.srt.models.granitemoe"),
     ],
 )
@@ -132,6 +145,8 @@ def test_other_launches_that_cannot_work_are_refused(resolve):
         (deepseek_v3_config, "--ep-model-files sglang", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),
         (deepseek_v3_config, "--tp 2", {"moe_intermediate_size": 33}, "`moe_intermediate_size`"),
         (deepseek_v4_config, "--ep-model-files sglang", {}, "needs CUDA"),
+        (deepseek_v3_config, "--model-impl transformers", {}, "--model-impl transformers"),
+        (deepseek_v4_config, "--disable-hybrid-swa-memory", {}, "--disable-hybrid-swa-memory"),
         (deepseek_v4_config, "--tp 4", {}, "`o_groups`"),
         (deepseek_v4_config, "", {"compress_rate_hca": 64}, "heavily_compressed_attention` to 64"),
         (deepseek_v4_config, "--enable-hierarchical-cache", {}, "--enable-hierarchical-cache"),

@@ -63,6 +63,7 @@ PORTABLE = (
     "cpu_prefill_delayer",
     "cpu_node_ports",
     "cpu_lost_rank",
+    "cpu_token_ids",
     "moe_layer",
     "recorder_counts_once",
     "recorder_utilisation",

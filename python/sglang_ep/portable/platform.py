@@ -29,6 +29,12 @@ class PortablePlatform(CpuDeviceMixin, SRTPlatform):
     def get_compile_backend(self, mode: str | None = None) -> str:
         return "eager"
 
+    def get_torch_profiler_activity_str(self) -> str:
+        return "CPU"
+
+    def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
+        return torch.profiler.ProfilerActivity.CPU
+
     def init_backend(self) -> None:
         # SGLang wraps small helpers in torch.compile. Tracing them stalls requests, and needs a C++ compiler.
         torch.compiler.set_stance("force_eager")

@@ -1,4 +1,4 @@
-"""Ranks that die, and requests that are aborted and caches that are flushed while experts move."""
+"""Ranks that die, bad requests, and aborts and flushes while experts move."""
 
 import itertools
 import re
@@ -9,8 +9,8 @@ import requests
 
 from devtools.server import DP_ATTENTION, serve
 from support import faults
-from support.checkpoints import deepseek_v4_config, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, rebalances
+from support.checkpoints import VOCABULARY, deepseek_v4_config, random_prompts, write_checkpoint
+from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalances
 
 pytestmark = pytest.mark.slow
 
@@ -65,6 +65,21 @@ def is_migrating(server):
     logged = sum(map(int, re.findall(r"EPLB rebalance end: .* (\d+) moves", server.log)))
     exported = re.search(r"^sglang_ep_moves_total (\S+)", requests.get(f"{server.url}/metrics", timeout=60).text, re.M)
     return float(exported[1]) > logged
+
+
+@pytest.mark.parametrize("token", [-1, VOCABULARY])
+def test_a_token_id_outside_the_vocabulary_fails_only_its_request(server, oracle, token):
+    with pytest.raises(RuntimeError, match=f"400 .* token id {token},"):
+        generate(server, [5, token], 2)
+    oracle.check(server, [[0, VOCABULARY - 1]], 2)
+
+
+def test_the_server_outlives_sglangs_profiler(server, oracle, tmp_path):
+    server.post("/start_profile", output_dir=str(tmp_path), with_stack=False)
+    oracle.check(server, random_prompts([5]), 2)
+    server.post("/stop_profile")
+    oracle.check(server, random_prompts([5]), 2)
+    assert len(list(tmp_path.glob("*.trace.json.gz"))) == 2
 
 
 def test_a_rank_killed_during_dispatch_ends_the_server(server, oracle):

@@ -4,6 +4,7 @@
 
 The layer has Granite's shape. Every step has fresh routes, and the two dispatchers take turns on each.
 MoonEP starts with empty slots and the server's defaults, and its copies are in its time.
+"Experts alone" times only the slower rank's kernels: what a dispatch that cost nothing would gain on this host.
 """
 
 import argparse
@@ -58,6 +59,7 @@ def measure(share: float, tokens: int, steps: int, slots: int) -> dict:
 
     rng = np.random.default_rng(rank)
     seconds = {"plain": [], "moonep": []}
+    expert_seconds = {"plain": [], "moonep": []}
     for _ in range(steps):
         weights = rng.random((tokens, TOP_K), np.float32)
         routes = Routes(torch.randn(tokens, HIDDEN), draw_routes(rng, tokens, share), weights)
@@ -67,11 +69,15 @@ def measure(share: float, tokens: int, steps: int, slots: int) -> dict:
             dist.barrier()
             start = time.perf_counter()
             layout, combine = dispatcher.dispatch(routes, np.arange(EXPERTS))
-            outputs.append(combine(run_experts(layout, *tensors)))
+            dispatched = time.perf_counter()
+            computed = run_experts(layout, *tensors)
+            expert_seconds[name].append(time.perf_counter() - dispatched)
+            outputs.append(combine(computed))
             dist.barrier()
             seconds[name].append(time.perf_counter() - start)
         torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
-    return {"stats": moonep.stats, **{name: np.array(times) for name, times in seconds.items()}}
+    totals = {name: np.array(times) for name, times in seconds.items()}
+    return {"stats": moonep.stats, "experts": expert_seconds, **totals}
 
 
 def speed_up(plain: np.ndarray, moonep: np.ndarray) -> str:
@@ -79,6 +85,10 @@ def speed_up(plain: np.ndarray, moonep: np.ndarray) -> str:
     picks = np.random.default_rng(0).integers(len(plain), size=(2000, len(plain)))
     low, high = np.percentile(plain[picks].sum(axis=1) / moonep[picks].sum(axis=1), [2.5, 97.5])
     return f"{plain.sum() / moonep.sum():.3f}x ({low:.3f} to {high:.3f})"
+
+
+def slower_rank_seconds(results: list[dict], name: str) -> float:
+    return np.max([result["experts"][name] for result in results], axis=0).sum()
 
 
 def main() -> None:
@@ -90,11 +100,12 @@ def main() -> None:
 
     for name, share, slot_counts in (("3/4 on one rank", 0.75, args.slots), ("even", 0.5, args.slots[-1:])):
         for slots in slot_counts:
-            result = run_ranks(RANKS, measure, share, args.tokens, args.steps, slots)[0]
-            plain, moonep, stats = result["plain"], result["moonep"], result["stats"]
+            results = run_ranks(RANKS, measure, share, args.tokens, args.steps, slots)
+            plain, moonep, stats = (results[0][key] for key in ("plain", "moonep", "stats"))
+            experts_alone = slower_rank_seconds(results, "plain") / slower_rank_seconds(results, "moonep")
             print(
                 f"{name}, {slots} slots: plain {plain.mean() * 1e3:.0f} ms, MoonEP {moonep.mean() * 1e3:.0f} ms; "
-                f"speed-up {speed_up(plain, moonep)}; "
+                f"speed-up {speed_up(plain, moonep)}, experts alone {experts_alone:.3f}x; "
                 f"balancedness {stats.mean_load / stats.peak_as_routed:.3f} -> "
                 f"{stats.mean_load / stats.peak_as_computed:.3f} with {stats.copies} copies"
             )

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +9,19 @@ import torch
 from sglang_ep.kernels.cpu.matmul import grouped_matmul, linear
 from sglang_ep.kernels.cpu.precision import fits, require_fit, storage_dtype
 from sglang_ep.kernels.cpu.threads import use_threads
+from sglang_ep.kernels.cpu.tile import LANES
+
+# Only the tile is misled. LLVM still compiles for this host, and splits any vector that is too wide for it.
+WITH_FEATURES = """
+import sys
+from unittest import mock
+import pytest
+features, lanes, test = sys.argv[1:]
+with mock.patch("numba.core.config.CPU_FEATURES", features):
+    from sglang_ep.kernels.cpu.tile import LANES
+assert LANES == int(lanes)
+sys.exit(pytest.main(["--noconftest", "-p", "no:cacheprovider", test]))
+"""
 
 
 @pytest.fixture(params=[1, 2, 5])
@@ -17,10 +34,10 @@ def threads(request):
 
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("height", "depth"), [(1, 1), (2, 15), (7, 16), (64, 37), (200, 512)])
+@pytest.mark.parametrize(("height", "depth"), [(1, 1), (2, 15), (7, 16), (5, 32), (64, 37), (200, 512)])
 def test_grouped_matmul_equals_float64(dtype, height, depth):
     torch.manual_seed(0)
-    sizes = np.array([0, 1, 2, 3, 4, 5, 0, 9, 131, 0])
+    sizes = np.array([0, 1, 2, 3, 4, 5, 6, 0, 9, 13, 131, 0])
     x, weight = torch.randn(40, depth), torch.randn(len(sizes), height, depth).to(dtype)
     source = torch.randint(40, (sizes.sum(),)).numpy()
     parts = x[source].double().split(sizes.tolist())
@@ -28,6 +45,13 @@ def test_grouped_matmul_equals_float64(dtype, height, depth):
     actual = grouped_matmul(x, weight, sizes.cumsum(), source)
     assert actual.dtype == torch.float32
     torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_tile_that_this_host_does_not_choose_equals_float64_too(tmp_path):
+    features, lanes = ("+avx2,-avx512f", "8") if LANES == 16 else ("+avx2,+avx512f", "16")
+    command = [sys.executable, "-c", WITH_FEATURES, features, lanes, f"{__file__}::test_grouped_matmul_equals_float64"]
+    subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, check=True)
 
 
 def test_linear_keeps_the_leading_shape_and_dtype():

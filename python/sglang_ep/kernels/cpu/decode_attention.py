@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from numba import njit, prange
 
+from sglang_ep.kernels.cpu.prefetch import prefetch
 from sglang_ep.kernels.cpu.storage import as_array, as_float32, widen
 
 _REORDER = {"reassoc", "contract"}
+_TOKENS_AHEAD = 2
 
 
 def decode_attention(
@@ -45,11 +47,13 @@ def _attend(
 
     Tokens are the outer loop, since a token's heads are one run of memory and its neighbours need not be.
     """
-    sharing = len(query) // keys.shape[1]
+    kv_heads = np.arange(first, last) // (len(query) // keys.shape[1])
     scores = np.empty((last - first, len(rows)), np.float32)
     for position, row in enumerate(rows):
+        upcoming = rows[min(position + _TOKENS_AHEAD, len(rows) - 1)]
         for head in range(first, last):
-            q, key = query[head], keys[row, head // sharing]
+            prefetch(keys[upcoming, kv_heads[head - first]])
+            q, key = query[head], keys[row, kv_heads[head - first]]
             score = np.float32(0)
             for column in range(len(q)):
                 score += q[column] * widen(key[column])
@@ -61,8 +65,10 @@ def _attend(
             total += of_head[position]
         of_head /= total
     for position, row in enumerate(rows):
+        upcoming = rows[min(position + _TOKENS_AHEAD, len(rows) - 1)]
         for head in range(first, last):
-            mixed, value, weight = out[head], values[row, head // sharing], scores[head - first, position]
+            prefetch(values[upcoming, kv_heads[head - first]])
+            mixed, value, weight = out[head], values[row, kv_heads[head - first]], scores[head - first, position]
             for column in range(len(mixed)):
                 mixed[column] += weight * widen(value[column])
 

@@ -9,7 +9,7 @@ from sglang_ep.kernels.cpu.tile import LANES, STEP, TILE_ROWS, TILE_TOKENS, dot_
 
 # A block of weight rows stays in L2 while each tile of a chunk's tokens, in L1, passes over it.
 _BLOCK_BYTES = 96 * 1024
-_CHUNK_TOKENS = 128
+_CHUNK_TOKENS = 128 // TILE_TOKENS * TILE_TOKENS
 
 
 def grouped_matmul(

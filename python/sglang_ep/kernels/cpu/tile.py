@@ -1,7 +1,8 @@
 """The innermost loop of the matmul, written as vector IR: LLVM does not find this register tiling alone.
 
-A tile is up to 4 tokens by 3 weight rows. Its 12 accumulators, 3 weight vectors and 1 token vector fill
-AVX2's 16 registers. Weights are read where they lie, so moving or reloading an expert needs no repacking.
+A tile is a few tokens by a few weight rows, sized so that its accumulators, its weight vectors and one token vector
+fill the registers: 16 of 8 lanes with AVX2, and 32 of 16 with AVX-512. Weights are read where they lie, so moving or
+reloading an expert needs no repacking.
 """
 
 from collections.abc import Callable
@@ -9,14 +10,15 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
+from sglang_ep.kernels.cpu.prefetch import emit_prefetch, line_elements
 from sglang_ep.kernels.cpu.storage import BFLOAT16, FLOAT16
 
-TILE_TOKENS = 4
-TILE_ROWS = 3
-LANES = 8
+# Numba's cache is keyed by these features, so hosts that share one each find their own tile in it.
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+TILE_TOKENS, TILE_ROWS, LANES = (6, 4, 16) if "+avx512f" in _FEATURES.split(",") else (4, 3, 8)
 STEP = 2 * LANES
 
 _I32 = ir.IntType(32)
@@ -28,7 +30,7 @@ _WORDS = ir.VectorType(_I32, LANES)
 def interleaves(typing_context: Any, weight: Any) -> tuple[Any, Callable[..., Any]]:
     """Whether `dot_tile` wants each step of a token as its even columns, then its odd ones.
 
-    A shift and a mask widen 16 bfloat16s without a shuffle, but leave them in that order.
+    A shift and a mask widen a step of bfloat16s without a shuffle, but leave them in that order.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -56,33 +58,32 @@ def _load_weights(builder: Any, dtype: Any, row: Any, column: Any, half: int) ->
 
 def _pairwise_sums(builder: Any, left: Any, right: Any) -> Any:
     """x86's horizontal add, as shuffles that any target can lower."""
-    evens = [0, 2, 8, 10, 4, 6, 12, 14]
+    evens = [quad + lane for quad in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
     picks = [builder.shuffle_vector(left, right, _WORDS([lane + odd for lane in evens])) for odd in (0, 1)]
     return builder.fadd(*picks)
 
 
 def _lane_sums(builder: Any, vectors: list[Any]) -> list[Any]:
-    """The sum of each of TILE_ROWS vectors."""
-    first, second, third = vectors
-    halves = _pairwise_sums(builder, _pairwise_sums(builder, first, second), _pairwise_sums(builder, third, third))
-    sums = builder.fadd(halves, builder.shuffle_vector(halves, halves, _WORDS([4, 5, 6, 7, 0, 1, 2, 3])))
+    """The sum of each of TILE_ROWS vectors, which is 3 or 4."""
+    sums = _pairwise_sums(
+        builder, _pairwise_sums(builder, vectors[0], vectors[1]), _pairwise_sums(builder, vectors[2], vectors[-1])
+    )
+    for distance in (4, 8) if LANES == 16 else (4,):
+        partners = _WORDS([lane ^ distance for lane in range(LANES)])
+        sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, partners))
     return [builder.extract_element(sums, _I32(lane)) for lane in range(TILE_ROWS)]
 
 
 def _emit_tile(builder: Any, dtype: Any, tokens: int, packed: Any, rows: list[Any], steps: Any, ahead: Any) -> Any:
     """Emit the loop for a fixed number of tokens. Returns the sums, [tokens][TILE_ROWS]."""
     module, index = builder.module, steps.type
-    fma = cgutils.get_or_insert_function(module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), "llvm.fmuladd.v8f32")
-    prefetch = cgutils.get_or_insert_function(
-        module, ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32]), "llvm.prefetch.p0"
-    )
+    fma = cgutils.get_or_insert_function(module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32")
     totals = [[cgutils.alloca_once_value(builder, _FLOATS([0.0] * LANES)) for _ in rows] for _ in range(tokens)]
     with cgutils.for_range(builder, steps) as loop:
         column = builder.mul(loop.index, index(STEP))
         # The next tile's rows are one run of memory, and a step consumes TILE_ROWS * STEP of it.
-        for part in (0, TILE_ROWS * STEP // 2):
-            upcoming = builder.gep(ahead, [builder.add(builder.mul(column, index(TILE_ROWS)), index(part))])
-            builder.call(prefetch, [builder.bitcast(upcoming, cgutils.voidptr_t), _I32(0), _I32(2), _I32(1)])
+        for part in range(0, TILE_ROWS * STEP, line_elements(dtype)):
+            emit_prefetch(builder, ahead, builder.add(builder.mul(column, index(TILE_ROWS)), index(part)))
         for half in range(2):
             # Without a fence LLVM keeps the first half's loads for the second, and spills accumulators.
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)

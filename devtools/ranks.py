@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from devtools.forks import CONTEXT
 from sglang_ep.kernels.cpu.threads import use_threads
-from sglang_ep.portable.cores import calm_gloo_threads
+from sglang_ep.portable.gloo_threads import calm_gloo_threads
 
 
 def run_ranks(
@@ -59,8 +59,9 @@ def _main(rank: int, ranks: int, store: str | Literal[False], gpus: bool, work: 
         if gpus:
             torch.cuda.set_device(rank)
         if store:
-            dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", store, timedelta(minutes=5), ranks, rank)
-            calm_gloo_threads()
+            backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+            with calm_gloo_threads():
+                dist.init_process_group(backend, store, timedelta(minutes=5), ranks, rank)
         function, args = cloudpickle.loads(work)
         result = function(*args) if store else function(rank, *args)
         dist.barrier()

@@ -7,12 +7,14 @@ Drop when: SGLang lets a platform bind its own threads.
 
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.runtime_context import get_device
 
 from sglang_ep.patches import hooks
-from sglang_ep.portable.cores import calm_gloo_threads, parse_cores, pin, take_share
+from sglang_ep.portable.cores import parse_cores, pin, take_share
+from sglang_ep.portable.gloo_threads import calm_gloo_threads
 from sglang_ep.portable.memory import ranks_on_host
 
 logger = logging.getLogger(__name__)
@@ -24,7 +26,12 @@ _BIND = "SGLANG_CPU_OMP_THREADS_BIND"
 def apply() -> None:
     hooks.replace(f"{_BOOTSTRAP}._bind_threads_if_cpu", _bind)
     hooks.replace(f"{_BOOTSTRAP}._init_cpu_threads_env", lambda **_: None)
-    hooks.after(f"{_BOOTSTRAP}.init_parallel_runtime", lambda *_, **__: calm_gloo_threads())
+    hooks.around(f"{_BOOTSTRAP}.init_parallel_runtime", _make_groups)
+
+
+def _make_groups(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with calm_gloo_threads():
+        return original(*args, **kwargs)
 
 
 def _bind(**_: Any) -> None:

@@ -1,7 +1,6 @@
 """Share this host's cores between its ranks."""
 
 import ctypes
-import logging
 import math
 import os
 from collections.abc import Sequence
@@ -9,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from sglang_ep.kernels.cpu.threads import use_threads
-
-logger = logging.getLogger(__name__)
 
 
 def share_of(cores: Sequence[int], rank: int, ranks: int) -> list[int]:
@@ -37,26 +34,11 @@ def take_share(rank: int, ranks: int) -> list[int]:
 
 
 def pin(cores: Sequence[int], threads: int) -> None:
-    for thread in _threads():
+    for thread in own_threads():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)
     use_threads(threads)
     _forbid_nested_threads()
-
-
-def calm_gloo_threads() -> None:
-    """Stop gloo's socket threads from preempting the thread that woke them.
-
-    Such a thread spins on a lock that the preempted sender still holds, for the rest of its time slice. When a
-    rank has no core to spare, a small message then takes milliseconds.
-    """
-    try:
-        for thread in _threads():
-            with suppress(FileNotFoundError, ProcessLookupError):
-                if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
-                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
-    except OSError as error:
-        logger.warning("This host does not allow SCHED_BATCH (%s), so messages between ranks may be slow", error)
 
 
 def _forbid_nested_threads() -> None:
@@ -65,7 +47,7 @@ def _forbid_nested_threads() -> None:
         limit_levels(1)
 
 
-def _threads() -> list[Path]:
+def own_threads() -> list[Path]:
     return list(Path("/proc/self/task").iterdir())
 
 

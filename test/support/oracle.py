@@ -8,8 +8,7 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM
 
-# Only the order of rounding may differ, so a token may differ only where two are this close in log-probability.
-NEAR_TIE = 1e-3
+from devtools.reference import INNER_TIE, NEAR_TIE, TopK
 
 REBALANCE_OFTEN = ("--enable-eplb", "--ep-num-redundant-experts", "4", "--eplb-rebalance-num-iterations", "5")
 COPY_EAGERLY = ("--moe-a2a-backend", "moonep", "--moonep-tolerance", "0", "--moonep-copy-cost", "0")
@@ -61,17 +60,38 @@ class Oracle:
         return self.check_replies(prompts, generate(server, prompts, new_tokens), new_tokens, tolerance)
 
     def check_replies(self, prompts, replies, new_tokens, tolerance=NEAR_TIE):
-        """Every token is transformers' greedy choice after the tokens before it, with its log-probability."""
+        """Every token is transformers' greedy choice after the tokens before it, with its log-probability.
+
+        Rounding, which differs by host, settles a near-tie in a router or an indexer. One may go the other way, if
+        transformers then gives the whole reply.
+        """
         for prompt, reply in zip(prompts, replies, strict=True):
-            tokens = reply["output_ids"]
-            assert len(tokens) == new_tokens
-            logits = self.model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=new_tokens).logits[0]
-            expected = logits.log_softmax(dim=-1)
-            chosen = expected[range(new_tokens), tokens]
-            torch.testing.assert_close(chosen, expected.amax(dim=-1), atol=tolerance, rtol=0)
-            reported = torch.tensor([entry[0] for entry in reply["meta_info"]["output_token_logprobs"]])
-            torch.testing.assert_close(reported, chosen, atol=tolerance, rtol=0)
+            assert len(reply["output_ids"]) == new_tokens
+            errors = self._errors(prompt, reply)
+            if not errors.max() <= tolerance:
+                tie = self._deciding_tie(prompt, reply, tolerance)
+                assert tie, f"After {len(prompt)} tokens, the log-probabilities are off by {errors.tolist()}"
+                print(f"After {len(prompt)} tokens, the server settled {tie} the other way")
         return replies
+
+    def _errors(self, prompt, reply):
+        """[tokens] how far each is from being the likeliest, or from its reported log-probability."""
+        tokens = reply["output_ids"]
+        logits = self.model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
+        expected = logits.log_softmax(dim=-1)
+        chosen = expected[range(len(tokens)), tokens]
+        reported = torch.tensor([entry[0] for entry in reply["meta_info"]["output_token_logprobs"]])
+        assert reported.shape == chosen.shape
+        return torch.maximum(expected.amax(dim=-1) - chosen, (reported - chosen).abs())
+
+    def _deciding_tie(self, prompt, reply, tolerance):
+        with TopK(INNER_TIE) as watched:
+            self._errors(prompt, reply)
+        for tie in sorted(watched.ties):
+            with TopK(flipped=tie):
+                if self._errors(prompt, reply).max() <= tolerance:
+                    return tie
+        return None
 
     def counts(self, prompt):
         """[layers, experts] the routes that transformers' own routers choose."""

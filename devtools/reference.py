@@ -1,5 +1,6 @@
 """Measure a server's tokens against transformers, in float32."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,13 +37,18 @@ class Reference:
 
     def deciding_tie(self, prompt: list[int], tokens: list[int], within: float = INNER_TIE) -> Tie | None:
         """A near-tie inside the model which, settled the other way, makes every one of these tokens greedy."""
-        with TopK(within) as watched:
-            self.shortfalls(prompt, tokens)
-        for tie in sorted(watched.ties):
-            with TopK(flipped=tie):
-                if self.shortfalls(prompt, tokens).max() <= NEAR_TIE:
-                    return tie
-        return None
+        return find_deciding_tie(lambda: self.shortfalls(prompt, tokens), NEAR_TIE, within)
+
+
+def find_deciding_tie(errors: Callable[[], torch.Tensor], tolerance: float, within: float) -> Tie | None:
+    """The closest tie that, settled the other way, brings all errors within the tolerance. errors: runs the model."""
+    with TopK(within) as watched:
+        errors()
+    for tie in sorted(watched.ties):
+        with TopK(flipped=tie):
+            if errors().max() <= tolerance:
+                return tie
+    return None
 
 
 class TopK(TorchFunctionMode):

@@ -8,7 +8,7 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM
 
-from devtools.reference import INNER_TIE, NEAR_TIE, TopK
+from devtools.reference import INNER_TIE, NEAR_TIE, find_deciding_tie
 
 REBALANCE_OFTEN = ("--enable-eplb", "--ep-num-redundant-experts", "4", "--eplb-rebalance-num-iterations", "5")
 COPY_EAGERLY = ("--moe-a2a-backend", "moonep", "--moonep-tolerance", "0", "--moonep-copy-cost", "0")
@@ -69,7 +69,7 @@ class Oracle:
             assert len(reply["output_ids"]) == new_tokens
             errors = self._errors(prompt, reply)
             if not errors.max() <= tolerance:
-                tie = self._deciding_tie(prompt, reply, tolerance)
+                tie = find_deciding_tie(functools.partial(self._errors, prompt, reply), tolerance, INNER_TIE)
                 assert tie, f"After {len(prompt)} tokens, the log-probabilities are off by {errors.tolist()}"
                 print(f"After {len(prompt)} tokens, the server settled {tie} the other way")
         return replies
@@ -83,15 +83,6 @@ class Oracle:
         reported = torch.tensor([entry[0] for entry in reply["meta_info"]["output_token_logprobs"]])
         assert reported.shape == chosen.shape
         return torch.maximum(expected.amax(dim=-1) - chosen, (reported - chosen).abs())
-
-    def _deciding_tie(self, prompt, reply, tolerance):
-        with TopK(INNER_TIE) as watched:
-            self._errors(prompt, reply)
-        for tie in sorted(watched.ties):
-            with TopK(flipped=tie):
-                if self._errors(prompt, reply).max() <= tolerance:
-                    return tie
-        return None
 
     def counts(self, prompt):
         """[layers, experts] the routes that transformers' own routers choose."""

@@ -1,4 +1,4 @@
-"""Keep gloo's socket threads, one for each process group, off the cores that run the model."""
+"""Keep gloo's socket threads, one for each process group, from interrupting the thread that runs the model."""
 
 import ctypes
 import logging
@@ -23,6 +23,15 @@ def calm_gloo_threads() -> Iterator[None]:
     _forbid_preemption()
 
 
+def socket_threads() -> set[int]:
+    found = set()
+    for thread in own_threads():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
+                found.add(int(thread.name))
+    return found
+
+
 @contextmanager
 def _late_timeouts() -> Iterator[None]:
     """An idle socket thread times out every 10 ms, and a rank has some 17. A message still wakes one at once.
@@ -44,9 +53,8 @@ def _forbid_preemption() -> None:
     When a rank has no core to spare, a small message then takes milliseconds.
     """
     try:
-        for thread in own_threads():
-            with suppress(FileNotFoundError, ProcessLookupError):
-                if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
-                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+        for thread in socket_threads():
+            with suppress(ProcessLookupError):
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
     except OSError as error:
         logger.warning("This host does not allow SCHED_BATCH (%s), so messages between ranks may be slow", error)

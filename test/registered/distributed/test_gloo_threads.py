@@ -5,12 +5,7 @@ import psutil
 import torch.distributed as dist
 
 from devtools.ranks import run_ranks
-from sglang_ep.portable.cores import own_threads
-from sglang_ep.portable.gloo_threads import calm_gloo_threads
-
-
-def socket_threads():
-    return {int(thread.name) for thread in own_threads() if (thread / "comm").read_text().strip() == "gloo_tcp_loop"}
+from sglang_ep.portable.gloo_threads import calm_gloo_threads, socket_threads
 
 
 def wakes(thread):

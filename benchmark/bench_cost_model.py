@@ -20,10 +20,10 @@ from benchmark.bench_layer import EXPERTS, HIDDEN, HOMES, RANKS, TOP_K, WIDTH, d
 from devtools.ranks import run_ranks
 from sglang_ep.layers.moe.costs import CPU_COSTS
 from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Routes
+from sglang_ep.layers.moe.host_transport import HostTransport
 from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.runner import run_experts
-from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.layers.moe.warm_up import warm_up_dispatch
 from sglang_ep.planning.cost_model import PRESETS, CostModel
 from sglang_ep.portable.cores import take_share
@@ -45,7 +45,7 @@ def measure(steps: int) -> np.ndarray:
     keep_freed_memory()
     warm_up_dispatch(torch.bfloat16, moonep=True)
     rows = [(torch.randn(HOMES + SLOTS, *shape) / 32).bfloat16() for shape in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))]
-    transport, rng = Transport(dist.group.WORLD), np.random.default_rng(rank)
+    transport, rng = HostTransport(dist.group.WORLD), np.random.default_rng(rank)
     slots = [PrefetchSlots(transport, rows, SLOTS) for _ in SETTINGS]
     planners = [
         MoonEPDispatcher(transport, own, tolerance=0.02, copy_cost=8, expert_cost=CPU_COSTS.read) for own in slots

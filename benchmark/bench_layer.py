@@ -17,10 +17,10 @@ import torch.distributed as dist
 from devtools.ranks import run_ranks
 from sglang_ep.layers.moe.costs import CPU_COSTS
 from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Routes
+from sglang_ep.layers.moe.host_transport import HostTransport
 from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.runner import run_experts
-from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.layers.moe.warm_up import warm_up_dispatch
 from sglang_ep.portable.cores import take_share
 from sglang_ep.portable.memory import keep_freed_memory
@@ -44,7 +44,7 @@ def measure(share: float, tokens: int, steps: int, slots: int) -> dict:
     warm_up_dispatch(torch.bfloat16, moonep=True)
     torch.manual_seed(rank)
     rows = [(torch.randn(HOMES + slots, *shape) / 32).bfloat16() for shape in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))]
-    transport = Transport(dist.group.WORLD)
+    transport = HostTransport(dist.group.WORLD)
     moonep = MoonEPDispatcher(
         transport,
         PrefetchSlots(transport, rows, slots),

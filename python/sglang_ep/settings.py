@@ -76,6 +76,12 @@ def plans_dispatch(server_args: Any) -> bool:
     return wants_moonep(server_args) or wants_balanced(server_args)
 
 
+def uses_host_sockets(server_args: Any) -> bool:
+    """On the portable platform. Each pipeline stage dispatches among its own ranks."""
+    on_one_host = server_args.nnodes <= server_args.pp_size
+    return on_one_host and plans_dispatch(server_args) and Settings.of(server_args).ep_transport == "auto"
+
+
 def prefetch_slots(server_args: Any) -> int:
     """Balanced dispatch is MoonEP with none."""
     return Settings.of(server_args).moonep_prefetch_slots if wants_moonep(server_args) else 0

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.nn.functional import silu
 
 from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, LocalDispatcher, Routes
+from sglang_ep.layers.moe.host_transport import host_transport
 from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.runner import run_experts
@@ -44,8 +45,8 @@ def draw_routes(seed, tokens, placement, hot=(), dead=0.0):
 class Layer:
     """One rank's part of a layer. slots: None for plain dispatch."""
 
-    def __init__(self, placement, slots=None, nodes=1, **options):
-        self.transport = Transport(dist.group.WORLD)
+    def __init__(self, placement, slots=None, nodes=1, carrier=Transport, **options):
+        self.transport = carrier(dist.group.WORLD)
         self.rank, self.ranks = self.transport.rank, self.transport.size
         self.homes = len(placement) // self.ranks
         # An unfilled slot is NaN, so that computing with one cannot go unnoticed.
@@ -163,6 +164,7 @@ def run_all():
             "one slot": {"slots": 1},
             "enough slots": {"slots": len(placement) // ranks},
             "costs and nodes": {"slots": 2, "nodes": 2, "copy_cost": 3, "expert_cost": 2, "tolerance": 0.1},
+            "Unix sockets": {"slots": 1, "carrier": host_transport},
         }.items():
             layer = Layer(placement, **options)
             traffic[name, label] = {

@@ -53,7 +53,7 @@ _PORTABLE_CHOICES = {
 }
 
 
-def resolve_flags(args: Any, who: str) -> dict[str, Any]:
+def resolve_flags(args: Any, who: str, host_sockets: bool) -> dict[str, Any]:
     """The arguments to declare. who: the subject of an error's sentence."""
     moonep = args.moe_a2a_backend == MOONEP
     if moonep:
@@ -66,7 +66,8 @@ def resolve_flags(args: Any, who: str) -> dict[str, Any]:
 
     logger.info("No accelerator found: serving on sglang-ep's portable CPU platform")
     if args.moe_a2a_backend != "none":
-        logger.info("DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo)")
+        carrier = "Unix sockets" if host_sockets else "torch.distributed (gloo)"
+        logger.info("DeepEP needs a GPU: dispatch and combine run over %s", carrier)
         if not moonep and args.ep_dispatch_algorithm != BALANCED:
             declared["deepep_mode"] = "normal"
     return declared | portable_defaults(args) | resolve_speculation(args, who)

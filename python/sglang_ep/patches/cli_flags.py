@@ -53,7 +53,8 @@ def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
         "--ep-transport",
         choices=TRANSPORT_CHOICES,
         default=Settings.ep_transport,
-        help="What carries tokens under moonep and balanced on a GPU. auto: DeepEP if it is there, else NCCL (torch).",
+        help="What carries tokens under moonep and balanced. torch: torch.distributed. auto: on a GPU, DeepEP if it is "
+        "there; on the CPU, Unix sockets if the ranks share a host; otherwise torch.",
     )
     group.add_argument(
         "--eplb-max-moves-per-step",

@@ -17,7 +17,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang_ep.host import needs_portable_platform, prefers_our_files
 from sglang_ep.models import DEEPSEEK_V4
 from sglang_ep.patches.series import apply_for, needs_us
-from sglang_ep.settings import MOONEP_FIELDS, Settings, plans_dispatch, wants_moonep
+from sglang_ep.settings import MOONEP_FIELDS, Settings, plans_dispatch, uses_host_sockets, wants_moonep
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +43,14 @@ def _resolve_flags(server_args: Any, step: Step) -> None:
     settings = Settings.of(server_args)
     if not wants_moonep(server_args) and settings.given(*MOONEP_FIELDS):
         logger.warning("The --moonep-* flags do nothing without --moe-a2a-backend moonep")
-    if settings.given("ep_transport") and (needs_portable_platform() or not plans_dispatch(server_args)):
-        logger.warning("--ep-transport does nothing without a GPU, and moonep or balanced")
+    if settings.given("ep_transport") and not plans_dispatch(server_args):
+        logger.warning("--ep-transport does nothing without moonep or balanced")
     if needs_us(server_args):
         from sglang_ep.launch.balancing import resolve_balancing
         from sglang_ep.launch.flags import resolve_flags
 
         args, who = resolving_view(server_args), _who(server_args)
-        declared = resolve_balancing(args, settings, who) | resolve_flags(args, who)
+        declared = resolve_balancing(args, settings, who) | resolve_flags(args, who, uses_host_sockets(server_args))
         if _plans_on_gpu(server_args):
             from sglang_ep.launch.gpu import check_gpu_flags
 

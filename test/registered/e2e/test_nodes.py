@@ -42,6 +42,7 @@ def test_tokens_equal_transformers_and_both_planners_see_the_nodes(nodes, oracle
     oracle.check(first, random_prompts([1, 7, 33, 301]), 60)
     assert rebalances(first) >= 1
     assert "over 2 ranks on 2 node(s)" in first.log
+    assert "dispatch and combine run over torch.distributed" in first.log
 
     # On one node these flags copy an expert at any imbalance. Here every copy would cross nodes.
     totals = first.moonep_totals()

@@ -11,7 +11,7 @@ class Costs(NamedTuple):
     move: float
 
 
-# Over gloo on one host, with a core for each rank.
+# On one host, with a core for each rank.
 CPU_COSTS = Costs(read=3, copy=64, move=32)
 # Estimates for DeepSeek-V3 in FP8 on an H100: a route takes 0.1 us, a read 15 us, and a copy over NVLink 100 us.
 GPU_COSTS = Costs(read=150, copy=1000, move=1000)

@@ -12,12 +12,13 @@ from sglang_ep.kernels.cpu.precision import require_fit, storage_dtype
 from sglang_ep.layers.moe.balanced_layer import BalancedLayer, dispatch_nodes, is_low_latency, planner_options
 from sglang_ep.layers.moe.costs import CPU_COSTS
 from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Dispatcher, LocalDispatcher, Routes
+from sglang_ep.layers.moe.host_transport import host_transport
 from sglang_ep.layers.moe.ids import PlacedSlots
 from sglang_ep.layers.moe.method import CpuExpertMethod
 from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
 from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
 from sglang_ep.layers.moe.transport import Transport
-from sglang_ep.settings import LaunchError, plans_dispatch, prefetch_slots, wants_moonep
+from sglang_ep.settings import LaunchError, plans_dispatch, prefetch_slots, uses_host_sockets, wants_moonep
 
 # The constructor arguments of FusedMoE that change the maths, and the only values that the runner computes.
 _PLAIN_SWIGLU = {
@@ -57,7 +58,8 @@ class ExpertParallelMoE(BalancedLayer, FusedMoE):
     def create_dispatcher(self) -> Dispatcher:
         if get_moe_a2a_backend().is_none():
             return LocalDispatcher(self.moe_ep_rank, self.moe_ep_size)
-        transport = Transport(get_parallel().moe_ep_group.device_group)
+        group = get_parallel().moe_ep_group.device_group
+        transport = host_transport(group) if uses_host_sockets(get_server_args()) else Transport(group)
         if plans_dispatch(get_server_args()):
             slots = PrefetchSlots(
                 transport, self.quant_method.rows, prefetch_slots(get_server_args()), dispatch_nodes()

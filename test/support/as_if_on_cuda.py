@@ -86,5 +86,5 @@ if __name__ == "__main__":
     file = Path(sys.argv[1])
     launches = json.loads(file.read_text())
     # A new process for each, since a patch cannot be taken back.
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
         file.write_text(json.dumps(dict(zip(launches, pool.map(resolve, launches.values(), 1), strict=True))))

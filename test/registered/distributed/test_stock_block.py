@@ -59,6 +59,7 @@ def run_all():
 
     deepseek_v2.silu_and_mul_clamp = fake_gemms.clamped_activation
     results = {layer: Block(layer, dtype=torch.float32).serve(decode=True) for layer in (HASHED, SCORED)}
+    results["timeout"] = Block(SCORED, dtype=torch.float32).experts.dispatcher._transport.timeout
     gpu_moe_layer.apply()
     fake_gemms.install()
     fake_deepep.install()
@@ -77,7 +78,7 @@ def balancer(request):
 
 @pytest.fixture(scope="module")
 def ranks(balancer, tmp_path_factory):
-    return on_two_ranks(tmp_path_factory.mktemp("block"), FLAGS[balancer], run_all)
+    return on_two_ranks(tmp_path_factory.mktemp("block"), (*FLAGS[balancer], "--dist-timeout", "777"), run_all)
 
 
 def check_balanced(balancer, result):
@@ -95,6 +96,11 @@ def test_with_the_cpu_layer_the_block_equals_the_dense_result(balancer, ranks, l
         assert all(error < 1e-5 for error in results[layer]["errors"]), results[layer]["errors"]
         assert results[layer]["looked up"] == (7 + rank) * TOP_K
         check_balanced(balancer, results[layer])
+
+
+@pytest.mark.slow
+def test_the_cpu_layers_sockets_wait_as_long_as_the_launch_says(ranks):
+    assert [results["timeout"] for results in ranks] == [777, 777]
 
 
 @pytest.mark.slow

@@ -28,11 +28,14 @@ class LostPeerError(RuntimeError):
 
 
 class HostTransport(Transport):
-    def __init__(self, group: dist.ProcessGroup, timeout: float = dist.default_pg_timeout.total_seconds()) -> None:
-        """Every rank of the group calls this together. timeout: the seconds that an exchange may stand still."""
+    def __init__(self, group: dist.ProcessGroup, timeout: float | None = None) -> None:
+        """Every rank of the group calls this together.
+
+        timeout: the seconds that an exchange may stand still; gloo's default if None.
+        """
         super().__init__(group)
-        self._timeout = timeout
-        self._sockets = _connect(group, timeout)
+        self.timeout = timeout or dist.default_pg_timeout.total_seconds()
+        self._sockets = _connect(group, self.timeout)
 
     def exchange(self, sends: Iterable[Transfer], receives: Iterable[Transfer]) -> None:
         pending = [
@@ -50,15 +53,15 @@ class HostTransport(Transport):
         poller = select.poll()
         for link, mask in events.items():
             poller.register(link, mask)
-        if not poller.poll(1000 * self._timeout):
+        if not poller.poll(1000 * self.timeout):
             peers = sorted({message.peer for message in messages})
-            raise LostPeerError(f"Ranks {peers} of the expert-parallel group did not answer in {self._timeout:g} s")
+            raise LostPeerError(f"Ranks {peers} of the expert-parallel group did not answer in {self.timeout:g} s")
 
 
 @functools.cache
-def host_transport(group: dist.ProcessGroup) -> HostTransport:
+def host_transport(group: dist.ProcessGroup, timeout: float | None = None) -> HostTransport:
     """One for all layers, which would otherwise each hold a socket to every rank."""
-    return HostTransport(group)
+    return HostTransport(group, timeout)
 
 
 class _Message:

@@ -58,12 +58,10 @@ class ExpertParallelMoE(BalancedLayer, FusedMoE):
     def create_dispatcher(self) -> Dispatcher:
         if get_moe_a2a_backend().is_none():
             return LocalDispatcher(self.moe_ep_rank, self.moe_ep_size)
-        group = get_parallel().moe_ep_group.device_group
-        transport = host_transport(group) if uses_host_sockets(get_server_args()) else Transport(group)
-        if plans_dispatch(get_server_args()):
-            slots = PrefetchSlots(
-                transport, self.quant_method.rows, prefetch_slots(get_server_args()), dispatch_nodes()
-            )
+        args, group = get_server_args(), get_parallel().moe_ep_group.device_group
+        transport = host_transport(group, args.dist_timeout) if uses_host_sockets(args) else Transport(group)
+        if plans_dispatch(args):
+            slots = PrefetchSlots(transport, self.quant_method.rows, prefetch_slots(args), dispatch_nodes())
             self.planner = MoonEPDispatcher(
                 transport, slots, expert_cost=self.costs.read, **planner_options(self.costs)
             )

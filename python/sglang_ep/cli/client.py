@@ -24,7 +24,7 @@ class Client:
     def order(self, route: str) -> None:
         self._request("POST", route)
 
-    def generate(self, **body: Any) -> Any:
+    def generate(self, **body: object) -> Any:
         return self._json(self._request("POST", "/generate", json=body))
 
     def _request(self, method: str, route: str, **options: Any) -> requests.Response:

@@ -26,7 +26,7 @@ class Reply(NamedTuple):
     prompt_length: int
 
 
-def ask(client: Client, inputs: list[Any], new_tokens: int) -> list[Reply]:
+def ask(client: Client, inputs: list[str] | list[list[int]], new_tokens: int) -> list[Reply]:
     replies = client.generate(
         **{"text" if isinstance(inputs[0], str) else "input_ids": inputs},
         sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},

@@ -69,7 +69,7 @@ def announcing_compilation() -> Iterator[None]:
     class Announcer(event.Listener):
         announced = False
 
-        def on_start(self, _: Any) -> None:
+        def on_start(self, _: event.Event) -> None:
             if not self.announced:
                 self.announced = True
                 message = (
@@ -77,7 +77,7 @@ def announcing_compilation() -> Iterator[None]:
                 )
                 print(message, file=sys.stderr, flush=True)
 
-        def on_end(self, _: Any) -> None:
+        def on_end(self, _: event.Event) -> None:
             pass
 
     with event.install_listener("numba:compile", Announcer()):

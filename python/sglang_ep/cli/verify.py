@@ -6,7 +6,6 @@ They read it once more, slightly changed: rounding then falls otherwise, and a w
 """
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -33,7 +32,7 @@ def run(
     texts = read_prompts(prompts) if prompts else list(PROMPTS)
     first, second = Client(url_a, api_key), Client(url_b, api_key)
     infos, remarks = (first.server_info(), second.server_info()), []
-    asked: list[Any] = texts
+    asked: list[str] | list[list[int]] = texts
     if infos[0].get("skip_tokenizer_init"):
         if prompts:
             raise CommandError(f"{first.url}: it has no tokenizer, and cannot take --prompts")
@@ -83,7 +82,7 @@ def run(
     }
 
 
-def _compare(first: Client, second: Client, prompts: list[Any], new_tokens: int) -> list[Result]:
+def _compare(first: Client, second: Client, prompts: list[str] | list[list[int]], new_tokens: int) -> list[Result]:
     answers = logprobs.ask(first, prompts, new_tokens)
     others = logprobs.ask(second, [answer.tokens[: answer.prompt_length] for answer in answers], new_tokens)
     readings = [

@@ -1,7 +1,5 @@
 """The linear layers that SGLang does not have."""
 
-from typing import Any
-
 import torch
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.runtime_context import get_parallel
@@ -14,7 +12,7 @@ class FusedReplicatedLinear(ReplicatedLinear):
     SGLang's merged layer refuses block FP8 unless every part is whole blocks, and MLA's last part is not.
     """
 
-    def __init__(self, input_size: int, output_sizes: tuple[int, int], **options: Any) -> None:
+    def __init__(self, input_size: int, output_sizes: tuple[int, int], **options: object) -> None:
         super().__init__(input_size, sum(output_sizes), **options)
         self.output_sizes = output_sizes
 

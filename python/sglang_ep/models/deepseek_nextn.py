@@ -1,13 +1,14 @@
 """DeepSeek-V3's NextN draft: one more layer, which guesses a token from the one before and the target's state."""
 
-from typing import Any
-
 import torch
 from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import ReplicatedLinear
-from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import nn
+from transformers import PretrainedConfig
 
 from sglang_ep.models.common.decoder import lm_head, token_embedding
 from sglang_ep.models.deepseek_common.draft_fp8 import draft_expert_quantisation
@@ -17,7 +18,7 @@ from sglang_ep.models.loading.loader import Tensors
 
 
 class NextNLayer(DeepseekV2Layer):
-    def __init__(self, config: Any, quant_config: Any) -> None:
+    def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None) -> None:
         prefix = f"model.layers.{config.num_hidden_layers}"
         super().__init__(config, [True], quant_config, 0, prefix, draft_expert_quantisation(quant_config))
         self.enorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
@@ -26,7 +27,7 @@ class NextNLayer(DeepseekV2Layer):
         self.shared_head_norm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
 
     def forward(
-        self, input_ids: torch.Tensor, positions: torch.Tensor, stream: torch.Tensor, forward_batch: Any
+        self, input_ids: torch.Tensor, positions: torch.Tensor, stream: torch.Tensor, forward_batch: ForwardBatch
     ) -> torch.Tensor:
         """stream: the tokens' embeddings."""
         if len(stream):
@@ -39,7 +40,7 @@ class NextNLayer(DeepseekV2Layer):
 class DeepseekV3ForCausalLMNextN(nn.Module, DeepseekV2WeightLoaderMixin):
     is_draft = True
 
-    def __init__(self, config: Any, quant_config: Any = None) -> None:
+    def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None = None) -> None:
         super().__init__()
         self.config, self.quant_config = config, quant_config
         self.embed_tokens, self.lm_head = token_embedding(config), lm_head(config)
@@ -52,7 +53,9 @@ class DeepseekV3ForCausalLMNextN(nn.Module, DeepseekV2WeightLoaderMixin):
         self.embed_tokens.weight, self.lm_head.weight = embedding, head
 
     @torch.no_grad()
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, forward_batch: Any) -> Any:
+    def forward(
+        self, input_ids: torch.Tensor, positions: torch.Tensor, forward_batch: ForwardBatch
+    ) -> LogitsProcessorOutput:
         with get_global_expert_distribution_recorder().disable_this_region():
             hidden = self.draft(input_ids, positions, self.embed_tokens(input_ids), forward_batch)
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)

@@ -1,13 +1,15 @@
 """DeepSeek-V2, V2-Lite, V3 and R1: multi-head latent attention, a few dense layers, then shared and routed experts."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import nn
+from transformers import PretrainedConfig
 
 from sglang_ep.layers.linear import AbsorbedProjection, FusedReplicatedLinear
 from sglang_ep.layers.residual import PreNorm
@@ -26,17 +28,19 @@ _LATENT_NORM_EPS = 1e-6
 class LatentAttention(nn.Module):
     """The output is this rank's partial sum, which the layer's communicator reduces."""
 
-    def __init__(self, config: Any, index: int, quant_config: Any, prefix: str) -> None:
+    def __init__(
+        self, config: PretrainedConfig, index: int, quant_config: QuantizationConfig | None, prefix: str
+    ) -> None:
         super().__init__()
         hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         latent, rotary, plain = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim
         self._query_parts, self._key_parts = [plain, rotary], [latent, rotary]
         self._query_rank = config.q_lora_rank
 
-        def whole(name: str) -> dict[str, Any]:
+        def whole(name: str) -> dict[str, object]:
             return {"quant_config": quant_config, "prefix": f"{prefix}.{name}"}
 
-        def by_head(name: str) -> dict[str, Any]:
+        def by_head(name: str) -> dict[str, object]:
             return whole(name) | {"parallel_group": "attn_tp"}
 
         queries = heads * (plain + rotary)
@@ -61,7 +65,7 @@ class LatentAttention(nn.Module):
         own_heads = len(self.kv_b_proj.query_to_latent.own_groups)
         self.attn = LatentCacheAttention(own_heads, latent, rotary, scale, index, f"{prefix}.attn")
 
-    def forward(self, positions: torch.Tensor, hidden: torch.Tensor, forward_batch: Any) -> torch.Tensor:
+    def forward(self, positions: torch.Tensor, hidden: torch.Tensor, forward_batch: ForwardBatch) -> torch.Tensor:
         if self._query_rank:
             low_rank_query, key = self.fused_qkv_a_proj_with_mqa(hidden)
             query = self.q_b_proj(self.q_a_layernorm(low_rank_query))[0]
@@ -84,7 +88,13 @@ class DeepseekV2Layer(DecoderLayer):
     """sparse: whether each of the model's layers is MoE."""
 
     def __init__(
-        self, config: Any, sparse: list[bool], quant_config: Any, index: int, prefix: str = "", mlp_quant: Any = None
+        self,
+        config: PretrainedConfig,
+        sparse: list[bool],
+        quant_config: QuantizationConfig | None,
+        index: int,
+        prefix: str = "",
+        mlp_quant: QuantizationConfig | None = None,
     ) -> None:
         super().__init__()
         prefix, mlp_quant = prefix or f"model.layers.{index}", mlp_quant or quant_config
@@ -104,7 +114,7 @@ class DeepseekV2Layer(DecoderLayer):
 
 
 class DeepseekV2ForCausalLM(CausalLM, DeepseekV2WeightLoaderMixin):
-    def __init__(self, config: Any, quant_config: Any = None) -> None:
+    def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None = None) -> None:
         build_layer = partial(DeepseekV2Layer, config, sparse_layers(config), quant_config)
         super().__init__(config, quant_config, DecoderStack(config, build_layer))
 
@@ -112,7 +122,7 @@ class DeepseekV2ForCausalLM(CausalLM, DeepseekV2WeightLoaderMixin):
         self.load_checkpoint(weights)
 
     @classmethod
-    def get_model_config_for_expert_location(cls, config: Any) -> ModelConfigForExpertLocation:
+    def get_model_config_for_expert_location(cls, config: PretrainedConfig) -> ModelConfigForExpertLocation:
         return ModelConfigForExpertLocation(config.num_hidden_layers, config.n_routed_experts, config.n_group)
 
 

@@ -1,17 +1,19 @@
 """DeepSeek-V4: hyper-connections round attention over a window and compressed entries, and round an MoE."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import ColumnParallelLinear, RowParallelLinear
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.utils import PPMissingLayer
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.utils import set_weight_attrs
 from torch import nn
 from torch.nn.functional import rms_norm, softplus
+from transformers import PretrainedConfig
 
 from sglang_ep.layers.compressed import SPARSE_RATIO
 from sglang_ep.layers.compressed.inputs import blocks_pooled
@@ -30,12 +32,14 @@ SCORING_FUNCTIONS = {"sqrtsoftplus": lambda logits: softplus(logits).sqrt(), "si
 class DeepseekV4Attention(nn.Module):
     """All heads share one key, which is also the value. The output is this rank's partial sum."""
 
-    def __init__(self, config: Any, index: int, quant_config: Any, prefix: str) -> None:
+    def __init__(
+        self, config: PretrainedConfig, index: int, quant_config: QuantizationConfig | None, prefix: str
+    ) -> None:
         super().__init__()
         hidden, heads, size, groups = config.hidden_size, config.num_attention_heads, config.head_dim, config.o_groups
         self._size, self._eps = size, config.rms_norm_eps
 
-        def options(name: str) -> dict[str, Any]:
+        def options(name: str) -> dict[str, object]:
             return {"bias": False, "quant_config": quant_config, "prefix": f"{prefix}.{name}"}
 
         self.q_a_kv_proj = FusedReplicatedLinear(hidden, (config.q_lora_rank, size), **options("q_a_kv_proj"))
@@ -60,7 +64,7 @@ class DeepseekV4Attention(nn.Module):
         if ratio == SPARSE_RATIO:
             self.indexer = Indexer(config, ratio, self.rotary, quant_config, f"{prefix}.indexer")
 
-    def forward(self, positions: torch.Tensor, hidden: torch.Tensor, forward_batch: Any) -> torch.Tensor:
+    def forward(self, positions: torch.Tensor, hidden: torch.Tensor, forward_batch: ForwardBatch) -> torch.Tensor:
         low_rank_query, key = self.q_a_kv_proj(hidden)
         low_rank_query, turns = self.q_a_norm(low_rank_query), self.rotary.turns(positions)
         query = self.q_b_proj(low_rank_query)[0].unflatten(1, (-1, self._size))
@@ -84,14 +88,14 @@ class DeepseekV4Attention(nn.Module):
 class HashRouter(Router):
     """A token's id fixes its experts. The scores only weigh them."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PretrainedConfig) -> None:
         super().__init__(config, biased=False)
         table = torch.zeros(config.vocab_size, config.num_experts_per_tok, dtype=torch.int32)
         self.tid2eid = nn.Parameter(table, requires_grad=False)
         set_weight_attrs(self.tid2eid, {"value_limit": config.n_routed_experts})
         self._score = SCORING_FUNCTIONS[config.scoring_func]
 
-    def route(self, hidden_states: torch.Tensor, gating_output: torch.Tensor, **_: Any) -> tuple[torch.Tensor, ...]:
+    def route(self, hidden_states: torch.Tensor, gating_output: torch.Tensor, **_: object) -> tuple[torch.Tensor, ...]:
         """A routing function for SGLang's `TopK`. hidden_states: here the tokens' ids."""
         experts = self.tid2eid[hidden_states]
         weights = self._score(gating_output.gather(1, experts.long()))
@@ -99,7 +103,7 @@ class HashRouter(Router):
 
 
 class DeepseekV4Layer(DecoderLayer):
-    def __init__(self, config: Any, quant_config: Any, index: int) -> None:
+    def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None, index: int) -> None:
         super().__init__()
         prefix = f"model.layers.{index}"
         self.attn_hc, self.ffn_hc = HyperMixer(config), HyperMixer(config)
@@ -115,14 +119,14 @@ class DeepseekV4Layer(DecoderLayer):
         self.mlp_takes_token_ids = config.is_hash_routed(index)
         if self.mlp_takes_token_ids:
             gate: Router = HashRouter(config)
-            routing = {"custom_routing_function": gate.route}
+            routing: dict[str, object] = {"custom_routing_function": gate.route}
         else:
             gate, routing = Router(config, biased=True), {"scoring_func": config.scoring_func, "renormalize": True}
         self.mlp = DeepseekMoE(config, index, gate, routing, self.communicator.modes, quant_config, f"{prefix}.mlp")
 
 
 class DeepseekV4Stack(DecoderStack):
-    def __init__(self, config: Any, quant_config: Any) -> None:
+    def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None) -> None:
         super().__init__(config, partial(DeepseekV4Layer, config, quant_config))
         self._streams = config.hc_mult
         self.hc_head = StreamMixer(config) if self.is_last else PPMissingLayer()
@@ -135,7 +139,7 @@ class DeepseekV4Stack(DecoderStack):
 
 
 class DeepseekV4ForCausalLM(CausalLM, DeepseekV2WeightLoaderMixin):
-    def __init__(self, config: Any, quant_config: Any = None) -> None:
+    def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None = None) -> None:
         super().__init__(config, quant_config, DeepseekV4Stack(config, quant_config))
 
     def load_weights(self, weights: Tensors) -> None:
@@ -146,5 +150,5 @@ class DeepseekV4ForCausalLM(CausalLM, DeepseekV2WeightLoaderMixin):
         return max(self.config.sliding_window, *(blocks_pooled(ratio) * ratio for ratio in self.config.compress_ratios))
 
     @classmethod
-    def get_model_config_for_expert_location(cls, config: Any) -> ModelConfigForExpertLocation:
+    def get_model_config_for_expert_location(cls, config: PretrainedConfig) -> ModelConfigForExpertLocation:
         return ModelConfigForExpertLocation(config.num_hidden_layers, config.n_routed_experts)

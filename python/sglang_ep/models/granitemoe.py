@@ -1,12 +1,13 @@
 """IBM's Granite MoE: a pre-norm decoder whose every MLP is sparse, with a multiplier on each path."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import ReplicatedLinear
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from transformers import PretrainedConfig
 
 from sglang_ep.layers.residual import PreNorm
 from sglang_ep.models.common.attention import GroupedQueryAttention
@@ -17,7 +18,7 @@ from sglang_ep.models.loading.spellings import GRANITE
 
 
 class GraniteMoeLayer(DecoderLayer):
-    def __init__(self, config: Any, index: int) -> None:
+    def __init__(self, config: PretrainedConfig, index: int) -> None:
         super().__init__()
         prefix = f"model.layers.{index}"
         self.input_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
@@ -44,7 +45,7 @@ class GraniteMoeLayer(DecoderLayer):
 
 
 class GraniteMoeStack(DecoderStack):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PretrainedConfig) -> None:
         super().__init__(config, partial(GraniteMoeLayer, config))
         self._embedding_multiplier = config.embedding_multiplier
 
@@ -55,12 +56,12 @@ class GraniteMoeStack(DecoderStack):
 class GraniteMoeForCausalLM(CausalLM, WeightLoaderMixin):
     checkpoint_naming = GRANITE
 
-    def __init__(self, config: Any, quant_config: Any = None) -> None:
+    def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None = None) -> None:
         super().__init__(config, quant_config, GraniteMoeStack(config), logit_scale=1 / config.logits_scaling)
 
     def load_weights(self, weights: Tensors) -> None:
         self.load_checkpoint(weights)
 
     @classmethod
-    def get_model_config_for_expert_location(cls, config: Any) -> ModelConfigForExpertLocation:
+    def get_model_config_for_expert_location(cls, config: PretrainedConfig) -> ModelConfigForExpertLocation:
         return ModelConfigForExpertLocation(config.num_hidden_layers, config.num_local_experts)

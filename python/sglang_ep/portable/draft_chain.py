@@ -4,8 +4,6 @@ A chain is `width` tokens: the last accepted one, then the draft's guesses. The 
 kernels that they stand in for, and write into the same tensors.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -19,7 +17,7 @@ def reserve_locations(requests: Tensor, table: Tensor, starts: Tensor, ends: Ten
 
 
 def chain_locations(
-    req_pool_indices: Tensor, req_to_token: Tensor, start_offset: Tensor, draft_token_num: int, **_: Any
+    req_pool_indices: Tensor, req_to_token: Tensor, start_offset: Tensor, draft_token_num: int, **_: object
 ) -> Tensor:
     """[requests x width] the cache rows of the chains' tokens."""
     columns = start_offset[:, None] + torch.arange(draft_token_num)
@@ -27,20 +25,20 @@ def chain_locations(
 
 
 def write_chain_locations(
-    requests: Tensor, table: Tensor, lengths: Tensor, locations: Tensor, _topk: int, width: int, **_: Any
+    requests: Tensor, table: Tensor, lengths: Tensor, locations: Tensor, _topk: int, width: int, **_: object
 ) -> None:
     locations.copy_(chain_locations(requests, table, lengths, width))
 
 
 def link_chains(
-    _parents: Any,
-    _scores: Any,
+    _parents: object,
+    _scores: object,
     lengths: Tensor,
-    _mask: Any,
+    _mask: object,
     positions: Tensor,
     rows: Tensor,
     children: Tensor,
-    *_: Any,
+    *_: object,
 ) -> None:
     """Describe the chains as trees. rows, children: [requests, width], all -1 so far. Nothing reads the mask."""
     depths = torch.arange(rows.shape[1])
@@ -55,7 +53,7 @@ def accept_matches(
     accept_token_num: Tensor,
     candidates: Tensor,
     target_predict: Tensor,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Accept guesses until one is not the target's token. candidates, target_predict: [requests, width]."""
     accepted = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(dim=1).sum(dim=1)
@@ -66,7 +64,7 @@ def accept_matches(
     return predicts, accept_index, accept_token_num
 
 
-def accept_samples(uniform_samples: Tensor, target_probs: Tensor, **chains: Any) -> None:
+def accept_samples(uniform_samples: Tensor, target_probs: Tensor, **chains: Tensor) -> None:
     """Every token is drawn from the target's distribution, so the draft changes only how many a step yields.
 
     uniform_samples: [requests, width] in [0, 1); target_probs: [requests, width, vocabulary].

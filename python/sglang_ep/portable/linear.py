@@ -15,7 +15,9 @@ from sglang_ep.layers.linear import GroupedLinear
 
 
 class CpuLinearMethod(UnquantizedLinearMethod):
-    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def apply(
+        self, layer: LinearBase | ParallelLMHead, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
         product = linear(x, layer.weight)
         return product if bias is None else product.add_(bias)
 
@@ -24,7 +26,7 @@ class CpuEmbeddingMethod(UnquantizedEmbeddingMethod):
     def __init__(self, model_dtype: torch.dtype) -> None:
         self._model_dtype = model_dtype
 
-    def embedding(self, layer: Any, input_: torch.Tensor) -> torch.Tensor:
+    def embedding(self, layer: VocabParallelEmbedding, input_: torch.Tensor) -> torch.Tensor:
         return super().embedding(layer, input_).to(self._model_dtype)
 
 
@@ -58,7 +60,7 @@ def use_cpu_matmul(model: torch.nn.Module, model_dtype: torch.dtype, storage: to
 
 
 def _load_unrounded(
-    load: Callable[..., None], name: str, parameter: torch.Tensor, tensor: torch.Tensor, *shard: Any
+    load: Callable[..., None], name: str, parameter: torch.Tensor, tensor: torch.Tensor, *shard: int | str
 ) -> None:
     require_fit(tensor, parameter.dtype, name)
     load(parameter, tensor, *shard)

@@ -3,12 +3,15 @@
 SGLang builds it while it is still importing itself, so the heavy imports are inside the methods.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 ATTENTION_BACKEND = "portable"
 
@@ -39,7 +42,7 @@ class PortablePlatform(CpuDeviceMixin, SRTPlatform):
         # SGLang wraps small helpers in torch.compile. Tracing them stalls requests, and needs a C++ compiler.
         torch.compiler.set_stance("force_eager")
 
-    def apply_server_args_defaults(self, server_args: Any) -> None:
+    def apply_server_args_defaults(self, server_args: "ServerArgs") -> None:
         if server_args.attention_backend not in (ATTENTION_BACKEND, "torch_native"):
             raise RuntimeError(
                 "sglang-ep's portable platform is active, but its patches are not. "

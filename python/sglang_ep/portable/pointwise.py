@@ -28,15 +28,15 @@ def use_cpu_pointwise(model: torch.nn.Module) -> None:
             layer(torch.zeros(1, dtype=torch.int64), head, head)
 
 
-def _norm(layer: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _norm(layer: RMSNorm, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor | tuple[torch.Tensor, ...]:
     if args or kwargs or x.ndim != 2 or x.dtype != torch.float32:
         return layer.forward_native(x, *args, **kwargs)
     return rms_norm(x, layer.weight, layer.variance_epsilon)
 
 
 def _rope(
-    layer: Any, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
+    layer: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
     if args or kwargs or query.ndim != 2 or query.dtype != torch.float32:
         return layer.forward_native(positions, query, key, *args, **kwargs)
     return rotate(query, positions, layer.cos_sin_cache), rotate(key, positions, layer.cos_sin_cache)

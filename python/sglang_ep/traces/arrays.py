@@ -1,14 +1,13 @@
 """From nested lists and tensors to arrays."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
 from sglang_ep.traces.faults import quoted, require_room
 
 
-def as_array(value: Any, name: str) -> np.ndarray:
+def as_array(value: object, name: str) -> np.ndarray:
     """An array of numbers, in the memory that it came in where there is any."""
     if isinstance(value, (list, tuple)):
         return narrowed(_from_lists(value, name))
@@ -42,9 +41,9 @@ def first(found: np.ndarray, axes: tuple[str, ...]) -> str:
     return ", ".join(f"{axis} {place}" for axis, place in zip(axes[-found.ndim :], index, strict=True))
 
 
-def _from_lists(lists: Any, name: str) -> np.ndarray:
+def _from_lists(lists: list[object] | tuple[object, ...], name: str) -> np.ndarray:
     shape: list[int] = []
-    item = lists
+    item: object = lists
     while isinstance(item, (list, tuple)) and len(shape) < 5:
         shape.append(len(item))
         item = item[0] if item else None
@@ -54,7 +53,7 @@ def _from_lists(lists: Any, name: str) -> np.ndarray:
     return np.array(lists, np.float64)
 
 
-def _require_regular(item: Any, shape: list[int], name: str) -> None:
+def _require_regular(item: object, shape: list[int], name: str) -> None:
     if not isinstance(item, (list, tuple)):
         raise ValueError(f"it is ragged: {name} is {quoted(item)}, where a list is expected")
     if len(item) != shape[0]:

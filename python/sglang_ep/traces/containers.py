@@ -6,6 +6,7 @@ import pickle
 import stat
 import zipfile
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import numpy as np
@@ -52,7 +53,7 @@ def read_content(path: Path) -> Any:
     raise ValueError("its format is unknown: give a .pt, .json, .yaml, .npy, .npz or .csv file")
 
 
-def import_torch() -> Any:
+def import_torch() -> ModuleType:
     try:
         import torch
     except ImportError:
@@ -77,7 +78,7 @@ def _read_npy(file: IO[bytes], size: int) -> np.ndarray:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_archive(path: Path) -> Any:
+def _read_archive(path: Path) -> object:
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -96,7 +97,7 @@ def _read_archive(path: Path) -> Any:
     return arrays
 
 
-def _read_torch(path: Path) -> Any:
+def _read_torch(path: Path) -> object:
     torch = import_torch()
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
@@ -106,7 +107,7 @@ def _read_torch(path: Path) -> Any:
         raise ValueError(f"it is truncated or damaged ({str(error).partition('.')[0] or 'it ends early'})") from None
 
 
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(text: str) -> object:
     import yaml
 
     try:

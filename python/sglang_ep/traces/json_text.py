@@ -28,11 +28,11 @@ def parse_json(text: str) -> Any:
         raise ValueError(f"it is {fault}: {error.msg} (line {error.lineno}, column {error.colno})") from None
 
 
-def _parse_whole(text: str, steps: np.ndarray | None) -> Any:
-    def restored(value: Any) -> Any:
+def _parse_whole(text: str, steps: np.ndarray | None) -> object:
+    def restored(value: object) -> object:
         return steps if isinstance(value, str) and value == _STAND_IN else value
 
-    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def build(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if len(built := {key: restored(value) for key, value in pairs}) < len(pairs):
             repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
             raise ValueError(f"it is ambiguous: the key `{repeated}` stands twice")

@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -47,7 +46,7 @@ def read_rank_files(paths: Iterable[Path]) -> Trace:
     return unwound(checked(from_records(map(_opened, paths))), is_ring=False)
 
 
-def to_trace(content: Any, path: Path) -> Trace:
+def to_trace(content: object, path: Path) -> Trace:
     if isinstance(content, Table):
         values, labels, doubts = load_layout(content)
         return unwound(checked(Trace(values, labels=labels, doubts=doubts)), is_ring=False)
@@ -65,7 +64,7 @@ def to_trace(content: Any, path: Path) -> Trace:
     return unwound(checked(trace), is_ring=True)
 
 
-def _only_key(content: dict[Any, Any]) -> Any:
+def _only_key(content: dict[str, object]) -> str:
     if content.keys() & PLACEMENT_KEYS:
         raise ValueError("it is a placement, where a load is expected")
     if not content:
@@ -86,6 +85,6 @@ def _from_folder(folder: Path) -> Trace:
     return read_trace(dumps[0]) if len(dumps) == 1 else read_rank_files(dumps)
 
 
-def _opened(path: Path) -> tuple[Path, Any]:
+def _opened(path: Path) -> tuple[Path, object]:
     with naming(path):
         return path, read_content(path)

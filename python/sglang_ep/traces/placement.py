@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -80,7 +79,7 @@ def _require_table(rows: np.ndarray) -> None:
         raise ValueError(f"its shape is {list(rows.shape)}, not [layers, slots] with at most {MOST_SLOTS} slots")
 
 
-def _to_placement(content: Any) -> Placement:
+def _to_placement(content: object) -> Placement:
     if isinstance(content, Table):
         return Placement(placement_layout(content).values)
     if not isinstance(content, dict):
@@ -101,7 +100,7 @@ def _to_placement(content: Any) -> Placement:
     return Placement(as_array(content[key], f"`{key}`"))
 
 
-def _from_ascend(content: dict[str, Any]) -> Placement:
+def _from_ascend(content: dict[str, object]) -> Placement:
     layers = _numbered(content, ASCEND_KEY, "layer_id", "moe_layer_count")
     devices = [_numbered(layer, "device_list", "device_id", "device_count") for layer in layers]
     table = as_array([[device.get("device_expert") for device in layer] for layer in devices], "`device_expert`")
@@ -110,7 +109,7 @@ def _from_ascend(content: dict[str, Any]) -> Placement:
     return Placement(table.reshape(len(table), -1), ranks=table.shape[1], moe_layers_only=True)
 
 
-def _numbered(parent: dict[str, Any], key: str, number: str, count: str) -> list[dict[str, Any]]:
+def _numbered(parent: dict[str, object], key: str, number: str, count: str) -> list[dict[str, object]]:
     """parent[key], in the order of its entries' numbers."""
     entries = parent.get(key)
     if not entries or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
@@ -123,7 +122,7 @@ def _numbered(parent: dict[str, Any], key: str, number: str, count: str) -> list
     return [by_number[index] for index in range(len(entries))]
 
 
-def _from_tensorrt(content: dict[str, Any]) -> Placement:
+def _from_tensorrt(content: dict[str, object]) -> Placement:
     assignments = content[TENSORRT_KEY]
     if not assignments or not isinstance(assignments, dict) or not all(str(key).isdecimal() for key in assignments):
         raise ValueError(f"`{TENSORRT_KEY}` is empty, or not keyed by layer numbers")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ def count_routes(topk_ids: np.ndarray, experts: int) -> np.ndarray:
     return counts.reshape(layers, -1)[:, 1:].copy()
 
 
-def from_topk_ids(content: dict[str, Any], counts: np.ndarray | None) -> Trace:
+def from_topk_ids(content: dict[str, object], counts: np.ndarray | None) -> Trace:
     """counts: those that the file has too."""
     ids, doubts = as_array(content["topk_ids"], "`topk_ids`"), []
     if ids.ndim != 3 or not ids.size:
@@ -46,7 +45,7 @@ def from_topk_ids(content: dict[str, Any], counts: np.ndarray | None) -> Trace:
     return Trace(counts, ids if counts.ndim == 2 else None)
 
 
-def from_records(dumps: Iterable[tuple[Path, Any]]) -> Trace:
+def from_records(dumps: Iterable[tuple[Path, object]]) -> Trace:
     """The files of SGLang's `per_token` and `per_pass` modes, one for each rank, and what each holds."""
     passes: dict[int, np.ndarray] = {}
     files: dict[int, Path] = {}
@@ -68,7 +67,7 @@ def from_records(dumps: Iterable[tuple[Path, Any]]) -> Trace:
     return Trace(np.stack([passes[step] for step in sorted(passes)]), numbered=True, remarks=[remark])
 
 
-def _logical_counts(record: dict[str, Any], placement: np.ndarray) -> np.ndarray:
+def _logical_counts(record: dict[str, object], placement: np.ndarray) -> np.ndarray:
     if "global_physical_count" in record:
         physical = as_array(record["global_physical_count"], "`global_physical_count`")
     else:

@@ -3,18 +3,23 @@
 bfloat16 travels as uint16 and float16 as int16, so a kernel's argument type tells it how to widen.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 _CARRIERS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 SUPPORTED_DTYPES = tuple(_CARRIERS)
+
+# What an `@intrinsic` function returns: its signature, and the function that emits its IR.
+Intrinsic = tuple[Signature, Callable[..., Value | None]]
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -30,10 +35,10 @@ def as_float32(tensor: torch.Tensor) -> np.ndarray:
 
 
 @intrinsic
-def widen(typing_context: Any, value: Any) -> tuple[Any, Callable[..., Any]]:
+def widen(_: Context, value: types.Number) -> Intrinsic:
     """One stored element, as a float32."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> Value:
         if value == BFLOAT16:
             word = builder.zext(args[0], ir.IntType(32))
             return builder.bitcast(builder.shl(word, word.type(16)), ir.FloatType())

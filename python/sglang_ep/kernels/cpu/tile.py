@@ -5,16 +5,19 @@ fill the registers: 16 of 8 lanes with AVX2, and 32 of 16 with AVX-512. Weights 
 reloading an expert needs no repacking.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core import cgutils, codegen, config
+from numba.core.base import BaseContext
+from numba.core.types import Array, Integer, Number
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from sglang_ep.kernels.cpu.prefetch import emit_prefetch, line_elements
-from sglang_ep.kernels.cpu.storage import BFLOAT16, FLOAT16
+from sglang_ep.kernels.cpu.storage import BFLOAT16, FLOAT16, Intrinsic
 
 # Numba's cache is keyed by these features, so hosts that share one each find their own tile in it.
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -27,23 +30,23 @@ _WORDS = ir.VectorType(_I32, LANES)
 
 
 @intrinsic
-def interleaves(typing_context: Any, weight: Any) -> tuple[Any, Callable[..., Any]]:
+def interleaves(_: Context, weight: Array) -> Intrinsic:
     """Whether `dot_tile` wants each step of a token as its even columns, then its odd ones.
 
     A shift and a mask widen a step of bfloat16s without a shuffle, but leave them in that order.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> Value:
         return context.get_constant(types.boolean, weight.dtype == BFLOAT16)
 
     return types.boolean(weight), generate
 
 
-def _load(builder: Any, pointer: Any, offset: Any, vector: Any) -> Any:
+def _load(builder: IRBuilder, pointer: Value, offset: Value, vector: ir.VectorType) -> Value:
     return builder.load(builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer()), align=2)
 
 
-def _load_weights(builder: Any, dtype: Any, row: Any, column: Any, half: int) -> Any:
+def _load_weights(builder: IRBuilder, dtype: Number, row: Value, column: Value, half: int) -> Value:
     """The first or second LANES of one step of a weight row, as float32."""
     if dtype == BFLOAT16:
         pairs = _load(builder, row, column, _WORDS)
@@ -56,14 +59,14 @@ def _load_weights(builder: Any, dtype: Any, row: Any, column: Any, half: int) ->
     return _load(builder, row, column, _FLOATS)
 
 
-def _pairwise_sums(builder: Any, left: Any, right: Any) -> Any:
+def _pairwise_sums(builder: IRBuilder, left: Value, right: Value) -> Value:
     """x86's horizontal add, as shuffles that any target can lower."""
     evens = [quad + lane for quad in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
     picks = [builder.shuffle_vector(left, right, _WORDS([lane + odd for lane in evens])) for odd in (0, 1)]
     return builder.fadd(*picks)
 
 
-def _lane_sums(builder: Any, vectors: list[Any]) -> list[Any]:
+def _lane_sums(builder: IRBuilder, vectors: list[Value]) -> list[Value]:
     """The sum of each of TILE_ROWS vectors, which is 3 or 4."""
     sums = _pairwise_sums(
         builder, _pairwise_sums(builder, vectors[0], vectors[1]), _pairwise_sums(builder, vectors[2], vectors[-1])
@@ -74,7 +77,9 @@ def _lane_sums(builder: Any, vectors: list[Any]) -> list[Any]:
     return [builder.extract_element(sums, _I32(lane)) for lane in range(TILE_ROWS)]
 
 
-def _emit_tile(builder: Any, dtype: Any, tokens: int, packed: Any, rows: list[Any], steps: Any, ahead: Any) -> Any:
+def _emit_tile(
+    builder: IRBuilder, dtype: Number, tokens: int, packed: Value, rows: list[Value], steps: Value, ahead: Value
+) -> list[list[Value]]:
     """Emit the loop for a fixed number of tokens. Returns the sums, [tokens][TILE_ROWS]."""
     module, index = builder.module, steps.type
     fma = cgutils.get_or_insert_function(module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32")
@@ -98,15 +103,15 @@ def _emit_tile(builder: Any, dtype: Any, tokens: int, packed: Any, rows: list[An
 
 @intrinsic
 def dot_tile(
-    typing_context: Any, packed: Any, tile: Any, tokens: Any, weight: Any, row: Any, out: Any, route: Any
-) -> tuple[Any, Callable[..., Any]]:
+    _: Context, packed: Array, tile: Integer, tokens: Integer, weight: Array, row: Integer, out: Array, route: Integer
+) -> Intrinsic:
     """out[route + t, row + r] = packed[tile, :, t] . weight[row + r], over the columns that fill whole steps.
 
     packed: [tiles, steps, TILE_TOKENS, STEP] float32; weight: [N, K]; out: [routes, N] float32; all contiguous.
     tokens: 1 to TILE_TOKENS. Rows past N repeat the last one, so a ragged edge needs no code of its own.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def generate(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> None:
         x, w, y = (context.make_array(signature.args[i])(context, builder, args[i]) for i in (0, 3, 5))
         tile_index, token_count, first_row, first_route = args[1], args[2], args[4], args[6]
         index = tile_index.type

@@ -1,20 +1,25 @@
 """The `compressed` attention backend: caches the new tokens, closes the entries that they complete, and attends."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 from sglang_ep.kernels.gathered_attention import Keys, attend, best_entries
 from sglang_ep.layers.compressed.inputs import Compression, Selection
 from sglang_ep.layers.compressed.pool import CompressedPool
 from sglang_ep.layers.compressed.rows import BatchRows, EntryRows
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
 
 class CompressedAttention(AttentionBackend):
     """Prefill and decode are one path, batched over requests. Its shapes vary, so it cannot be graph-captured."""
 
-    def __init__(self, model_runner: Any) -> None:
+    def __init__(self, model_runner: "ModelRunner") -> None:
         super().__init__()
         self.req_to_token_pool = model_runner.req_to_token_pool
         self.token_to_kv_pool: CompressedPool = model_runner.token_to_kv_pool
@@ -25,7 +30,7 @@ class CompressedAttention(AttentionBackend):
 
     get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
 
-    def init_forward_metadata(self, forward_batch: Any) -> None:
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         if forward_batch.forward_mode.is_idle():
             return
         lengths = forward_batch.seq_lens.long()
@@ -40,8 +45,8 @@ class CompressedAttention(AttentionBackend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        layer: Any,
-        forward_batch: Any,
+        layer: "RadixAttention",
+        forward_batch: ForwardBatch,
         save_kv_cache: bool = True,
         *,
         sinks: torch.Tensor,

@@ -5,7 +5,7 @@ prefill and retraction need nothing further.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
@@ -13,6 +13,9 @@ from sglang.srt.model_executor.pool_configurator import DSV4PoolConfigurator
 
 from sglang_ep.layers.compressed import SPARSE_RATIO
 from sglang_ep.layers.compressed.inputs import raw_width
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 
 
 def window_widths(ratio: int, head_dim: int, index_dim: int) -> list[int]:
@@ -37,7 +40,7 @@ class PagedRows:
 
 
 class CompressedPool(DeepSeekV4TokenToKVPool):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         super().__init__(**options)
         pools = [self.swa_kv_pool, *self.kv_pools.values(), *self.index_pools.values()]
         self.mem_usage = sum(buffer.nbytes for pool in pools for buffer in pool.kv_buffer) / 2**30
@@ -61,7 +64,7 @@ class CompressedPool(DeepSeekV4TokenToKVPool):
     def _window_widths(self, ratio: int) -> list[int]:
         return window_widths(ratio, self.qk_nope_head_dim + self.qk_rope_head_dim, self.indexer_head_dim)
 
-    def _make_kv_pool(self, *, size: int, page_size: int, layer_num: int, **_: Any) -> PagedRows:
+    def _make_kv_pool(self, *, size: int, page_size: int, layer_num: int, **_: object) -> PagedRows:
         widths = [self.qk_nope_head_dim + self.qk_rope_head_dim] * layer_num
         if page_size == self.swa_page_size:
             ratios = self.compression_ratios[self._stage_start : self._stage_end]
@@ -78,7 +81,7 @@ class CompressedPool(DeepSeekV4TokenToKVPool):
 
 
 class CompressedPoolSizing(DSV4PoolConfigurator):
-    def __init__(self, configurator: Any) -> None:
+    def __init__(self, configurator: "KVCacheConfigurator") -> None:
         self._itemsize = configurator.kv_cache_dtype.itemsize
         super().__init__(configurator)
 

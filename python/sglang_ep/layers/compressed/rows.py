@@ -1,11 +1,15 @@
 """Which cache rows a batch writes and reads. They depend on the batch alone, so all layers share them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from sglang_ep.layers.compressed.inputs import blocks_pooled
+
+if TYPE_CHECKING:
+    from sglang_ep.layers.compressed.pool import CompressedPool
 
 
 @dataclass(frozen=True)
@@ -17,32 +21,32 @@ class EntryRows:
     of_request: [requests, most entries] each one's entries, in order; seen: [tokens] how many a token may see.
     """
 
-    closed: torch.Tensor
-    starts: torch.Tensor
-    pooled: torch.Tensor
-    of_request: torch.Tensor
-    seen: torch.Tensor
+    closed: Tensor
+    starts: Tensor
+    pooled: Tensor
+    of_request: Tensor
+    seen: Tensor
 
 
 @dataclass(frozen=True)
 class BatchRows:
     """request_of: [tokens]; window: [tokens, window] rows, the token's own first; window_seen: [tokens]."""
 
-    request_of: torch.Tensor
-    window: torch.Tensor
-    window_seen: torch.Tensor
+    request_of: Tensor
+    window: Tensor
+    window_seen: Tensor
     entries: dict[int, EntryRows]
 
     @classmethod
     def plan(
-        cls, pool: Any, req_to_token: torch.Tensor, requests: torch.Tensor, lengths: torch.Tensor, new: torch.Tensor
+        cls, pool: "CompressedPool", req_to_token: Tensor, requests: Tensor, lengths: Tensor, new: Tensor
     ) -> "BatchRows":
         """requests: [batch] rows of `req_to_token`; lengths: [batch], the `new` [batch] tokens included."""
         request_of = torch.repeat_interleave(new)
         positions = torch.arange(len(request_of), device=new.device) + (lengths - new.cumsum(0))[request_of]
         table_rows, longest = requests[request_of], int(lengths.max())
 
-        def recent(tokens: torch.Tensor | slice, count: int) -> torch.Tensor:
+        def recent(tokens: Tensor | slice, count: int) -> Tensor:
             """The window rows of the last `count` positions, newest first. Position 0 stands for any before it."""
             earlier = (positions[tokens, None] - torch.arange(count, device=new.device)).clamp_(min=0)
             return pool.translate_loc_from_full_to_swa(req_to_token[table_rows[tokens, None], earlier].long()).long()

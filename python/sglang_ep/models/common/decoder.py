@@ -1,18 +1,19 @@
 """The parts of a decoder that do not depend on its architecture: the layer loop, the embedding and the head."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from sglang.srt.distributed import get_pp_indices
 from sglang.srt.layers.layernorm import RMSNorm
-from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
 from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, PPProxyTensors
 from sglang.srt.runtime_context import get_parallel
 from torch import nn
+from transformers import PretrainedConfig
 
 from sglang_ep.eplb.layer_context import layer_context
 from sglang_ep.layers.communicator import LayerCommunicator, LayerScatterModes
@@ -51,7 +52,7 @@ class DecoderLayer(nn.Module):
     mlp_takes_token_ids = False
 
     def forward(
-        self, input_ids: torch.Tensor, positions: torch.Tensor, stream: torch.Tensor, forward_batch: Any
+        self, input_ids: torch.Tensor, positions: torch.Tensor, stream: torch.Tensor, forward_batch: ForwardBatch
     ) -> torch.Tensor:
         tokens = forward_batch.global_num_tokens_cpu or ()
         hidden, residual = self.communicator.prepare_attention(stream)
@@ -68,7 +69,7 @@ class DecoderStack(nn.Module):
     Every model runs its layers here, and so each is recorded under its index.
     """
 
-    def __init__(self, config: Any, build_layer: Callable[[int], DecoderLayer]) -> None:
+    def __init__(self, config: PretrainedConfig, build_layer: Callable[[int], DecoderLayer]) -> None:
         super().__init__()
         indices = range(config.num_hidden_layers)
         self.stage = stage_layers(len(indices))
@@ -84,7 +85,7 @@ class DecoderStack(nn.Module):
         return stream
 
     def forward(
-        self, input_ids: torch.Tensor, positions: torch.Tensor, forward_batch: Any, given: torch.Tensor | None
+        self, input_ids: torch.Tensor, positions: torch.Tensor, forward_batch: ForwardBatch, given: torch.Tensor | None
     ) -> torch.Tensor:
         """given: the stream from the stage before, or in the first stage any embeddings that came with the batch."""
         stream = self.embed_tokens(input_ids) if given is None else given
@@ -99,18 +100,24 @@ class DecoderStack(nn.Module):
         return self.norm(hidden) if len(hidden) else hidden
 
 
-def token_embedding(config: Any) -> VocabParallelEmbedding:
+def token_embedding(config: PretrainedConfig) -> VocabParallelEmbedding:
     return VocabParallelEmbedding(config.vocab_size, config.hidden_size, use_attn_tp_group=True)
 
 
-def lm_head(config: Any) -> ParallelLMHead:
+def lm_head(config: PretrainedConfig) -> ParallelLMHead:
     return ParallelLMHead(config.vocab_size, config.hidden_size, use_attn_tp_group=get_parallel().enable_dp_lm_head)
 
 
 class CausalLM(nn.Module):
     """What SGLang asks of a model, and what its EPLB asks."""
 
-    def __init__(self, config: Any, quant_config: Any, model: DecoderStack, logit_scale: float | None = None) -> None:
+    def __init__(
+        self,
+        config: PretrainedConfig,
+        quant_config: QuantizationConfig | None,
+        model: DecoderStack,
+        logit_scale: float | None = None,
+    ) -> None:
         super().__init__()
         self.config, self.quant_config = config, quant_config
         self.model = model
@@ -127,10 +134,10 @@ class CausalLM(nn.Module):
         self,
         input_ids: torch.Tensor,
         positions: torch.Tensor,
-        forward_batch: Any,
+        forward_batch: ForwardBatch,
         input_embeds: torch.Tensor | None = None,
         pp_proxy_tensors: PPProxyTensors | None = None,
-    ) -> Any:
+    ) -> LogitsProcessorOutput | PPProxyTensors:
         given = pp_proxy_tensors[_STREAM] if pp_proxy_tensors and not self.model.is_first else input_embeds
         hidden = self.model(input_ids, positions, forward_batch, given)
         if not self.model.is_last:

@@ -1,11 +1,11 @@
 """V4's long-range memory: blocks of tokens pooled into single entries, and the indexer that picks among them."""
 
-from typing import Any
-
 import torch
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import MergedColumnParallelLinear, ReplicatedLinear
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from torch import nn
+from transformers import PretrainedConfig
 
 from sglang_ep.layers.compressed.inputs import Compression, Selection, blocks_pooled
 from sglang_ep.models.deepseek_common.rotary import Rotary
@@ -17,7 +17,7 @@ class Compressor(nn.Module):
     Where entries overlap, a token has two sets of values and gates: for the next block's entry, then for its own.
     """
 
-    def __init__(self, config: Any, ratio: int, size: int, rotary: Rotary) -> None:
+    def __init__(self, config: PretrainedConfig, ratio: int, size: int, rotary: Rotary) -> None:
         super().__init__()
         self._ratio, self._blocks = ratio, blocks_pooled(ratio)
         width = self._blocks * size
@@ -48,7 +48,9 @@ class Compressor(nn.Module):
 class Indexer(nn.Module):
     """Every rank has it whole, and so all pick the same entries. Only the scores' order matters, so none is scaled."""
 
-    def __init__(self, config: Any, ratio: int, rotary: Rotary, quant_config: Any, prefix: str) -> None:
+    def __init__(
+        self, config: PretrainedConfig, ratio: int, rotary: Rotary, quant_config: QuantizationConfig | None, prefix: str
+    ) -> None:
         super().__init__()
         self._heads, self._count = config.index_n_heads, config.index_topk
         self.compressor = Compressor(config, ratio, config.index_head_dim, rotary)

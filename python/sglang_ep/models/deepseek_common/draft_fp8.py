@@ -1,10 +1,10 @@
 """The optional cast of a NextN draft's BF16 experts to block FP8, which halves what each draft step reads."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from sglang.srt.environ import envs
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.fp8_utils import quant_weight_ue8m0
 
@@ -19,7 +19,7 @@ def casts_draft_experts() -> bool:
     return bool(envs.SGLANG_NVFP4_CKPT_FP8_NEXTN_MOE.get())
 
 
-def draft_expert_quantisation(quant_config: Any) -> Any:
+def draft_expert_quantisation(quant_config: QuantizationConfig | None) -> QuantizationConfig | None:
     """What to build the draft's experts with. The portable platform keeps the cast values unquantised."""
     if not casts_draft_experts() or needs_portable_platform():
         return quant_config

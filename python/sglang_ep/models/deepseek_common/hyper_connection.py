@@ -4,7 +4,7 @@ The streams lie side by side, [tokens, streams * hidden].
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import nn
@@ -12,11 +12,14 @@ from torch.nn.functional import linear, rms_norm
 
 from sglang_ep.layers.residual import Carried
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
 
 class StreamMixer(nn.Module):
     """Collapses the streams into one. more_gates: the size of each further set of weights that it works out."""
 
-    def __init__(self, config: Any, more_gates: tuple[int, ...] = ()) -> None:
+    def __init__(self, config: "PretrainedConfig", more_gates: tuple[int, ...] = ()) -> None:
         super().__init__()
         self._streams, self._eps, self._norm_eps = config.hc_mult, config.hc_eps, config.rms_norm_eps
         self._sizes = [config.hc_mult, *more_gates]
@@ -39,7 +42,7 @@ class StreamMixer(nn.Module):
 class HyperMixer(StreamMixer):
     """Also gives how much of a sublayer's output each stream takes, and how the streams pass into each other."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PretrainedConfig") -> None:
         super().__init__(config, (config.hc_mult, config.hc_mult**2))
         self._iterations = config.hc_sinkhorn_iters
 

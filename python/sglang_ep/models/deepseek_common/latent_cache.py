@@ -1,9 +1,8 @@
 """SGLang's attention over MLA's cache, which has one latent and one rotary key for each token."""
 
-from typing import Any
-
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 
@@ -18,7 +17,7 @@ class LatentCacheAttention(RadixAttention):
         query_rotary: torch.Tensor,
         latent: torch.Tensor,
         key_rotary: torch.Tensor,
-        forward_batch: Any,
+        forward_batch: ForwardBatch,
     ) -> torch.Tensor:
         """Each is [tokens, heads or 1, its size]. Returns [tokens, heads, latent_size]."""
         backend, decoding = get_attn_backend(), forward_batch.forward_mode.is_decode_or_idle()

@@ -1,11 +1,11 @@
 """DeepSeek's MLPs: a dense SwiGLU, and routed experts beside shared ones."""
 
-from typing import Any
-
 import torch
 from sglang.srt.layers.linear import MergedColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from torch import nn
 from torch.nn.functional import silu
+from transformers import PretrainedConfig
 
 from sglang_ep.layers.communicator import LayerScatterModes, ScatterMode
 from sglang_ep.models.common.sparse import SparseBlock
@@ -14,7 +14,14 @@ from sglang_ep.models.common.sparse import SparseBlock
 class GatedMLP(nn.Module):
     """Where every rank has every token it is sharded, and gives a partial sum. Otherwise each rank has it whole."""
 
-    def __init__(self, config: Any, width: int, modes: LayerScatterModes, quant_config: Any, prefix: str) -> None:
+    def __init__(
+        self,
+        config: PretrainedConfig,
+        width: int,
+        modes: LayerScatterModes,
+        quant_config: QuantizationConfig | None,
+        prefix: str,
+    ) -> None:
         super().__init__()
         group = "tp" if modes.mlp is ScatterMode.FULL else "replicated"
         options = {"bias": False, "quant_config": quant_config, "parallel_group": group}
@@ -38,12 +45,12 @@ class GatedMLP(nn.Module):
 class Router(ReplicatedLinear):
     """Scores in float32, since a near-tie that rounds the other way changes the expert."""
 
-    def __init__(self, config: Any, *, biased: bool) -> None:
+    def __init__(self, config: PretrainedConfig, *, biased: bool) -> None:
         super().__init__(config.hidden_size, config.n_routed_experts, bias=False, params_dtype=torch.float32)
         bias = torch.empty(config.n_routed_experts, dtype=torch.float32)
         self.e_score_correction_bias = nn.Parameter(bias, requires_grad=False) if biased else None
 
-    def forward(self, hidden: torch.Tensor) -> Any:
+    def forward(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         return super().forward(hidden.float())
 
 
@@ -52,12 +59,12 @@ class DeepseekMoE(SparseBlock):
 
     def __init__(
         self,
-        config: Any,
+        config: PretrainedConfig,
         index: int,
         gate: Router,
-        routing: dict[str, Any],
+        routing: dict[str, object],
         modes: LayerScatterModes,
-        quant_config: Any,
+        quant_config: QuantizationConfig | None,
         prefix: str,
     ) -> None:
         self._scale = config.routed_scaling_factor

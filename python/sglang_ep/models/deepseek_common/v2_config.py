@@ -1,6 +1,9 @@
 """Read a V2 or V3 config alike, whether DeepSeek wrote it or transformers, which leaves out what it assumes."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 TOPK_METHODS = ("greedy", "group_limited_greedy", "noaux_tc")
 SCORING_FUNCTIONS = ("softmax", "sigmoid")
@@ -20,7 +23,7 @@ class Routing(NamedTuple):
         """A learnt bias steers the choice, but not the weights."""
         return self.method == "noaux_tc"
 
-    def top_k_options(self) -> dict[str, Any]:
+    def top_k_options(self) -> dict[str, object]:
         return {
             "use_grouped_topk": True,
             "num_expert_group": self.groups,
@@ -30,7 +33,7 @@ class Routing(NamedTuple):
         }
 
 
-def routing_of(config: Any) -> Routing:
+def routing_of(config: "PretrainedConfig") -> Routing:
     method = getattr(config, "topk_method", None) or ("greedy" if config.model_type == "deepseek_v2" else "noaux_tc")
     scoring = getattr(config, "scoring_func", None) or ("sigmoid" if method == "noaux_tc" else "softmax")
     # transformers never normalises V2's softmax weights, and no released V2 asks for it.
@@ -39,11 +42,11 @@ def routing_of(config: Any) -> Routing:
     return Routing(method, scoring, normalised, *groups)
 
 
-def sparse_layers(config: Any) -> list[bool]:
+def sparse_layers(config: "PretrainedConfig") -> list[bool]:
     first, every = config.first_k_dense_replace or 0, getattr(config, "moe_layer_freq", None) or 1
     return [index >= first and index % every == 0 for index in range(config.num_hidden_layers)]
 
 
-def rope_of(config: Any) -> dict[str, Any]:
+def rope_of(config: "PretrainedConfig") -> dict[str, Any]:
     """The config classes that come with DeepSeek's checkpoints keep the base apart from the rest."""
     return {"rope_theta": getattr(config, "rope_theta", None)} | (getattr(config, "rope_parameters", None) or {})

@@ -1,7 +1,5 @@
 """V4's config. transformers reads both its own keys and those of DeepSeek's releases; SGLang needs the latter."""
 
-from typing import Any
-
 from transformers import DeepseekV4Config
 
 _SLIDING, _HASHED = "sliding_attention", "hash_moe"
@@ -14,9 +12,7 @@ class V4Config(DeepseekV4Config):
     @property
     def compress_ratios(self) -> list[int]:
         """Each layer's tokens to an entry; 0 where it has only the window."""
-        config: Any = self
-        return [0 if kind == _SLIDING else config.compress_rates[kind] for kind in config.layer_types]
+        return [0 if kind == _SLIDING else self.compress_rates[kind] for kind in self.layer_types]
 
     def is_hash_routed(self, layer: int) -> bool:
-        config: Any = self
-        return bool(config.mlp_layer_types[layer] == _HASHED)
+        return bool(self.mlp_layer_types[layer] == _HASHED)

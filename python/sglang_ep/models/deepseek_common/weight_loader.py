@@ -1,9 +1,10 @@
 """What DeepSeek's checkpoints add to loading: V4's names, NextN layers, and the shared expert's fusion."""
 
 from dataclasses import replace
-from typing import Any
 
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.runtime_context import get_exec
+from transformers import PretrainedConfig
 
 from sglang_ep.models.deepseek_common.draft_fp8 import CastToFp8, casts_draft_experts
 from sglang_ep.models.loading.formats import Weight
@@ -15,7 +16,7 @@ from sglang_ep.models.loading.spellings import DEEPSEEK_V2, DEEPSEEK_V4
 class DeepseekV2WeightLoaderMixin(WeightLoaderMixin):
     """For V2, V3 and V4. NextN layers are stored after the target's, and each model skips the other's."""
 
-    config: Any
+    config: PretrainedConfig
     is_draft = False
 
     @property
@@ -39,14 +40,16 @@ class DeepseekV2WeightLoaderMixin(WeightLoaderMixin):
         return weight
 
     @classmethod
-    def shared_experts_fusion_disable_reason(cls, config: Any, quant_config: Any) -> str | None:
+    def shared_experts_fusion_disable_reason(
+        cls, config: PretrainedConfig, quant_config: QuantizationConfig | None
+    ) -> str | None:
         """SGLang asks this before it builds the model."""
         if not get_exec().moe.enforce_shared_experts_fusion:
             return "sglang-ep's model files fuse the shared expert only under --enforce-shared-experts-fusion."
         return None
 
     @classmethod
-    def num_fusable_shared_experts(cls, config: Any) -> int:
+    def num_fusable_shared_experts(cls, config: PretrainedConfig) -> int:
         return int(config.n_shared_experts or 0)
 
 

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -16,15 +15,15 @@ from sglang_ep.models.loading.stored import CheckpointError
 # SGLang's loaders keep state between calls.
 _ONE_AT_A_TIME = threading.Lock()
 
-Load = Callable[[Any, str, torch.Tensor], None]  # (parameter, its name, the whole tensor)
+Load = Callable[[torch.nn.Parameter, str, torch.Tensor], None]  # (parameter, its name, the whole tensor)
 
 
-def parameters_by_role(layer: torch.nn.Module, prefix: str = "") -> dict[str, tuple[str, Any]]:
+def parameters_by_role(layer: torch.nn.Module, prefix: str = "") -> dict[str, tuple[str, torch.nn.Parameter]]:
     named = ((role, prefix + ending, getattr(layer, prefix + ending, None)) for ending, role in ROLES.items())
     return {role: (name, value) for role, name, value in named if isinstance(value, torch.nn.Parameter)}
 
 
-def is_quantised(parameters: Mapping[str, tuple[str, Any]]) -> bool:
+def is_quantised(parameters: Mapping[str, tuple[str, torch.nn.Parameter]]) -> bool:
     return "weight" not in parameters or parameters["weight"][1].dtype.itemsize == 1
 
 
@@ -33,9 +32,9 @@ class HandedOver:
     """load: None where this rank keeps nothing of the weight."""
 
     shape: Shape
-    by_role: Mapping[str, tuple[str, Any]]
+    by_role: Mapping[str, tuple[str, torch.nn.Parameter]]
     load: Load | None
-    parameters: Sequence[Any] = ()
+    parameters: Sequence[torch.Tensor] = ()
 
     def check(self, weight: Weight) -> None:
         if is_quantised(self.by_role) and self.by_role.keys() - weight.roles:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.layers import linear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.parameter import BasevLLMParameter
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from sglang_ep.layers.linear import AbsorbedProjection, FusedReplicatedLinear, GroupedLinear
@@ -24,7 +25,7 @@ class _Output(NamedTuple):
 
     total: int
     kept: slice
-    shard_id: tuple[Any, ...] = ()
+    shard_id: tuple[int | str, ...] = ()
 
 
 def shares_of(module: torch.nn.Module, path: str = "") -> NamedShares:
@@ -40,11 +41,11 @@ def shares_of(module: torch.nn.Module, path: str = "") -> NamedShares:
         yield from shares_of(child, prefix + name)
 
 
-def _place(layer: Any) -> tuple[int, int]:
+def _place(layer: linear.LinearBase) -> tuple[int, int]:
     return (layer.tp_group.rank_in_group, layer.tp_group.world_size) if layer.tp_group else (0, 1)
 
 
-def _linear(layer: Any, path: str, outputs: list[_Output], columns: slice | None = None) -> NamedShares:
+def _linear(layer: linear.LinearBase, path: str, outputs: list[_Output], columns: slice | None = None) -> NamedShares:
     parent, _, own_name = path.rpartition(".")
     by_role, first = parameters_by_role(layer), 0
     for name, (total, kept, shard_id) in zip(FUSED.get(own_name, [own_name]), outputs, strict=True):
@@ -64,11 +65,11 @@ def _linear(layer: Any, path: str, outputs: list[_Output], columns: slice | None
             yield f"{path}.{name}", sliced(parameter, tuple(parameter.shape))
 
 
-def _load_shard(shard_id: tuple[Any, ...], parameter: Any, _: str, tensor: torch.Tensor) -> None:
+def _load_shard(shard_id: tuple[int | str, ...], parameter: BasevLLMParameter, _: str, tensor: torch.Tensor) -> None:
     parameter.weight_loader(parameter, tensor, *shard_id)
 
 
-def _load_end(is_first: bool, parameter: Any, name: str, tensor: torch.Tensor) -> None:
+def _load_end(is_first: bool, parameter: BasevLLMParameter, name: str, tensor: torch.Tensor) -> None:
     """One of two fused projections: its values, or its scales, are one end of the parameter."""
     if not hasattr(parameter, "output_dim"):
         raise CheckpointError(f"Two projections are fused, and cannot each have one `{name}` for the whole matrix")
@@ -76,21 +77,21 @@ def _load_end(is_first: bool, parameter: Any, name: str, tensor: torch.Tensor) -
     parameter.data.narrow(parameter.output_dim, 0 if is_first else -size, size).copy_(tensor)
 
 
-def _replicated(layer: Any, path: str) -> NamedShares:
+def _replicated(layer: linear.ReplicatedLinear, path: str) -> NamedShares:
     sizes = getattr(layer, "output_sizes", [layer.output_size])
     return _linear(layer, path, [_Output(size, slice(0, size)) for size in sizes])
 
 
-def _column_parallel(layer: Any, path: str) -> NamedShares:
+def _column_parallel(layer: linear.ColumnParallelLinear, path: str) -> NamedShares:
     return _linear(layer, path, [_Output(layer.output_size, part_of(layer.output_size, *_place(layer)))])
 
 
-def _merged(layer: Any, path: str) -> NamedShares:
+def _merged(layer: linear.MergedColumnParallelLinear, path: str) -> NamedShares:
     outputs = [_Output(size, part_of(size, *_place(layer)), (index,)) for index, size in enumerate(layer.output_sizes)]
     return _linear(layer, path, outputs)
 
 
-def _qkv(layer: Any, path: str) -> NamedShares:
+def _qkv(layer: linear.QKVParallelLinear, path: str) -> NamedShares:
     (rank, ranks), copies = _place(layer), layer.num_kv_head_replicas
     queries, keys = layer.total_num_heads * layer.head_size, layer.total_num_kv_heads * layer.head_size
     outputs = [_Output(queries, part_of(queries, rank, ranks), ("q",))]
@@ -98,12 +99,12 @@ def _qkv(layer: Any, path: str) -> NamedShares:
     return _linear(layer, path, outputs)
 
 
-def _row_parallel(layer: Any, path: str) -> NamedShares:
+def _row_parallel(layer: linear.RowParallelLinear, path: str) -> NamedShares:
     whole = _Output(layer.output_size, slice(0, layer.output_size))
     return _linear(layer, path, [whole], part_of(layer.input_size, *_place(layer)))
 
 
-def _embedding(layer: Any, path: str) -> NamedShares:
+def _embedding(layer: VocabParallelEmbedding, path: str) -> NamedShares:
     if layer.weight is not None:
         own, shape = layer.shard_indices, (layer.org_vocab_size, layer.embedding_dim)
         region = slice(own.org_vocab_start_index, own.org_vocab_end_index), slice(0, shape[1])

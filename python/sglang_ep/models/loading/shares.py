@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -16,10 +16,10 @@ _COPY_SIZE = 2**20
 
 
 class Piece(NamedTuple):
-    """parameter[index] = weight[region], or its transpose."""
+    """parameter[where] = weight[region], or its transpose."""
 
-    parameter: Any
-    index: Any
+    parameter: torch.Tensor
+    where: int | slice | tuple[int, slice]
     region: Region
     transposed: bool = False
 
@@ -30,7 +30,7 @@ class Share(Protocol):
         """The whole weight's."""
 
     @property
-    def parameters(self) -> Sequence[Any]:
+    def parameters(self) -> Sequence[torch.Tensor]:
         """Those that hold its values unquantised, on this rank or on any."""
 
     def check(self, weight: Weight) -> None:
@@ -45,7 +45,7 @@ class Sliced:
     """Regions of the weight, dequantised if need be, go straight into the parameters."""
 
     shape: Shape
-    parameters: Sequence[Any]
+    parameters: Sequence[torch.Tensor]
     pieces: Sequence[Piece]
 
     def check(self, weight: Weight) -> None:
@@ -59,8 +59,8 @@ class Sliced:
                 raise CheckpointError(f"{stored} has values from {low} to {high}, but there are {limit} experts")
 
     def copies(self, weight: Weight) -> Iterator[Callable[[], None]]:
-        for parameter, index, (rows, *columns), transposed in self.pieces:
-            target = parameter.data[index].T if transposed else parameter.data[index]
+        for parameter, where, (rows, *columns), transposed in self.pieces:
+            target = parameter.data[where].T if transposed else parameter.data[where]
             step = max(_COPY_SIZE // math.prod(target.shape[1:]), 1)
             for start in range(0, len(target), step):
                 part = target[start : start + step]

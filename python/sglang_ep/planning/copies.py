@@ -32,13 +32,13 @@ def _unevenness(split: Split, target: int) -> tuple[int, float]:
 
 
 @njit(cache=True)
-def _spare_seat(split: Split, rank: int, slots: int, fresh: NDArray[np.bool_]) -> int:
-    """The prefetch seat that a rank would miss least: a free one, else the least used. EMPTY if none."""
+def _spare_row(split: Split, rank: int, slots: int, just_filled: NDArray[np.bool_]) -> int:
+    """The prefetch row to overwrite: a free one, else the least used. EMPTY if all were filled in this step."""
     best, best_use = EMPTY, 0
-    for seat in range((rank + 1) * split.width - slots, (rank + 1) * split.width):
-        use = -1 if split.expert[seat] == EMPTY else split.routes[seat]
-        if not fresh[seat] and (best == EMPTY or use < best_use):
-            best, best_use = seat, use
+    for row in range((rank + 1) * split.width - slots, (rank + 1) * split.width):
+        use = -1 if split.expert[row] == EMPTY else split.routes[row]
+        if not just_filled[row] and (best == EMPTY or use < best_use):
+            best, best_use = row, use
     return best
 
 
@@ -46,31 +46,31 @@ def _spare_seat(split: Split, rank: int, slots: int, fresh: NDArray[np.bool_]) -
 def _may_copy(split: Split, expert: int, rank: int, slots: int, node_size: int) -> bool:
     """Whether the rank lacks the expert, and its node has it resident."""
     in_node = False
-    seat = split.first[expert]
-    while seat != EMPTY:
-        holder = split.rank[seat]
+    row = split.first[expert]
+    while row != EMPTY:
+        holder = split.rank[row]
         if holder == rank:
             return False
-        in_node |= holder // node_size == rank // node_size and seat % split.width < split.width - slots
-        seat = split.following[seat]
+        in_node |= holder // node_size == rank // node_size and row % split.width < split.width - slots
+        row = split.following[row]
     return in_node
 
 
 @njit(cache=True)
 def _best_copy(
-    split: Split, pool: Ints, target: int, slots: int, node_size: int, fresh: NDArray[np.bool_]
+    split: Split, pool: Ints, target: int, slots: int, node_size: int, just_filled: NDArray[np.bool_]
 ) -> tuple[Split, Ints, int]:
-    """Try the busiest pool's hottest experts on the lightest ranks.
+    """Try copying the busiest pool's busiest experts to the lightest ranks. pool: [ranks], from `level`.
 
-    Returns the best split, its pools, and the seat that was filled: EMPTY if no copy helps.
+    Returns the best split, its pools, and the row that was filled: EMPTY if no copy helps.
     """
     busiest = pool[split.cost.argmax()]
-    heat = np.zeros(len(split.first), np.int64)
-    for seat in range(len(split.expert)):
-        if split.routes[seat] > 0 and pool[split.rank[seat]] == busiest:
-            heat[split.expert[seat]] += split.routes[seat]
+    pool_routes = np.zeros(len(split.first), np.int64)
+    for row in range(len(split.expert)):
+        if split.routes[row] > 0 and pool[split.rank[row]] == busiest:
+            pool_routes[split.expert[row]] += split.routes[row]
 
-    best, best_pool, best_seat = split, pool, EMPTY
+    best, best_pool, best_row = split, pool, EMPTY
     best_score = (_unevenness(split, target)[0], 0.0)
     untried = split.cost.copy()
     receivers = 0
@@ -79,10 +79,10 @@ def _best_copy(
         if untried[rank] >= split.cost.max():
             break
         untried[rank] = split.cost.max()
-        seat = _spare_seat(split, rank, slots, fresh)
-        if seat == EMPTY or pool[rank] == busiest:
+        row = _spare_row(split, rank, slots, just_filled)
+        if row == EMPTY or pool[rank] == busiest:
             continue
-        candidates = heat.copy()
+        candidates = pool_routes.copy()
         tried = 0
         while tried < _EXPERTS_TRIED and candidates.max() > 0:
             expert = candidates.argmax()
@@ -91,14 +91,14 @@ def _best_copy(
                 continue
             tried += 1
             trial = clone(split)
-            vacate(trial, seat)
-            occupy(trial, seat, expert)
+            vacate(trial, row)
+            occupy(trial, row, expert)
             trial_pool = balance(trial)
             score = _unevenness(trial, target)
             if score < best_score:
-                best, best_pool, best_seat, best_score = trial, trial_pool, seat, score
+                best, best_pool, best_row, best_score = trial, trial_pool, row, score
         receivers += int(tried > 0)
-    return best, best_pool, best_seat
+    return best, best_pool, best_row
 
 
 @njit(cache=True)
@@ -137,24 +137,24 @@ def choose_copies(
     copy_cost: float,
     node_size: int,
 ) -> tuple[Ints, Split]:
-    """Copy greedily until the target is met, then keep as many of the copies, in order, as pay best.
+    """Copy greedily until the target is met, then keep as many of the copies, in order, as are worth their cost.
 
-    A lone copy takes nothing off the peak while a second rank is as busy, so copies are priced together.
+    One copy does not lower the peak while a second rank is as busy, so copies are judged together.
     counts: [ranks, experts]; resident: [ranks, m]; prefetched: [ranks, B]; split, pool: balanced with those.
     Returns the slots afterwards, [ranks, B], and a balanced split over them.
     """
-    homes, slots = resident.shape[1], prefetched.shape[1]
+    residents, slots = resident.shape[1], prefetched.shape[1]
     best_slots, best_split, best_price = prefetched, split, float(split.cost.max())
     filled = prefetched.copy()
-    fresh = np.zeros(len(split.expert), np.bool_)
+    just_filled = np.zeros(len(split.expert), np.bool_)
     floor = split.cost.sum() // len(split.cost) if split.expert_cost == 0 else 0
-    while split.cost.max() > target and floor + (fresh.sum() + 1) * copy_cost <= best_price:
-        split, pool, seat = _best_copy(split, pool, target, slots, node_size, fresh)
-        if seat == EMPTY:
+    while split.cost.max() > target and floor + (just_filled.sum() + 1) * copy_cost <= best_price:
+        split, pool, row = _best_copy(split, pool, target, slots, node_size, just_filled)
+        if row == EMPTY:
             break
-        fresh[seat] = True
-        filled[split.rank[seat], seat % split.width - homes] = split.expert[seat]
-        price = split.cost.max() + fresh.sum() * copy_cost
+        just_filled[row] = True
+        filled[split.rank[row], row % split.width - residents] = split.expert[row]
+        price = split.cost.max() + just_filled.sum() * copy_cost
         if price <= best_price and split.cost.max() < best_split.cost.max():
             best_slots, best_split, best_price = filled.copy(), split, price
 

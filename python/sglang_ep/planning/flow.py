@@ -1,6 +1,6 @@
-"""Even out ranks by passing routes along chains of replicas: a max-flow on the graph of seats.
+"""Even out ranks by passing routes along chains of replicas: a max-flow on the graph of rows.
 
-With no `expert_cost` the result is exact. With one, routes move only between seats that already have some.
+With no `expert_cost` the result is exact. With one, routes move only between rows that already have some.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes
 def _search(split: Split, source: int, ceiling: int, closed: NDArray[np.bool_], trail: Ints) -> int:
     """Walk breadth-first from `source` until a rank is below the ceiling. Returns how many were reached.
 
-    trail: [reached, 4] is filled with each rank, its parent's row, and the seats that give and take.
+    trail: [reached, 4] is filled with each rank, its parent's index here, and the rows that give and take.
     The ranks reached are marked in `closed`, which the walk never enters.
     """
     trail[0, 0] = source
@@ -58,25 +58,25 @@ def _drain(split: Split, ceiling: int, closed: NDArray[np.bool_], trail: Ints) -
             room = ceiling - split.cost[trail[reached - 1, 0]]
             if room <= 0:
                 break
-            for row in range(reached):
-                closed[trail[row, 0]] = False
+            for hop in range(reached):
+                closed[trail[hop, 0]] = False
             routes = min(room, split.cost[source] - ceiling)
-            row = reached - 1
-            while row > 0:
-                routes = min(routes, split.routes[trail[row, 2]])
-                row = trail[row, 1]
-            row = reached - 1
-            while row > 0:
-                add_routes(split, trail[row, 3], routes)
-                add_routes(split, trail[row, 2], -routes)
-                row = trail[row, 1]
+            hop = reached - 1
+            while hop > 0:
+                routes = min(routes, split.routes[trail[hop, 2]])
+                hop = trail[hop, 1]
+            hop = reached - 1
+            while hop > 0:
+                add_routes(split, trail[hop, 3], routes)
+                add_routes(split, trail[hop, 2], -routes)
+                hop = trail[hop, 1]
 
 
 @njit(cache=True)
 def lower_peak(split: Split) -> None:
-    """Make the busiest rank as light as can be, and see to no other: half the work of `level`.
+    """Make the busiest rank as light as can be, and leave the others uneven: half the work of `level`.
 
-    Drains to the mean. The ranks that cannot get there cannot pass their own mean either, which is tried next.
+    Aims for the mean. Ranks that cannot get down to it can at best reach their own mean, so that is the next aim.
     """
     ranks = len(split.cost)
     stuck, closed, trail = np.ones(ranks, np.bool_), np.empty(ranks, np.bool_), np.empty((ranks, 4), np.int64)
@@ -96,7 +96,7 @@ def lower_peak(split: Split) -> None:
 def level(split: Split) -> Ints:
     """Make the busiest rank as light as can be, then the next, and so on.
 
-    Drains to the mean; the ranks that cannot get there and the rest are then levelled apart.
+    Aims for the mean. The ranks that cannot get down to it, and the rest, are then levelled as separate pools.
     Returns [ranks] pool labels: the ranks of a pool end up equally loaded, to within rounding.
     """
     ranks = len(split.cost)

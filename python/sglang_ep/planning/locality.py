@@ -10,20 +10,20 @@ from sglang_ep.planning.split import EMPTY, Ints, Split, is_replicated, nearest_
 
 @njit(cache=True)
 def stay_near(counts: Ints, balanced: Split, node_size: int) -> Split:
-    """Levelling also evens out ranks that nobody waits for. This starts again, and moves only what the peak needs."""
+    """Split again, moving only enough routes to match `balanced`'s peak: evening out lighter ranks saves no time."""
     ranks, width, peak = len(counts), balanced.width, balanced.cost.max()
     held, reading = balanced.expert.copy(), np.zeros(ranks, np.int64)
     if balanced.expert_cost:
-        # Only the seats that are awake may be used, and each is paid for whatever it gets.
-        for seat in range(len(held)):
-            if balanced.routes[seat]:
-                reading[balanced.rank[seat]] += balanced.expert_cost
+        # Use only the rows that have routes in `balanced`, and charge for reading each up front.
+        for row in range(len(held)):
+            if balanced.routes[row]:
+                reading[balanced.rank[row]] += balanced.expert_cost
             else:
-                held[seat] = EMPTY
+                held[row] = EMPTY
     split = nearest_split(counts, held.reshape(ranks, width), node_size, 0)
     split.cost[:] += reading
 
-    # Routes that come from the seat's own rank are hidden at first, so that the others go before them.
+    # The first pass leaves out routes that are on their source rank, so that they are the last to be moved.
     for sign in (-1, 1):
         _add_own_routes(split, counts, sign)
         _drain_near(split, peak, node_size)
@@ -32,10 +32,10 @@ def stay_near(counts: Ints, balanced: Split, node_size: int) -> Split:
 
 @lean
 def _add_own_routes(split: Split, counts: Ints, sign: int) -> None:
-    """The ranks' costs stay as they are."""
-    for seat in range(len(split.expert)):
-        if split.expert[seat] != EMPTY and is_replicated(split, split.expert[seat]):
-            split.routes[seat] += sign * counts[split.rank[seat], split.expert[seat]]
+    """Add (sign 1) or remove (-1) each replica's routes from its own rank, without changing the ranks' costs."""
+    for row in range(len(split.expert)):
+        if split.expert[row] != EMPTY and is_replicated(split, split.expert[row]):
+            split.routes[row] += sign * counts[split.rank[row], split.expert[row]]
 
 
 @njit(cache=True)

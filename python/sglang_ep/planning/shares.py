@@ -11,7 +11,7 @@ def source_share(counts: Ints, routes: Ints, source: int, node_size: int) -> Int
     """Where one source sends its routes: to itself first, then within its node, then anywhere.
 
     counts: [ranks, experts]; routes: [experts, ranks]. Returns [experts, ranks].
-    Every source replays the same matching, so their shares add up to `routes`.
+    Every source computes the same matching, so their shares add up to `routes`.
     """
     ranks, experts = counts.shape
     share = np.zeros((experts, ranks), np.int64)

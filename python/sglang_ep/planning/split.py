@@ -15,13 +15,13 @@ _PARTS = 4
 
 
 class Split(NamedTuple):
-    """A seat is one slot of one rank, resident or prefetch, numbered `rank * width + slot`.
+    """A row is a rank's place for one expert, resident or prefetched. Rank r has `width` rows, from r * width on.
 
-    expert: [seats] the logical expert in each seat. EMPTY too where an earlier seat of the rank has it.
-    routes: [seats] the routes computed there.
-    cost: [ranks] routes, plus `expert_cost` for each seat that has any.
-    first: [experts], following: [seats]: each expert's seats, as a linked list that ends with EMPTY.
-    rank: [seats] each one's, which saves a division.
+    expert: [rows] the logical expert in each row. EMPTY too where an earlier row of the rank has it.
+    routes: [rows] the routes computed there.
+    cost: [ranks] routes, plus `expert_cost` for each row that has any.
+    first: [experts], following: [rows]: each expert's rows, as a linked list that ends with EMPTY.
+    rank: [rows] each row's rank, stored to save a division.
     """
 
     expert: Ints
@@ -48,17 +48,17 @@ def empty_split(held: Ints, experts: int, expert_cost: int) -> Split:
         width,
         expert_cost,
     )
-    _seat_all(split, held)
+    _fill_rows(split, held)
     return split
 
 
 @lean
-def _seat_all(split: Split, held: Ints) -> None:
+def _fill_rows(split: Split, held: Ints) -> None:
     ranks, width = held.shape
     for rank in range(ranks):
         for slot in range(width):
             expert, split.rank[rank * width + slot] = held[rank, slot], rank
-            # Seats are linked newest first, so a twin on this rank would be at the head.
+            # Rows are linked newest first, so if this rank already has the expert, it is at the head of the list.
             if expert != EMPTY and (split.first[expert] == EMPTY or split.rank[split.first[expert]] != rank):
                 occupy(split, rank * width + slot, expert)
 
@@ -78,38 +78,38 @@ def clone(split: Split) -> Split:
 
 
 @inlined
-def add_routes(split: Split, seat: int, routes: int) -> None:
-    """Give a seat more routes, or fewer if negative, and keep its rank's cost true."""
-    before = split.routes[seat]
-    split.routes[seat] = before + routes
-    woken = int(before + routes > 0) - int(before > 0)
-    split.cost[split.rank[seat]] += routes + woken * split.expert_cost
+def add_routes(split: Split, row: int, routes: int) -> None:
+    """Give a row more routes, or fewer if negative, and update its rank's cost."""
+    before = split.routes[row]
+    split.routes[row] = before + routes
+    activated = int(before + routes > 0) - int(before > 0)
+    split.cost[split.rank[row]] += routes + activated * split.expert_cost
 
 
 @inlined
-def occupy(split: Split, seat: int, expert: int) -> None:
-    split.expert[seat] = expert
-    split.following[seat] = split.first[expert]
-    split.first[expert] = seat
+def occupy(split: Split, row: int, expert: int) -> None:
+    split.expert[row] = expert
+    split.following[row] = split.first[expert]
+    split.first[expert] = row
 
 
 @lean
-def vacate(split: Split, seat: int) -> None:
-    """Empty a prefetch seat. Its routes go to another holder, which exists: the expert is resident."""
-    expert = split.expert[seat]
+def vacate(split: Split, row: int) -> None:
+    """Empty a prefetch row. Its routes go to another holder, which exists: the expert is resident."""
+    expert = split.expert[row]
     if expert == EMPTY:
         return
-    if split.first[expert] == seat:
-        split.first[expert] = split.following[seat]
+    if split.first[expert] == row:
+        split.first[expert] = split.following[row]
     else:
         before = split.first[expert]
-        while split.following[before] != seat:
+        while split.following[before] != row:
             before = split.following[before]
-        split.following[before] = split.following[seat]
-    split.expert[seat] = EMPTY
-    routes = split.routes[seat]
+        split.following[before] = split.following[row]
+    split.expert[row] = EMPTY
+    routes = split.routes[row]
     if routes > 0:
-        add_routes(split, seat, -routes)
+        add_routes(split, row, -routes)
         add_routes(split, split.first[expert], routes)
 
 
@@ -124,14 +124,14 @@ def column_sums(counts: Ints) -> Ints:
 
 
 @inlined
-def _lightest_seat(split: Split, expert: int, first_rank: int, last_rank: int) -> int:
-    """The expert's on the lightest of these ranks, or EMPTY."""
-    best, seat = EMPTY, split.first[expert]
-    while seat != EMPTY:
-        rank = split.rank[seat]
+def _lightest_row(split: Split, expert: int, first_rank: int, last_rank: int) -> int:
+    """The expert's row on the lightest of these ranks, or EMPTY if none of them has it."""
+    best, row = EMPTY, split.first[expert]
+    while row != EMPTY:
+        rank = split.rank[row]
         if first_rank <= rank < last_rank and (best == EMPTY or split.cost[rank] < split.cost[split.rank[best]]):
-            best = seat
-        seat = split.following[seat]
+            best = row
+        row = split.following[row]
     return best
 
 
@@ -142,14 +142,14 @@ def nearest_split(counts: Ints, held: Ints, node_size: int, expert_cost: int) ->
     counts: [ranks, experts]; held: [ranks, width].
     """
     split = empty_split(held, counts.shape[1], expert_cost)
-    _deal_nearest(split, counts, column_sums(counts), node_size)
+    _assign_nearest(split, counts, column_sums(counts), node_size)
     return split
 
 
 @lean
-def _deal_nearest(split: Split, counts: Ints, totals: Ints, node_size: int) -> None:
+def _assign_nearest(split: Split, counts: Ints, totals: Ints, node_size: int) -> None:
     ranks, experts = counts.shape
-    # Experts with one holder go first, so that "lightest" means something for the others.
+    # Experts with one holder have no choice. They go first, so that the others can avoid the ranks that they load.
     for expert in range(experts):
         if totals[expert] > 0 and not is_replicated(split, expert):
             add_routes(split, split.first[expert], totals[expert])
@@ -157,18 +157,18 @@ def _deal_nearest(split: Split, counts: Ints, totals: Ints, node_size: int) -> N
         if not is_replicated(split, expert):
             continue
         for start in range(0, ranks, node_size):
-            others, seat = 0, split.first[expert]
+            others, row = 0, split.first[expert]
             for rank in range(start, start + node_size):
                 others += counts[rank, expert]
-            while seat != EMPTY:
-                if start <= split.rank[seat] < start + node_size:
-                    add_routes(split, seat, counts[split.rank[seat], expert])
-                    others -= counts[split.rank[seat], expert]
-                seat = split.following[seat]
-            # In a few parts, so that they spread.
+            while row != EMPTY:
+                if start <= split.rank[row] < start + node_size:
+                    add_routes(split, row, counts[split.rank[row], expert])
+                    others -= counts[split.rank[row], expert]
+                row = split.following[row]
+            # Routes from ranks that lack the expert go in a few parts, so that one holder does not get them all.
             for parts in range(_PARTS, 0, -1):
-                seat = _lightest_seat(split, expert, start, start + node_size)
-                add_routes(split, _lightest_seat(split, expert, 0, ranks) if seat == EMPTY else seat, others // parts)
+                row = _lightest_row(split, expert, start, start + node_size)
+                add_routes(split, _lightest_row(split, expert, 0, ranks) if row == EMPTY else row, others // parts)
                 others -= others // parts
 
 
@@ -181,7 +181,7 @@ def is_replicated(split: Split, expert: int) -> bool:
 def route_table(split: Split) -> Ints:
     """[experts, ranks] how many routes each rank computes."""
     table = np.zeros((len(split.first), len(split.cost)), np.int64)
-    for seat in range(len(split.expert)):
-        if split.routes[seat] > 0:
-            table[split.expert[seat], split.rank[seat]] = split.routes[seat]
+    for row in range(len(split.expert)):
+        if split.routes[row] > 0:
+            table[split.expert[row], split.rank[row]] = split.routes[row]
     return table

@@ -66,9 +66,9 @@ def plan_step(
     for name, table in (("resident", resident), ("prefetched", prefetched)):
         if len(table) != ranks:
             raise ValueError(f"{name} has {len(table)} rows, but counts has {ranks} ranks")
-    homeless = _first_homeless(counts, resident)
-    if homeless != EMPTY:
-        raise ValueError(f"expert {homeless} has routes in counts, but is resident on no rank")
+    unplaced = _first_unplaced(counts, resident)
+    if unplaced != EMPTY:
+        raise ValueError(f"expert {unplaced} has routes in counts, but is resident on no rank")
     if ranks % whole_number("nodes", nodes, 1, ranks):
         raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
 
@@ -86,7 +86,7 @@ def plan_step(
 
 
 @njit(cache=True)
-def _first_homeless(counts: Ints, resident: Ints) -> int:
+def _first_unplaced(counts: Ints, resident: Ints) -> int:
     unserved = column_sums(counts)
     for expert in resident.ravel():
         unserved[expert] = 0
@@ -119,6 +119,6 @@ def _plan(
 
     split = stay_near(counts, split, node_size)
 
-    # A later copy can leave an earlier one with nothing to do.
-    seat_routes = split.routes.reshape(ranks, split.width)[:, resident.shape[1] :]
-    return route_table(split), np.where(seat_routes > 0, slots, prefetched)
+    # A later copy can leave an earlier one with no routes. That slot then keeps its old expert.
+    slot_routes = split.routes.reshape(ranks, split.width)[:, resident.shape[1] :]
+    return route_table(split), np.where(slot_routes > 0, slots, prefetched)

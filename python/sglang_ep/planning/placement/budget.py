@@ -13,9 +13,9 @@ from sglang_ep.planning.split import Ints
 
 
 class Choices(NamedTuple):
-    """A layer's: moves [choices], rising from 0, and summed peaks [choices]. The first is to stay as it is.
+    """One layer's choices: the moves of each, rising from 0, and its summed peaks. Choice 0 changes nothing.
 
-    repair: the first choice that mends a fault of the present placement, or 0 if it has none.
+    repair: the first choice that fixes an invalid current placement, or 0 if that is valid.
     """
 
     moves: Ints
@@ -31,7 +31,7 @@ def choose(layers: Sequence[Choices], goal: float, max_moves: float, *, must_rep
             chosen[index], left = layers[index].repair, left - moves
     excess = _improve(layers, chosen, goal, left)
     if excess > 0 and max_moves < math.inf and not must_repair:
-        # Moves are short, and may do more for the balance elsewhere.
+        # There are too few moves for the goal, so those spent on repairs may do more for the balance elsewhere.
         unrepaired = [0] * len(layers)
         if _improve(layers, unrepaired, goal, max_moves) < excess:
             return unrepaired

@@ -13,16 +13,16 @@ from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change
 from sglang_ep.planning.placement.options import Options, offer
 from sglang_ep.planning.split import EMPTY
 
-# A change that moves nothing more is not infinitely good, or the search would dither over such changes.
+# A change that adds no move still counts as this many, or the search would keep picking such changes for tiny gains.
 LEAST_COST = 0.5
 _LEAST_GAIN = 1e-12
-# Excess is counted as x * (x + this). The square sees to the busiest rank first; the rest, to finishing each one off.
-_FINISHING = 0.1
-# Replicas link ranks, and are left where they are if another change does about as well. In moves.
-_UNLINKING = 0.4
-# Changes that do not lower the peak may still unblock it, but seldom after this many in a row.
+# Excess is counted as x * (x + this). The square puts the busiest rank first; the rest makes a small excess count.
+_LINEAR_WEIGHT = 0.1
+# Moving a replica counts as this many extra moves, since dispatch uses replicas to shift load between ranks.
+_REPLICA_PENALTY = 0.4
+# Changes that do not lower the peak may allow a later one that does, but seldom after this many in a row.
 _PATIENCE = 6
-# The least breadth. Numba would compile the descent again for a literal 1.
+# A `breadth` of 1. Given a literal 1, Numba would compile `descend` a second time.
 NARROW = np.int64(1)
 
 
@@ -38,7 +38,7 @@ class Change(NamedTuple):
 @inlined
 def _excess(load: float, ceiling: float) -> float:
     over = max(load - ceiling, 0.0)
-    return over * (over + _FINISHING)
+    return over * (over + _LINEAR_WEIGHT)
 
 
 @inner
@@ -83,19 +83,19 @@ def _best_swap(problem: Problem, layout: Layout, rank: int, ceiling: float, best
         for index in range(width):
             expert = layout.expert[other_rank * width + index]
             share[index] = np.inf if layout.holds[rank, expert] else layout.share[expert]
-            cost[index] = price[rank, expert] - price[other_rank, expert] + _unlinking(layout, expert)
+            cost[index] = price[rank, expert] - price[other_rank, expert] + _replica_penalty(layout, expert)
             cheapest = min(cheapest, cost[index])
         for slot in range(rank * width, (rank + 1) * width):
             expert = layout.expert[slot]
             if layout.holds[other_rank, expert]:
                 continue
             own_share = layout.share[expert]
-            own_cost = price[other_rank, expert] - price[rank, expert] + _unlinking(layout, expert)
+            own_cost = price[other_rank, expert] - price[rank, expert] + _replica_penalty(layout, expert)
             if most <= best.merit * (own_cost + cheapest):
                 continue
             for index in range(width):
                 shift = own_share - share[index]
-                # A shift the wrong way, or past level, gains nothing. Testing for that costs more than working it out.
+                # A shift the wrong way, or past level, gains nothing. Testing for it first would be slower.
                 gain = before - _excess(own_load - shift, ceiling) - _excess(load + shift, ceiling)
                 moves = max(own_cost + cost[index], LEAST_COST)
                 if gain > best.merit * moves:
@@ -104,8 +104,8 @@ def _best_swap(problem: Problem, layout: Layout, rank: int, ceiling: float, best
 
 
 @inlined
-def _unlinking(layout: Layout, expert: int) -> float:
-    return _UNLINKING if layout.replicas[expert] > 1 else 0.0
+def _replica_penalty(layout: Layout, expert: int) -> float:
+    return _REPLICA_PENALTY if layout.replicas[expert] > 1 else 0.0
 
 
 @lean
@@ -135,7 +135,7 @@ def _best_replica(problem: Problem, layout: Layout, rank: int, ceiling: float, b
             # This adds up the two experts' effects, which is exact unless they share a rank.
             gain = freed + relief[new] - _excess(load + new_share[new], ceiling)
             if gain > best.merit * LEAST_COST and not layout.holds[holder, new]:
-                moves = max(price[holder, new] - price[holder, old] + _UNLINKING, LEAST_COST)
+                moves = max(price[holder, new] - price[holder, old] + _REPLICA_PENALTY, LEAST_COST)
                 if gain > best.merit * moves and layout.domain[new] == layout.domain[old]:
                     gain += _shared_gain(problem, layout, slot, new, ceiling)
                     if gain > best.merit * moves:

@@ -29,20 +29,20 @@ def lower_bounds(problem: Problem, domain: Ints) -> tuple[float, float]:
 
 @inner
 def fresh_layout(problem: Problem, domain: Ints, options: Options) -> Layout:
-    """problem: one in which every place is free."""
+    """problem: its prices must all be 0, so that no move costs anything."""
     bound = max(lower_bounds(problem, domain))
     empty = np.full(len(problem.price) * problem.width, EMPTY)
     replicas = greedy_replicas(problem, domain, np.ones_like(domain))
     best = pack(problem, empty, domain, replicas)
-    strain = _strain(best.load)
+    soft_peak = _soft_peak(best.load)
     descend(problem, best, options, bound, bound * CLOSE_ENOUGH, NARROW)
 
-    # With few slots a rank, a count is only as good as what it packs with. Pass spare replicas on, and pack again.
+    # With few slots a rank, the greedy replica counts may pack badly. Give replicas to other experts, and pack again.
     state = 1
     trials = min(_WORK // (len(empty) * (len(problem.price) + 16)), _MOST_TRIALS)
     for _ in range(trials):
         spare = np.flatnonzero(replicas > 1)
-        # The fewer the trials, the more there must be to gain.
+        # With few trials a small gain is unlikely to be found, so stop further from the bound.
         if best.load.max() <= bound * (CLOSE_ENOUGH + 0.02 / trials) or not len(spare):
             break
         trial = replicas.copy()
@@ -55,11 +55,11 @@ def fresh_layout(problem: Problem, domain: Ints, options: Options) -> Layout:
             if state // 2**20 % 2:
                 break
         layout = pack(problem, empty, domain, trial)
-        packed = _strain(layout.load)
-        # A step back is allowed where there are trials enough to recover from it.
-        promising = packed < strain * (1 + _SETBACK * trials / _MOST_TRIALS)
+        packed = _soft_peak(layout.load)
+        # A worse packing is accepted if there are enough trials to improve on it again.
+        promising = packed < soft_peak * (1 + _SETBACK * trials / _MOST_TRIALS)
         if promising:
-            replicas, strain = trial, packed
+            replicas, soft_peak = trial, packed
         if promising or trials == _MOST_TRIALS:
             descend(problem, layout, options, bound, bound * CLOSE_ENOUGH, NARROW)
             if layout.load.max() < best.load.max():
@@ -68,7 +68,7 @@ def fresh_layout(problem: Problem, domain: Ints, options: Options) -> Layout:
 
 
 @inner
-def _strain(load: Floats) -> float:
+def _soft_peak(load: Floats) -> float:
     """Close to the peak, but it also falls when one of several equally busy ranks does."""
     total = 0.0
     for value in load:
@@ -78,7 +78,7 @@ def _strain(load: Floats) -> float:
 
 @inner
 def nearest_order(problem: Problem, placement: Ints) -> Ints:
-    """The same ranks' contents, each within its domain on the rank that already has the most of it."""
+    """Permute the ranks within each domain, so that each gets the set of experts that it already has the most of."""
     ranks, width = len(problem.price), problem.width
     ordered = np.empty_like(placement)
     cost = np.full((ranks, ranks), np.inf)

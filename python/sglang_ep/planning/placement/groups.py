@@ -9,32 +9,32 @@ from sglang_ep.planning.split import EMPTY, Ints
 
 @inner
 def assignments(weight: Floats, current: Ints, groups: int, nodes: int) -> list[Ints]:
-    """Each is [experts], their nodes. The first is the nearest to `current`, and each later one is better balanced."""
+    """Choices of each expert's node, [experts]. The first is the nearest to `current`; later ones balance better."""
     size = len(weight) // groups
     load = weight.reshape(groups, size).sum(axis=1)
     present = np.zeros((groups, nodes))
     for slot, expert in enumerate(current):
         present[expert // size, slot * nodes // len(current)] += 1
 
-    dealt, totals, room = np.empty(groups, np.int64), np.zeros(nodes), np.full(nodes, groups // nodes)
+    greedy, totals, room = np.empty(groups, np.int64), np.zeros(nodes), np.full(nodes, groups // nodes)
     for group in np.argsort(-load, kind="mergesort"):
-        dealt[group] = node = np.where(room > 0, totals, np.inf).argmin()
+        greedy[group] = node = np.where(room > 0, totals, np.inf).argmin()
         totals[node] += load[group]
         room[node] -= 1
-    while _swap(load, dealt, nodes):
+    while _swap(load, greedy, nodes):
         pass
     if not len(current):
-        return [np.repeat(dealt, size)]
+        return [np.repeat(greedy, size)]
 
     home = _most_present(present, groups // nodes)
     found = [np.repeat(home, size)]
     while _swap(load, home, nodes):
         found.append(np.repeat(home, size))
-    if _totals(load, dealt, nodes).max() < _totals(load, home, nodes).max():
+    if _totals(load, greedy, nodes).max() < _totals(load, home, nodes).max():
         together = np.zeros((nodes, nodes))
         for group in range(groups):
-            together[dealt[group]] += present[group]
-        found.append(np.repeat(_most_present(together, 1)[dealt], size))
+            together[greedy[group]] += present[group]
+        found.append(np.repeat(_most_present(together, 1)[greedy], size))
     return found
 
 

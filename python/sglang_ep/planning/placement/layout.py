@@ -17,7 +17,7 @@ _FAR = 2.5
 class Problem(NamedTuple):
     """A domain is a run of ranks that experts cannot leave: a node if groups are kept, and otherwise all ranks.
 
-    weight: [experts] the load, scaled so that the mean rank has 1. steps: [experts, steps] it, step by step.
+    weight: [experts] the load, scaled so that the mean rank has 1. steps: [experts, steps] the same, by step.
     price: [ranks, experts] what it costs to have an expert on a rank; 0 where it is now. rank_of: [slots].
     """
 
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 
 @inner
 def prices(current: Ints, experts: int, ranks: int, node_size: int) -> NDArray[np.float32]:
-    """current: [slots], or empty if there is none, which makes every place free."""
+    """current: [slots], or empty if there is none, which makes every price 0."""
     price = np.full((ranks, experts), _FAR if len(current) else 0, np.float32)
     width = len(current) // ranks
     for start in range(0, ranks, node_size):
@@ -83,7 +83,7 @@ def lay_out(problem: Problem, placement: Ints, domain: Ints) -> Layout:
 
 @lean
 def put(problem: Problem, layout: Layout, slot: int, expert: int) -> None:
-    """Replace what the slot holds, and keep the loads true. Either may be EMPTY."""
+    """Replace what the slot holds, and update the loads. The old or the new expert may be EMPTY."""
     rank, old = problem.rank_of[slot], layout.expert[slot]
     if old != EMPTY:
         _spread(problem, layout, old, -1.0)

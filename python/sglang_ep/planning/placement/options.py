@@ -1,4 +1,4 @@
-"""The best placement that a layer's search has passed at each number of moves."""
+"""The best placement that a layer's search has found for each number of moves."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ def no_options(slots: int) -> Options:
 
 @inner
 def offer(problem: Problem, layout: Layout, options: Options) -> float:
-    """Returns the layout's score."""
+    """Keep the layout if it is the best so far for its number of moves. Returns its score."""
     moves = 0
     for rank in range(len(layout.load)):
         for slot in range(rank * problem.width, (rank + 1) * problem.width):

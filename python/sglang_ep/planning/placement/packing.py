@@ -1,4 +1,4 @@
-"""Fill a placement's empty slots: choose the replica counts, then deal the replicas out, heaviest first."""
+"""Fill a placement's empty slots: choose the replica counts, then assign the replicas, heaviest first."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from sglang_ep.planning.compiled import inner, lean
 from sglang_ep.planning.placement.layout import Layout, Problem, lay_out, put
 from sglang_ep.planning.split import EMPTY, Ints
 
-# Replicas link ranks, and each batch's split passes load along those links. So replicas are dealt before experts up to
-# this many times as heavy, which spreads them evenly, and a rank that is linked already seems this many shares fuller.
+# Dispatch shifts load between ranks that share an expert ("linked" ranks), so replicas should link many. They are
+# placed as if this many times as heavy, and a rank that is already linked counts as this many shares fuller.
 _LINK_PREFERENCE = 4.0
-# With fewer slots a rank than this, the order of dealing decides the balance, and nothing may come before weight.
+# With fewer slots a rank than this, the order of placing decides the balance, so it goes by weight alone.
 _WIDTH_TO_SPARE = 5
 
 
@@ -17,7 +17,7 @@ _WIDTH_TO_SPARE = 5
 def greedy_replicas(problem: Problem, domain: Ints, least: Ints) -> Ints:
     """[experts] each spare slot goes to the expert whose replicas are heaviest. least: [experts] counts to start from.
 
-    No counts give a lighter heaviest replica.
+    This makes the heaviest replica as light as it can be.
     """
     replicas, weight = least.copy(), problem.weight
     for own in range(len(problem.price) // problem.domain_size):
@@ -76,7 +76,7 @@ def pack(problem: Problem, placement: Ints, domain: Ints, replicas: Ints) -> Lay
             load[best] += share[expert]
             free[best] -= 1
 
-    # Only where a rank has more slots than its domain has experts. All its ranks then have the same.
+    # Slots are left only if a rank has more of them than its domain has experts, and then must hold duplicates.
     for slot in np.flatnonzero(layout.expert == EMPTY):
         members = np.flatnonzero(domain == slot // width // problem.domain_size)
         put(problem, layout, slot, members[layout.holds[slot // width][members].argmin()])
@@ -112,7 +112,7 @@ def _on_busiest_rank(problem: Problem, layout: Layout, expert: int) -> int:
 
 @inner
 def _make_room(problem: Problem, layout: Layout, expert: int, start: int, free: Ints) -> int:
-    """Every rank with room has the expert, so a full one passes them another. Returns that rank."""
+    """For when every rank with room has the expert already: free a slot on a full rank, and return that rank."""
     roomy = start + free[start : start + problem.domain_size].argmax()
     slot = start * problem.width
     while layout.holds[slot // problem.width, expert] or layout.holds[roomy, layout.expert[slot]]:

@@ -14,7 +14,7 @@ from sglang_ep.planning.placement.search import search_layer
 from sglang_ep.planning.split import EMPTY, Ints
 
 _MOST_SLOTS = 2**13
-# From this many steps on, some are fitted and others scored, so that no move is spent on their noise.
+# From this many steps on, half are fitted and half are scored, so that no move is spent on fitting noise.
 _STEPS_TO_HOLD_OUT = 32
 _MOST_STEPS = 256
 
@@ -83,7 +83,7 @@ def plan_placement(
         return _Found(*search_layer(*samples, start[layer], slots, ranks, nodes, groups, tolerance, thorough))
 
     found = {layer: search(layer, budget == math.inf) for layer in np.flatnonzero(mean_loads).tolist()}
-    # What a thorough search adds takes many moves, and is wanted only if some are left.
+    # A thorough search only adds options with many moves, so it is run only if the budget has moves to spare.
     if sum(options.moves[-1] for options in found.values()) < budget < math.inf:
         unsure = [layer for layer, options in found.items() if options.peaks[-1] > options.enough]
         found |= {layer: search(layer, True) for layer in unsure}
@@ -94,7 +94,7 @@ def plan_placement(
 
     choices, goal = [], 0.0
     for layer, (moves, peaks, _, enough, now) in found.items():
-        # The searches offer only sound placements, so a faulty one is none of their options.
+        # Every option is valid. So if none equals the current placement, that is invalid and needs a repair.
         mends = peaks <= now + 1e-9 if _keeps_groups(start[layer], experts, groups, nodes) else peaks < np.inf
         repair = 0 if moves[0] == 0 and peaks[0] >= now - 1e-9 else int(mends.argmax()) + int(mends.any())
         choices.append(Choices(np.append(0, moves), np.append(now, peaks) * mean_loads[layer], repair))
@@ -150,7 +150,7 @@ def _samples(steps: np.ndarray, mean_load: float) -> tuple[Floats, Floats]:
         sample = steps[half[:: -(-len(half) // _MOST_STEPS)]].T.astype(np.float64, order="C")
         sizes = sample.sum(axis=0)
         sample *= totals.sum() / sizes.sum()
-        # The sample is there for how the steps differ. Its totals are those of all of them.
+        # Keep how the sampled steps vary, but correct each expert's total to its total over all steps.
         samples.append(sample + np.outer(totals - sample.sum(axis=1), sizes / sizes.sum()))
     return samples[0], samples[1]
 

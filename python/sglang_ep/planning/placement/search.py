@@ -14,7 +14,7 @@ from sglang_ep.planning.placement.packing import greedy_replicas, pack
 from sglang_ep.planning.placement.step_peaks import products, separate
 from sglang_ep.planning.split import EMPTY, Ints
 
-# A peak this near the mean is one of levelled ranks.
+# With a peak within this factor of the mean, the ranks count as level.
 _LEVEL = 1.005
 # Where moves count, each change is sought on this many of the busiest ranks, if they have many slots.
 _BREADTH = 2
@@ -71,7 +71,7 @@ def _from_current(
     attainable = max(mean, heaviest)
 
     if layout.load.max() > (goal if thorough else max(goal, mean * _LEVEL)):
-        # The bound is out of reach from here. A plan from nothing shows what is attainable, and with which replicas.
+        # The descent is stuck above the bound. A fresh plan shows what is attainable, and with which replicas.
         weight, _, price, rank_of, width, domain_size = problem
         free = Problem(weight, weight.reshape(-1, 1), np.zeros_like(price), rank_of, width, domain_size)
         fresh = fresh_layout(free, domain, no_options(len(current)))
@@ -88,13 +88,13 @@ def _from_current(
 
 @inner
 def _good_enough(attainable: float, mean: float, slack: float) -> float:
-    """Levelling all ranks takes many moves for the last of the gain. A peak that a few heavy replicas set does not."""
+    """Slack applies only near the mean, where the last gain takes many moves. A higher peak takes few to reach."""
     return attainable * (max(slack, CLOSE_ENOUGH) if attainable < mean * max(slack, _LEVEL) else 1 + 1e-9)
 
 
 @inner
 def _replicas_kept(problem: Problem, current: Ints, domain: Ints) -> Ints:
-    """[experts] the present counts, changed only as far as twins and experts in the wrong domain force."""
+    """[experts] the present counts, changed only to drop duplicates on a rank and replicas in the wrong domain."""
     replicas, last_rank = np.zeros_like(domain), np.full(len(domain), EMPTY)
     for slot, expert in enumerate(current):
         rank = slot // problem.width

@@ -16,7 +16,7 @@ _PATIENCE = 8
 
 @inner
 def products(steps: Floats) -> Floats:
-    """steps: [experts, steps]. Returns [experts, experts]. A step counts by its size, not by the square of that."""
+    """steps: [experts, steps]. Returns [experts, experts]. Divided by step size, so large steps do not dominate."""
     by_step, pairs = steps.T.copy(), np.zeros((len(steps), len(steps)))
     sizes = by_step.sum(axis=1)
     for expert in range(len(steps)):

@@ -6,7 +6,7 @@ import requests
 
 from sglang_ep.cli.terminal import CommandError
 
-# To connect, and to answer.
+# Seconds to connect, and to wait for an answer.
 _TIMEOUTS = (10, 1800)
 
 
@@ -21,7 +21,7 @@ class Client:
             raise CommandError(f"{self.url}: it is not an SGLang server; behind a router, name one of its workers")
         return info
 
-    def order(self, route: str) -> None:
+    def post(self, route: str) -> None:
         self._request("POST", route)
 
     def generate(self, **body: object) -> Any:

@@ -10,7 +10,7 @@ from sglang_ep.cli.terminal import CommandError, Result
 # The highest few are compared in order. More are asked for, to find tokens that several replies have.
 _HIGHEST, _CANDIDATES = 5, 20
 _NUDGED = 3
-# Stands for a NaN or an infinity.
+# Replaces a NaN or an infinity, so that it counts as a large difference.
 _FARTHEST = 100.0
 
 
@@ -56,11 +56,11 @@ def _parse(meta: dict[str, Any]) -> Reply:
 
 
 def compare(answer: Reply, other: Reply, reading: Reply, other_reading: Reply) -> Result:
-    """answer, other: A's and B's own. reading, other_reading: theirs of A's answer."""
+    """answer, other: what A and B generated. reading, other_reading: A's and B's prefill of A's answer."""
     pairs = list(zip(answer.tokens, other.tokens, strict=False))
     shared = next((place for place, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
     whole, common = slice(len(answer.logprobs)), slice(shared - 1)
-    # Decoding and reading take different paths through a server, and either may be at fault.
+    # Decode and prefill take different paths through a server, and either may be at fault.
     differences = _differences(reading, other_reading, whole), _differences(answer, other, common)
     generated = answer.prompt_length - 1
     decoded = _differences(answer, other, slice(generated, shared - 1))
@@ -90,9 +90,9 @@ def nudged(tokens: list[int]) -> list[int]:
 
 
 def repeated(readings: list[Reply]) -> tuple[float, float]:
-    """readings: A's and B's of an answer, then theirs of it nudged.
+    """readings: A's and B's prefill of an answer, then the same for the `nudged` answer.
 
-    Returns the mean difference that both pairs show: with opposite signs counting against it, and whatever the signs.
+    Returns the mean A - B difference that both pairs show, twice: negative where their signs differ, and absolute.
     """
     positions = zip(*(reply.by_token[_NUDGED:-1] for reply in readings), strict=True)
     rows = [[known[token] for known in four] for four in positions for token in set(four[0]).intersection(*four[1:])]

@@ -25,9 +25,9 @@ _POLL = 0.2
 
 @dataclass(frozen=True)
 class _Recorder:
-    """What `/server_info` says of it.
+    """The server's expert distribution recorder, as `/server_info` describes it.
 
-    shared: with EPLB, as on a launch that sglang-ep does not patch. stays_on: something else reads it.
+    shared: EPLB reads the same counts, as in unpatched SGLang. stays_on: the server needs it, so do not stop it.
     """
 
     folder: Path
@@ -39,7 +39,7 @@ class _Recorder:
 
     @classmethod
     def of(cls, info: dict[str, Any], url: str) -> "_Recorder":
-        # A start would crash its schedulers.
+        # Starting a recording without a recorder would crash the server's schedulers.
         if not (mode := info.get("expert_distribution_recorder_mode")):
             raise CommandError(f"{url}: its recorder is off; restart it with --expert-distribution-recorder-mode stat")
         folder = (info.get("internal_states") or [{}])[0].get("expert_distribution_recorder_dir")
@@ -76,15 +76,15 @@ def run(
         raise CommandError("the server's dump is a .pt file, which needs PyTorch: `pip install torch`") from None
 
     folder = dump_dir or recorder.folder
-    client.order("/start_expert_distribution_record")
+    client.post("/start_expert_distribution_record")
     try:
         _wait(seconds)
     finally:
         if not recorder.stays_on:
-            client.order("/stop_expert_distribution_record")
+            client.post("/stop_expert_distribution_record")
     with progress("Dumping"):
         earlier = set(folder.glob(_DUMPS))
-        client.order("/dump_expert_distribution_record")
+        client.post("/dump_expert_distribution_record")
         trace, dumps = _collect(client.url, recorder, folder, earlier)
         write_load(output, trace.counts)
 

@@ -43,7 +43,7 @@ def run(
     remarks = [*source.notes, *(other.notes if other else ()), *traffic.notes]
     preset = preset or ("v4-pro-h100" if experts == _V4_PRO_EXPERTS else "v3-h100")
     costs = replace(PRESETS[preset], **{name: value for name, value in constants.items() if value is not None})
-    # A server takes no more.
+    # A server allows no more prefetch slots than there are experts.
     prefetch_slots = min(prefetch_slots, experts)
 
     setups, wanted = [], experts // 8 if redundant is None else redundant

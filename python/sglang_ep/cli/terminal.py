@@ -63,7 +63,7 @@ def progress(label: str, total: float | None = None) -> Iterator[Callable[..., N
 
 @contextmanager
 def announcing_compilation() -> Iterator[None]:
-    """Says so if Numba finds nothing in its cache."""
+    """Tell the user about the wait if Numba starts compiling within the block."""
     from numba.core import event
 
     class Announcer(event.Listener):

@@ -12,9 +12,9 @@ _TOKENS_A_RANK = 4096
 _BUDGET = 2**16
 # Drawn steps are much alike, so few are needed.
 _LEAST_DRAWN, _MOST_DRAWN = 4, 16
-# Prefetch slots start empty, which a server's have long ceased to be.
+# Simulated prefetch slots start empty, unlike a running server's, so this many steps fill them before scoring.
 _WARM_UP_STEPS = 8
-# Slots keep their experts from step to step, so a sample is of runs of steps.
+# Slots keep their experts from step to step, so steps are sampled in consecutive runs of this length.
 _RUN = 16
 _WINDOW_PARTS = 8
 _LARGEST_COUNT = 2**40
@@ -107,7 +107,7 @@ class Traffic:
             chosen = np.concatenate([run + int(skip) for run, skip in zip(runs, skipped, strict=True)])
         recent = self.later[:interval]
         parts = [part.sum(axis=0, dtype=np.float64) for part in np.array_split(recent, min(_WINDOW_PARTS, len(recent)))]
-        # Totals are no step to warm up on.
+        # A load with only totals has no real steps to warm up on.
         warm_up = self.fitted[-_WARM_UP_STEPS:] if len(self.fitted) > 1 else self.fitted[:0]
         return Replay(
             _whole(warm_up[:, self.is_moe]),

@@ -1,8 +1,8 @@
 """`sglang-ep verify`
 
-Both servers answer each prompt, and then both read the first one's answer, so that every position can be compared even
-after their own tokens part. A server's answer and its reading differ only by rounding, which shows how large that is.
-They read it once more, slightly changed: rounding then falls otherwise, and a wrong expert does the same again.
+Both servers answer each prompt. Both then prefill A's answer (a "reading"), so that every position can be compared even
+if their answers diverge. A server's answer and its reading differ only by rounding, which measures its noise.
+Last, both read a slightly changed answer: a difference from rounding then changes, and one from a wrong expert repeats.
 """
 
 from pathlib import Path
@@ -15,13 +15,13 @@ from sglang_ep.cli.prompts import PROMPTS, read_prompts, token_prompts
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
 
 _BATCH = 16
-# A server can agree with itself exactly, and still round otherwise than one with another layout.
+# A server can agree with itself exactly, and still round differently from one with another parallel layout.
 _LEAST_TOLERANCE = {"float32": 1e-4, "float16": 0.05, "bfloat16": 0.2}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 _TIMES_THE_NOISE = 3
-# Two tokens this many tolerances apart are no near-tie.
+# If the servers pick different tokens, a lead of more than this many tolerances is too large for rounding.
 _NEAR_TIE = 10
-# Rounding may tip a router's own near-tie in a prompt or two. A wrong expert is met in most.
+# Rounding may flip a router's near-tie in a few prompts, but a wrong expert affects most of them.
 _SHARE_OF_PROMPTS = 0.25
 _SHARE_THAT_REPEATS, _STANDARD_ERRORS, _LEAST_PROMPTS = 0.15, 3, 8
 
@@ -54,7 +54,7 @@ def run(
     if tolerance is None:
         dtypes = [_DTYPE_ALIASES.get(name := str(info.get("dtype")), name) for info in infos]
         least = max(_LEAST_TOLERANCE.get(dtype, _LEAST_TOLERANCE["bfloat16"]) for dtype in dtypes)
-        # A fault can make a server disagree with itself, so the noisier one counts only if its precision is another.
+        # A fault can make a server disagree with itself, so the noisier one counts only if the precisions differ.
         tolerance = max(least, _TIMES_THE_NOISE * (min(noise) if alike else max(noise)))
         if least > _LEAST_TOLERANCE["float32"]:
             remarks.append("In 16 bits, rounding can hide a fault that few tokens meet. --dtype float32 shows more.")

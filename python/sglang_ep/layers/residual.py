@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-# Whatever `write` needs from `read`. Each has one row a token, so the communicator can move it.
+# Whatever `write` needs from `read`. Each tensor has one row for each token, so the communicator can move it.
 Carried = tuple[torch.Tensor, ...]
 
 

@@ -44,7 +44,7 @@ class DeepseekV3ForCausalLMNextN(nn.Module, DeepseekV2WeightLoaderMixin):
         super().__init__()
         self.config, self.quant_config = config, quant_config
         self.embed_tokens, self.lm_head = token_embedding(config), lm_head(config)
-        # They are the target's, which SGLang passes on once both models are loaded.
+        # The draft shares the target's weights for these, which SGLang sets once both models are loaded.
         self.set_embed_and_head(None, None)
         self.draft = NextNLayer(config, quant_config)
         self.logits_processor = LogitsProcessor(config)

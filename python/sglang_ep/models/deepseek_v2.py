@@ -21,7 +21,7 @@ from sglang_ep.models.deepseek_common.v2_config import rope_of, routing_of, spar
 from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin
 from sglang_ep.models.loading.loader import Tensors
 
-# The two inner norms keep this whatever `rms_norm_eps` says.
+# `q_a_layernorm` and `kv_a_layernorm` use this, whatever `rms_norm_eps` says.
 _LATENT_NORM_EPS = 1e-6
 
 
@@ -73,12 +73,12 @@ class LatentAttention(nn.Module):
             query, key = self.q_proj(hidden)[0], self.kv_a_proj_with_mqa(hidden)[0]
         query, query_rotary = query.unflatten(1, (-1, sum(self._query_parts))).split(self._query_parts, dim=-1)
         latent, key_rotary = key.split(self._key_parts, dim=-1)
-        turns = self.rotary.turns(positions)
+        freqs_cis = self.rotary.freqs_cis(positions)
         mixed = self.attn(
             self.kv_b_proj.query_to_latent(query),
-            self.rotary(query_rotary, turns),
+            self.rotary(query_rotary, freqs_cis),
             self.kv_a_layernorm(latent.contiguous())[:, None],
-            self.rotary(key_rotary[:, None], turns),
+            self.rotary(key_rotary[:, None], freqs_cis),
             forward_batch,
         )
         return self.o_proj(self.kv_b_proj.latent_to_value(mixed).flatten(1))[0]

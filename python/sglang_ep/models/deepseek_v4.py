@@ -1,4 +1,4 @@
-"""DeepSeek-V4: hyper-connections round attention over a window and compressed entries, and round an MoE."""
+"""DeepSeek-V4: attention over a window and compressed entries, then an MoE, each within a hyper-connection."""
 
 from functools import partial
 
@@ -66,10 +66,10 @@ class DeepseekV4Attention(nn.Module):
 
     def forward(self, positions: torch.Tensor, hidden: torch.Tensor, forward_batch: ForwardBatch) -> torch.Tensor:
         low_rank_query, key = self.q_a_kv_proj(hidden)
-        low_rank_query, turns = self.q_a_norm(low_rank_query), self.rotary.turns(positions)
+        low_rank_query, freqs_cis = self.q_a_norm(low_rank_query), self.rotary.freqs_cis(positions)
         query = self.q_b_proj(low_rank_query)[0].unflatten(1, (-1, self._size))
-        query = self.rotary(rms_norm(query, [self._size], eps=self._eps), turns)
-        key = self.rotary(self.kv_norm(key)[:, None], turns)
+        query = self.rotary(rms_norm(query, [self._size], eps=self._eps), freqs_cis)
+        key = self.rotary(self.kv_norm(key)[:, None], freqs_cis)
         mixed = self.attn(
             query,
             key,
@@ -77,10 +77,10 @@ class DeepseekV4Attention(nn.Module):
             forward_batch,
             sinks=self.sinks[self._own_heads],
             compression=self.compressor and self.compressor(hidden),
-            selection=self.indexer and self.indexer(hidden, low_rank_query, turns),
+            selection=self.indexer and self.indexer(hidden, low_rank_query, freqs_cis),
         )
-        # The values were turned with the keys. Turning back by the query's position leaves only the distance.
-        mixed = self.rotary(mixed.view(query.shape), turns.conj())
+        # The values are the rotated keys. Rotating back by the query's position makes their positions relative.
+        mixed = self.rotary(mixed.view(query.shape), freqs_cis.conj())
         grouped = self.o_a_proj(mixed.view(len(mixed), len(self.o_a_proj.own_groups), -1))
         return self.o_b_proj(grouped.flatten(1))[0]
 
@@ -146,7 +146,7 @@ class DeepseekV4ForCausalLM(CausalLM, DeepseekV2WeightLoaderMixin):
         self.load_checkpoint(weights)
 
     def get_attention_sliding_window_size(self) -> int:
-        """How far back SGLang must keep window rows. An entry that is not yet closed needs its tokens' too."""
+        """How many recent tokens SGLang must keep: the window, and those that are still to be compressed."""
         return max(self.config.sliding_window, *(blocks_pooled(ratio) * ratio for ratio in self.config.compress_ratios))
 
     @classmethod

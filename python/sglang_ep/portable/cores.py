@@ -42,7 +42,7 @@ def pin(cores: Sequence[int], threads: int) -> None:
 
 
 def _forbid_nested_threads() -> None:
-    """Numba allows them. Each of the small matmuls in torch's attention then starts threads of its own, and crawls."""
+    """Numba enables OpenMP nesting. Each small matmul in torch's attention would then start threads, which is slow."""
     if limit_levels := getattr(ctypes.CDLL(None), "omp_set_max_active_levels", None):
         limit_levels(1)
 

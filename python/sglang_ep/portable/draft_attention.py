@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class DraftStepAttention(PortableAttention):
-    """SGLang plans these before it pads the batch, and only the extend kernel lets padding follow the requests."""
+    """Decodes with the extend kernel, the only one that allows for the padding that SGLang adds after planning."""
 
     forward_decode = PortableAttention.forward_extend
 
@@ -24,7 +24,7 @@ class DraftStepAttention(PortableAttention):
 
 
 class DraftAttention:
-    """The first guess comes from the pass before, so `steps` guesses take one pass fewer."""
+    """One backend for each draft pass. The first token comes from the pass before, so there are `steps` - 1."""
 
     def __init__(self, model_runner: "ModelRunner", steps: int) -> None:
         self.attn_backends = [DraftStepAttention(model_runner, step) for step in range(steps - 1)]

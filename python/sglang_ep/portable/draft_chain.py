@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def reserve_locations(requests: Tensor, table: Tensor, starts: Tensor, ends: Tensor, locations: Tensor, _: int) -> None:
-    """Deal `locations` out to table[request, start:end], one request after another."""
+    """Write `locations` into table[request, start:end], one request after another."""
     counts = (ends - starts).long()
     offsets = (starts - (counts.cumsum(0) - counts)).repeat_interleave(counts)
     columns = offsets + torch.arange(len(offsets))

@@ -18,14 +18,14 @@ _OMP_PAUSE_SOFT = 1
 
 
 def is_launcher() -> bool:
-    """Whether this process is SGLang's own command. A program that embeds an engine may hold anything."""
+    """Whether this process is SGLang's own command. Another program's state may not survive a fork."""
     main = sys.modules["__main__"]
     module, script = getattr(main.__spec__, "name", None), Path(getattr(main, "__file__", "")).name
     return multiprocessing.parent_process() is None and (module == "sglang.launch_server" or script == "sglang")
 
 
 class ForkedIfSafe(ForkProcess):
-    # For any children of its own, since it will have threads by then.
+    # The child must spawn its own children, since it will have threads by then.
     _start_method = "spawn"
 
     @staticmethod

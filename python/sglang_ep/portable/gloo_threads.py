@@ -17,7 +17,7 @@ _SLACK_NANOSECONDS = 40_000_000
 
 @contextmanager
 def calm_gloo_threads() -> Iterator[None]:
-    """For the groups that are made within the block."""
+    """Applies to the process groups that are made within the block."""
     with _late_timeouts():
         yield
     _forbid_preemption()
@@ -34,9 +34,9 @@ def socket_threads() -> set[int]:
 
 @contextmanager
 def _late_timeouts() -> Iterator[None]:
-    """An idle socket thread times out every 10 ms, and a rank has some 17. A message still wakes one at once.
+    """Raise the timer slack, since each of a rank's 17 or so idle socket threads wakes every 10 ms.
 
-    Only a privileged process may set another thread's slack, but a new thread inherits its maker's.
+    Messages are not delayed. Setting another thread's slack needs privileges, so the new threads inherit ours.
     """
     prctl = ctypes.CDLL(None).prctl
     before = prctl(_PR_GET_TIMERSLACK)

@@ -49,7 +49,7 @@ def use_cpu_matmul(model: torch.nn.Module, model_dtype: torch.dtype, storage: to
             layer.quant_method = CpuEmbeddingMethod(model_dtype)
         else:
             continue
-        # A draft's embedding and head are not there yet.
+        # A draft gets its embedding and head from the target later.
         if (weight := layer.weight) is None:
             continue
         if not hasattr(weight, "precision") and weight.dtype != storage and fits(weight.data, storage):

@@ -26,7 +26,7 @@ class PortablePlatform(CpuDeviceMixin, SRTPlatform):
         return ATTENTION_BACKEND
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        """NEXTN is EAGLE by the time that SGLang asks."""
+        """SGLang has already renamed NEXTN to EAGLE when it calls this."""
         return algorithm == "EAGLE"
 
     def get_compile_backend(self, mode: str | None = None) -> str:

@@ -8,7 +8,7 @@ from sglang_ep.traces.faults import quoted, require_room
 
 
 def as_array(value: object, name: str) -> np.ndarray:
-    """An array of numbers, in the memory that it came in where there is any."""
+    """A list, tensor or array as an array of numbers, without a copy where possible."""
     if isinstance(value, (list, tuple)):
         return narrowed(_from_lists(value, name))
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
@@ -47,7 +47,7 @@ def _from_lists(lists: list[object] | tuple[object, ...], name: str) -> np.ndarr
     while isinstance(item, (list, tuple)) and len(shape) < 5:
         shape.append(len(item))
         item = item[0] if item else None
-    # A pickle or a YAML file can repeat one list many times at no cost to itself.
+    # Check the size first: a small pickle or YAML file can refer to one list many times.
     require_room([*shape, *getattr(item, "shape", ())], 8)
     _require_regular(lists, shape, name)
     return np.array(lists, np.float64)

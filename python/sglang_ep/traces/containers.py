@@ -1,4 +1,4 @@
-"""Open a file as what it is, and return what it holds: a dict, a list, an array or a `Table`."""
+"""Detect a file's format, and return what it holds: a dict, a list, an array or a `Table`."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""What a file is refused with, and how large it may be."""
+"""The error for a bad file, and the limits on a file's size."""
 
 import math
 import warnings
@@ -27,12 +27,12 @@ def naming(source: object) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """On one line, with control characters escaped."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def quoted(value: object) -> str:
-    """Short enough for a message."""
+    """The value or its type, short enough for an error message."""
     text = repr(value) if isinstance(value, (str, int, float)) or value is None else f"a {type(value).__name__}"
     return text if len(text) <= 40 else text[:40] + "..."
 
@@ -43,5 +43,5 @@ def require_size(nbytes: int, what: str, limit: int = MOST_BYTES) -> None:
 
 
 def require_room(shape: Sequence[int], itemsize: int) -> None:
-    """Call it before the array is made."""
+    """Refuse an array that is too large. Call it before allocating the array."""
     require_size(math.prod(int(size) for size in shape) * itemsize, f"its array of shape {list(map(int, shape))}")

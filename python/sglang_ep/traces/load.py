@@ -15,7 +15,7 @@ from sglang_ep.traces.placement import PLACEMENT_KEYS
 from sglang_ep.traces.routes import from_records, from_topk_ids
 from sglang_ep.traces.table import Table
 from sglang_ep.traces.table_layout import load_layout
-from sglang_ep.traces.trace import Trace, checked, unwound
+from sglang_ep.traces.trace import Trace, checked, oldest_first
 
 LOAD_KEY = "logical_count"
 _COUNT_KEYS = (LOAD_KEY, "counts")
@@ -43,17 +43,17 @@ def read_trace(path: Path) -> Trace:
 
 
 def read_rank_files(paths: Iterable[Path]) -> Trace:
-    return unwound(checked(from_records(map(_opened, paths))), is_ring=False)
+    return oldest_first(checked(from_records(map(_opened, paths))), is_ring=False)
 
 
 def to_trace(content: object, path: Path) -> Trace:
     if isinstance(content, Table):
         values, labels, doubts = load_layout(content)
-        return unwound(checked(Trace(values, labels=labels, doubts=doubts)), is_ring=False)
+        return oldest_first(checked(Trace(values, labels=labels, doubts=doubts)), is_ring=False)
     if not isinstance(content, dict):
-        return unwound(checked(Trace(as_array(content, "its content"))), is_ring=True)
+        return oldest_first(checked(Trace(as_array(content, "its content"))), is_ring=True)
     if "records" in content:
-        return unwound(checked(from_records([(path, content)])), is_ring=False)
+        return oldest_first(checked(from_records([(path, content)])), is_ring=False)
 
     key = next((key for key in _COUNT_KEYS if key in content), None)
     if "topk_ids" in content:
@@ -61,7 +61,7 @@ def to_trace(content: object, path: Path) -> Trace:
     else:
         key = key or _only_key(content)
         trace = Trace(as_array(content[key], f"`{key}`"), numbered=key == LOAD_KEY)
-    return unwound(checked(trace), is_ring=True)
+    return oldest_first(checked(trace), is_ring=True)
 
 
 def _only_key(content: dict[str, object]) -> str:
@@ -78,7 +78,7 @@ def _only_key(content: dict[str, object]) -> str:
 def _from_folder(folder: Path) -> Trace:
     paths = sorted(folder.iterdir())
     if any(map(tensorrt.belongs_to_statistics, paths)):
-        return unwound(checked(tensorrt.read_statistics(folder)), is_ring=False)
+        return oldest_first(checked(tensorrt.read_statistics(folder)), is_ring=False)
     dumps = [path for path in paths if path.suffix.lower() == ".pt" and not path.name.startswith(".")]
     if not dumps:
         raise ValueError(f"the folder has neither TensorRT-LLM's {tensorrt.META} nor SGLang's .pt files")

@@ -24,13 +24,13 @@ def is_number(cell: str) -> bool:
 
 
 def decimal_point(cells: Iterable[str]) -> str | None:
-    """The one that the cells use, if they show it."""
+    """The decimal point that the cells use, "." or ",", or None if they do not show which."""
     shown = {points[0] for cell in cells if len(points := _points(_plain(cell))) == 1}
     return shown.pop() if len(shown) == 1 else None
 
 
 def parse_number(cell: str, point: str | None) -> float:
-    """point: what decides 1.234 and 1,234."""
+    """point: the file's decimal point if known, without which 1.234 and 1,234 are ambiguous."""
     text = _plain(cell)
     if not (points := _points(text)):
         raise ValueError(f"{quoted(cell)} is not a number" if cell else "a cell is empty")
@@ -58,7 +58,7 @@ def counts_up(numbers: ArrayLike) -> bool:
 
 
 def stem(label: str) -> str:
-    """What `layer_3` and `Layer_12` have in common."""
+    """The label without its case or its numbers, so that `layer_3` and `Layer_12` are equal."""
     return "0" if is_number(label) else re.sub(r"\d+", "0", label.lower())
 
 

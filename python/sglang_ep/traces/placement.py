@@ -29,7 +29,7 @@ class Placement:
 
 
 def read_placement(path: Path, is_moe: np.ndarray, experts: int) -> Placement:
-    """is_moe: [layers]. Returns a row for each of those; a dense layer that the file leaves out is in order."""
+    """is_moe: [layers]. Returns a row for each of those; dense layers that the file lacks get `in_order`."""
     with naming(path):
         placement = _to_placement(read_content(path))
         rows, moe_layers = placement.rows, np.flatnonzero(is_moe).tolist()
@@ -84,7 +84,7 @@ def _to_placement(content: object) -> Placement:
         return Placement(placement_layout(content).values)
     if not isinstance(content, dict):
         return Placement(as_array(content, "its content"))
-    # TensorRT-LLM also takes it within its other options.
+    # TensorRT-LLM also accepts the placement nested within its other options.
     for key in ("moe_config", "load_balancer"):
         content = content[key] if isinstance(content.get(key), dict) else content
     keys = [key for key in PLACEMENT_KEYS if key in content]

@@ -25,7 +25,7 @@ def count_routes(topk_ids: np.ndarray, experts: int) -> np.ndarray:
 
 
 def from_topk_ids(content: dict[str, object], counts: np.ndarray | None) -> Trace:
-    """counts: those that the file has too."""
+    """counts: the file's own counts, if it has any. They must agree with its `topk_ids`."""
     ids, doubts = as_array(content["topk_ids"], "`topk_ids`"), []
     if ids.ndim != 3 or not ids.size:
         raise ValueError(f"`topk_ids` has shape {list(ids.shape)}, not [tokens, layers, top_k] with none of them 0")

@@ -13,7 +13,7 @@ from sglang_ep.traces.numbers import counts_up, is_number, parse_number, stem
 
 TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average|avg)\W*", re.IGNORECASE)
 
-# A comma within a number loses to any other separator that parts the same lines.
+# In order of preference. Comma and space come last, since they also occur within numbers.
 _SEPARATORS = "\t;|, "
 _SAMPLE_ROWS = 40
 _MOST_LINE_BYTES = 2**20
@@ -59,7 +59,7 @@ def read_sheet(text: TextIO) -> Sheet:
 
 
 def usual_width(rows: list[Row]) -> int:
-    """The most common, and of those the widest."""
+    """The most common number of cells in a row; the larger if there is a tie."""
     widths = Counter(len(row.cells) for row in rows)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
@@ -91,7 +91,7 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def _header(rows: list[Row]) -> tuple[list[str], int]:
-    """Its cells, and the index of the first row of the body."""
+    """The header's cells, and the index of the first row of the body."""
     numeric = {index: row for index, row in enumerate(rows) if row.is_numeric}
     width = usual_width(list(numeric.values()))
     start = next((index for index, row in numeric.items() if len(row.cells) >= width), len(rows))
@@ -107,13 +107,13 @@ def _header(rows: list[Row]) -> tuple[list[str], int]:
             headers[index] = cells
     # A title may stand above the header, and a row of units below it.
     chosen = max(headers, key=lambda index: (_naming_cells(headers[index]), index), default=-1)
-    # A short row of numbers is a fault, and no title.
+    # A short row of numbers is not a title. Keep it in the body, so that it is reported.
     short = (index for index, row in numeric.items() if chosen >= 0 or row.numbers > 1 or len(row.cells) == 1)
     return headers.get(chosen, []), next((index for index in short if chosen < index < start), start)
 
 
 def _numbers_the_columns(cells: list[str], below: list[str]) -> bool:
-    """Whether it is the experts' numbers, after titles that are unlike the labels below them."""
+    """Whether `cells` is a header: titles unlike the labels below them, then expert numbers that count up."""
     first = next(place for place, cell in enumerate(cells) if is_number(cell))
     if not first or list(map(stem, cells[:first])) == list(map(stem, below[:first])):
         return False
@@ -131,6 +131,6 @@ def _is_remark(row: Row) -> bool:
     opening = next(filter(None, row.cells))
     if opening.startswith(("#", "```")):
         return not row.is_numeric
-    # A line that was cut short after its label is no footnote.
+    # A line that was cut short after its label must not be skipped as a footnote.
     footnote = row.after_gap and len(row.cells) < 4 and not row.numbers and not re.fullmatch(r"\D{0,12}\d+", opening)
     return footnote or bool(TOTAL.fullmatch(opening))

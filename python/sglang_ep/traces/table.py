@@ -17,7 +17,7 @@ _AXIS_TITLE = re.compile(
     r"[\W_]*(?:id|idx|index|no|number|name|[/\\] *experts?)?\W*",
     re.IGNORECASE,
 )
-# What pandas leaves over its index.
+# The titles that pandas gives its index column.
 _INDEX_TITLE = re.compile(r"|index|unnamed: 0", re.IGNORECASE)
 
 

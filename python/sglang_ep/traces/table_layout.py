@@ -13,7 +13,7 @@ from sglang_ep.traces.numbers import counts_up, label_numbers, stem
 from sglang_ep.traces.table import Table
 
 _AXES = ("step", "layer", "expert")
-# So many numbers in a row that count up are not counts by chance.
+# A row or column of this many consecutive numbers is taken for labels, since counts are unlikely to form one.
 _SURE_ROW, _SURE_COLUMN = 16, 4
 
 
@@ -31,7 +31,7 @@ def load_layout(table: Table) -> Layout:
     if not table.titles and not table.keys and _is_header(table.values):
         table = _without_first_row(table)
     rows, columns = table.values.shape
-    # Few models have an odd number of experts.
+    # Few models have an odd number of experts, so an odd column count suggests a column of row numbers.
     return _arranged(_without_row_numbers(table) if rows >= _SURE_COLUMN or columns % 2 else table)
 
 
@@ -115,7 +115,7 @@ def _gathered(keys: dict[str, list[str]], values: np.ndarray, doubts: list[str])
 
 
 def _in_order(labels: list[str], axis: str, numbered: bool) -> list[str]:
-    """Each once: by their numbers if they have any, since a sheet may be sorted by something else."""
+    """The distinct labels, sorted by their numbers if they have any, since a sheet may be sorted by something else."""
     distinct = list(dict.fromkeys(labels))
     if not (numbers := label_numbers(distinct)):
         if numbered:

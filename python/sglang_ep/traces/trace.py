@@ -59,7 +59,7 @@ def checked(trace: Trace) -> Trace:
         raise ValueError(
             f"its shape is {list(counts.shape)}, and the limit is {MOST_LAYERS} layers of {MOST_SLOTS} experts"
         )
-    # A NaN comes out of both.
+    # If any count is NaN, so are the minimum and the maximum.
     lowest, highest = counts.min(), counts.max()
     if np.isnan(lowest):
         raise ValueError(f"the count at {first(np.isnan(counts), _AXES)} is NaN")
@@ -72,14 +72,14 @@ def checked(trace: Trace) -> Trace:
     return replace(trace, counts=narrowed(counts)) if counts.ndim == 2 else trace
 
 
-def unwound(trace: Trace, is_ring: bool) -> Trace:
+def oldest_first(trace: Trace, is_ring: bool) -> Trace:
     """Without unused steps, and oldest first. The counts are moved in place, since a dump can be large."""
     if trace.counts.ndim == 2:
         return trace
     steps = np.require(trace.counts, requirements=("C", "W"))
     used = steps.max(axis=(1, 2)) > 0
     order, remarks = np.flatnonzero(used), list(trace.remarks)
-    # The recorder goes on from wherever it was, so its one run of steps may pass the ring's end.
+    # SGLang's recorder writes to a ring buffer, so a recording may wrap from the last row to the first.
     if is_ring and used[0] and used[-1] and len(gaps := np.flatnonzero(np.diff(order) > 1)) == 1:
         order = np.roll(order, -gaps[0] - 1)
         remarks.append(f"it is a ring that wrapped, and its steps were taken from row {order[0]} on")

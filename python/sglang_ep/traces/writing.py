@@ -17,12 +17,12 @@ from sglang_ep.traces.load import LOAD_KEY
 from sglang_ep.traces.placement import ASCEND_KEY, SGLANG_KEY, TENSORRT_KEY
 
 LOAD_SUFFIXES = (".pt", ".json", ".npz")
-# What each engine opens.
+# The file types that each engine reads.
 PLACEMENT_SUFFIXES = {"sglang": (".json", ".pt"), "vllm-ascend": (".json",), "tensorrt-llm": (".yaml", ".yml")}
 
 
 def check_output(path: Path, suffixes: tuple[str, ...] = (), inputs: tuple[Path | None, ...] = ()) -> None:
-    """Call it before the work that the file is to hold."""
+    """Refuse a path that cannot be written. Call it first, so that no long job is wasted."""
     with naming(path):
         if path.exists() and not path.is_file():
             raise ValueError("it exists, and is not a regular file")

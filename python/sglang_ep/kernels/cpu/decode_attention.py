@@ -1,4 +1,4 @@
-"""Attention for one new token a request, over the KV cache where it lies: all requests in one call."""
+"""Attention for one new token a request, reading the KV cache in place: all requests in one call."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ def decode_attention(
 ) -> torch.Tensor:
     """query: [requests, heads, D]; keys, values: contiguous [cache, kv_heads, D or more].
 
-    locations: the cache rows of all requests, end to end; ends: [requests] where each one's stop.
+    locations: the cache rows of all requests, end to end; ends: [requests] where each request's rows end.
     Only the first `value_dim` columns of `values` are read. Returns float32 [requests, heads, value_dim].
     """
     out = torch.zeros((*query.shape[:2], value_dim), dtype=torch.float32)
@@ -45,7 +45,7 @@ def _attend(
 ) -> None:
     """Heads `first` to `last` of one request. query: [heads, D]; rows: [length]; out: [heads, value_dim].
 
-    Tokens are the outer loop, since a token's heads are one run of memory and its neighbours need not be.
+    Tokens are the outer loop, since a token's heads are contiguous in the cache and consecutive tokens may not be.
     """
     kv_heads = np.arange(first, last) // (len(query) // keys.shape[1])
     scores = np.empty((last - first, len(rows)), np.float32)

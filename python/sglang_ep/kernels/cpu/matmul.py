@@ -85,7 +85,7 @@ def _multiply_chunk(
     _pack(x, source, packed, interleaves(weight))
     block_rows = max(_BLOCK_BYTES // (depth * weight.itemsize * TILE_ROWS), 1) * TILE_ROWS
     if tokens <= 2 * TILE_TOKENS:
-        # All the tokens fit in L1, and short blocks keep the stream from memory going while they are computed.
+        # All the tokens fit in L1. Short blocks then let reading the weights overlap with computing.
         block_rows = TILE_ROWS
     for block in range(top, bottom, block_rows):
         for token in range(0, tokens, TILE_TOKENS):

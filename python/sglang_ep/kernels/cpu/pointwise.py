@@ -11,7 +11,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 def rotate(x: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor) -> torch.Tensor:
-    """Turn each head's column i together with its column i + D/2.
+    """Rotate each head's column i together with its column i + D/2.
 
     x: float32 [tokens, heads * D]; positions: int64 [tokens]; cos_sin: float32 [context, D], cosines first.
     """

@@ -1,6 +1,6 @@
 """Hand torch tensors to Numba, which has no 16-bit floats.
 
-bfloat16 travels as uint16 and float16 as int16, so a kernel's argument type tells it how to widen.
+bfloat16 is passed as uint16 and float16 as int16, so a kernel's argument type tells it how to widen.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,9 +18,6 @@ _CARRIERS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.f
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 SUPPORTED_DTYPES = tuple(_CARRIERS)
 
-# What an `@intrinsic` function returns: its signature, and the function that emits its IR.
-Intrinsic = tuple[Signature, Callable[..., Value | None]]
-
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's own memory, as an array."""
@@ -35,7 +32,7 @@ def as_float32(tensor: torch.Tensor) -> np.ndarray:
 
 
 @intrinsic
-def widen(_: Context, value: types.Number) -> Intrinsic:
+def widen(_: Context, value: types.Number) -> tuple[Signature, Callable[..., Value]]:
     """One stored element, as a float32."""
 
     def generate(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> Value:

@@ -1,11 +1,11 @@
 """The innermost loop of the matmul, written as vector IR: LLVM does not find this register tiling alone.
 
 A tile is a few tokens by a few weight rows, sized so that its accumulators, its weight vectors and one token vector
-fill the registers: 16 of 8 lanes with AVX2, and 32 of 16 with AVX-512. Weights are read where they lie, so moving or
+fill the registers: 16 of 8 lanes with AVX2, and 32 of 16 with AVX-512. Weights are read in place, so moving or
 reloading an expert needs no repacking.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
@@ -17,9 +17,9 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from sglang_ep.kernels.cpu.prefetch import emit_prefetch, line_elements
-from sglang_ep.kernels.cpu.storage import BFLOAT16, FLOAT16, Intrinsic
+from sglang_ep.kernels.cpu.storage import BFLOAT16, FLOAT16
 
-# Numba's cache is keyed by these features, so hosts that share one each find their own tile in it.
+# Numba's cache is keyed by these features, so different CPUs that share a cache each get their own tile size.
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 TILE_TOKENS, TILE_ROWS, LANES = (6, 4, 16) if "+avx512f" in _FEATURES.split(",") else (4, 3, 8)
 STEP = 2 * LANES
@@ -30,7 +30,7 @@ _WORDS = ir.VectorType(_I32, LANES)
 
 
 @intrinsic
-def interleaves(_: Context, weight: Array) -> Intrinsic:
+def interleaves(_: Context, weight: Array) -> tuple[Signature, Callable[..., Value]]:
     """Whether `dot_tile` wants each step of a token as its even columns, then its odd ones.
 
     A shift and a mask widen a step of bfloat16s without a shuffle, but leave them in that order.
@@ -104,11 +104,11 @@ def _emit_tile(
 @intrinsic
 def dot_tile(
     _: Context, packed: Array, tile: Integer, tokens: Integer, weight: Array, row: Integer, out: Array, route: Integer
-) -> Intrinsic:
+) -> tuple[Signature, Callable[..., None]]:
     """out[route + t, row + r] = packed[tile, :, t] . weight[row + r], over the columns that fill whole steps.
 
     packed: [tiles, steps, TILE_TOKENS, STEP] float32; weight: [N, K]; out: [routes, N] float32; all contiguous.
-    tokens: 1 to TILE_TOKENS. Rows past N repeat the last one, so a ragged edge needs no code of its own.
+    tokens: 1 to TILE_TOKENS. Rows past N repeat the last one, so a partial tile needs no code of its own.
     """
 
     def generate(context: BaseContext, builder: IRBuilder, signature: Signature, args: Sequence[Value]) -> None:

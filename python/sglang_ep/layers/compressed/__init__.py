@@ -2,5 +2,5 @@
 
 ATTENTION_BACKEND = "compressed"
 
-# Tokens to an entry. These are the ones that SGLang's pool has. Sparse entries overlap, and have an indexer.
+# Tokens per entry: the two ratios that SGLang's pool supports. Sparse entries overlap, and have an indexer.
 SPARSE_RATIO, HEAVY_RATIO = 4, 128

@@ -1,4 +1,4 @@
-"""The `compressed` attention backend: caches the new tokens, closes the entries that they complete, and attends."""
+"""The `compressed` attention backend: caches the new tokens, compresses the blocks that they complete, and attends."""
 
 from typing import TYPE_CHECKING
 
@@ -79,7 +79,7 @@ class CompressedAttention(AttentionBackend):
             entries[rows.closed] = compression.pool(raw[rows.pooled], rows.starts).to(entries.dtype)
 
     def _choose(self, layer: int, rows: EntryRows, selection: Selection | None) -> torch.Tensor:
-        """[tokens, N] the entries that each token attends to, those that it may see first."""
+        """[tokens, N] the entries that each token attends to, with the visible ones first."""
         request_of = self._rows.request_of
         if selection is None or rows.of_request.shape[1] <= selection.kept:
             return rows.of_request[request_of]

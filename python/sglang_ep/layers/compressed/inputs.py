@@ -9,7 +9,7 @@ from sglang_ep.layers.compressed import SPARSE_RATIO
 
 
 class Compression(NamedTuple):
-    """raw: [tokens, raw_width] what each token brings to the entries that it is part of.
+    """raw: [tokens, raw_width] each token's values and gates for the entries that it is part of.
 
     pool: from raw [entries, pooled_tokens, raw_width] and each entry's first position [entries], to [entries, D].
     """

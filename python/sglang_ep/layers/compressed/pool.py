@@ -28,7 +28,7 @@ class PagedRows:
 
     def __init__(self, size: int, page_size: int, widths: Sequence[int], dtype: torch.dtype, device: str) -> None:
         self.size, self.page_size = size, page_size
-        # Page 0 takes the writes of padding.
+        # One extra page, since padding tokens write to page 0.
         pages = -(-size // page_size) + 1
         self.kv_buffer = [torch.zeros(pages, page_size * width, dtype=dtype, device=device) for width in widths]
 
@@ -58,7 +58,7 @@ class CompressedPool(DeepSeekV4TokenToKVPool):
         return self.index_pools[SPARSE_RATIO].rows(self.layer_mapping[layer].compress_layer_id)
 
     def pd_kv_layout(self) -> str:
-        """A decode server refuses a prefill server whose answer differs. Pages are copied as bytes."""
+        """Pages are copied as bytes, so a decode server refuses a prefill server whose layout string differs."""
         return f"sglang-ep rows of {self._window_widths(SPARSE_RATIO)} in {self.dtype}"
 
     def _window_widths(self, ratio: int) -> list[int]:

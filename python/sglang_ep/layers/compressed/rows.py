@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EntryRows:
-    """One compression ratio's. A token that ends a block closes an entry.
+    """The rows for one compression ratio. An entry is closed (written) by the last token of its block.
 
     closed: [closing] the rows of the new entries; starts: [closing] each one's first position.
     pooled: [closing, pooled tokens] the window rows that each is made from, oldest first.
@@ -54,7 +54,7 @@ class BatchRows:
         entries = {}
         for ratio in pool.present_ratios:
             closing = ((positions + 1) % ratio == 0).nonzero().flatten()
-            # A page holds whole blocks, so a block's entry is at any of its tokens' locations over the ratio.
+            # A page holds whole blocks, so an entry's row is the location of any of its tokens // ratio.
             entries[ratio] = EntryRows(
                 closed=req_to_token[table_rows[closing], positions[closing]].long() // ratio,
                 starts=positions[closing] + 1 - ratio,

@@ -25,7 +25,7 @@ _STREAM = "hidden_states"
 
 
 def stage_layers(layers: int) -> range:
-    """This pipeline stage's."""
+    """The indices of the layers that this pipeline stage runs."""
     parallel = get_parallel()
     return range(*get_pp_indices(layers, parallel.pp_rank, parallel.pp_size))
 
@@ -33,7 +33,7 @@ def stage_layers(layers: int) -> range:
 def layer_communicator(index: int, sparse: Sequence[bool], attention: Connection, mlp: Connection) -> LayerCommunicator:
     """The communicator for one layer under this launch's flags. sparse: whether each layer is MoE."""
     parallel, stage = get_parallel(), stage_layers(len(sparse))
-    # A stage takes and gives all of a replica's tokens, as a whole model does.
+    # A stage's input and output hold all of a DP replica's tokens, so its layers are treated as a whole model.
     modes = LayerScatterModes.derive(
         index - stage.start,
         sparse[stage.start : stage.stop],
@@ -44,7 +44,7 @@ def layer_communicator(index: int, sparse: Sequence[bool], attention: Connection
 
 
 class DecoderLayer(nn.Module):
-    """Attention, then an MLP. A model's layer builds these three."""
+    """Attention, then an MLP. A subclass sets `self_attn`, `mlp` and `communicator`."""
 
     self_attn: nn.Module
     mlp: nn.Module
@@ -66,7 +66,7 @@ class DecoderLayer(nn.Module):
 class DecoderStack(nn.Module):
     """This pipeline stage's part of the embedding, the layers and the final norm.
 
-    Every model runs its layers here, and so each is recorded under its index.
+    Every model runs its layers here, so only this loop has to tell the expert recorder which layer is running.
     """
 
     def __init__(self, config: PretrainedConfig, build_layer: Callable[[int], DecoderLayer]) -> None:
@@ -109,7 +109,7 @@ def lm_head(config: PretrainedConfig) -> ParallelLMHead:
 
 
 class CausalLM(nn.Module):
-    """What SGLang asks of a model, and what its EPLB asks."""
+    """The interface that SGLang's model runner and its EPLB expect of a model."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class CausalLM(nn.Module):
         self.model = model
         self.start_layer, self.end_layer = model.stage.start, model.stage.stop
         self.lm_head = lm_head(config) if model.is_last else PPMissingLayer()
-        # Under DP attention the two are sharded over different groups, and each loads its own part.
+        # Under DP attention the embedding and the head may be sharded differently. Then each loads its own copy.
         tied = config.tie_word_embeddings and model.is_first and model.is_last
         if tied and self.lm_head.tp_size == model.embed_tokens.tp_size:
             self.lm_head.tie_weights(model.embed_tokens)

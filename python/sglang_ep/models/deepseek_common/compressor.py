@@ -1,14 +1,18 @@
-"""V4's long-range memory: blocks of tokens pooled into single entries, and the indexer that picks among them."""
+"""V4's compressor, which pools each block of tokens into one KV entry, and the indexer that picks among entries."""
+
+from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import MergedColumnParallelLinear, ReplicatedLinear
-from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from torch import nn
 from transformers import PretrainedConfig
 
 from sglang_ep.layers.compressed.inputs import Compression, Selection, blocks_pooled
 from sglang_ep.models.deepseek_common.rotary import Rotary
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.quantization.base_config import QuantizationConfig
 
 
 class Compressor(nn.Module):
@@ -33,7 +37,7 @@ class Compressor(nn.Module):
 
     def _pool(self, raw: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         values, gates = raw.float().unflatten(1, (self._blocks, self._ratio)).chunk(2, dim=-1)
-        # Block b brings its set b. Both become [entries, ratio, size, blocks].
+        # From block b, take set b of the values and gates. Both become [entries, ratio, size, blocks].
         values, gates = (
             part.unflatten(-1, (self._blocks, -1)).diagonal(dim1=1, dim2=3)
             for part in (values, gates + self.position_bias)
@@ -42,14 +46,14 @@ class Compressor(nn.Module):
         gates[..., :-1].masked_fill_(starts.view(-1, 1, 1, 1) == 0, -torch.inf)
         weights = (gates - gates.logsumexp(dim=(1, 3), keepdim=True)).exp()
         entries = self.kv_norm((weights * values).sum(dim=(1, 3)).to(self.kv_norm.weight.dtype))
-        return self.rotary(entries[:, None], self.rotary.turns(starts))[:, 0]
+        return self.rotary(entries[:, None], self.rotary.freqs_cis(starts))[:, 0]
 
 
 class Indexer(nn.Module):
-    """Every rank has it whole, and so all pick the same entries. Only the scores' order matters, so none is scaled."""
+    """Replicated, so all ranks pick the same entries. Only the scores' order matters, so none is scaled."""
 
     def __init__(
-        self, config: PretrainedConfig, ratio: int, rotary: Rotary, quant_config: QuantizationConfig | None, prefix: str
+        self, config: PretrainedConfig, ratio: int, rotary: Rotary, quant: "QuantizationConfig | None", prefix: str
     ) -> None:
         super().__init__()
         self._heads, self._count = config.index_n_heads, config.index_topk
@@ -58,11 +62,11 @@ class Indexer(nn.Module):
             config.q_lora_rank,
             self._heads * config.index_head_dim,
             bias=False,
-            quant_config=quant_config,
+            quant_config=quant,
             prefix=f"{prefix}.q_b_proj",
         )
         self.weights_proj = ReplicatedLinear(config.hidden_size, self._heads, bias=False)
 
-    def forward(self, hidden: torch.Tensor, low_rank_query: torch.Tensor, turns: torch.Tensor) -> Selection:
-        query = self.compressor.rotary(self.q_b_proj(low_rank_query)[0].unflatten(1, (self._heads, -1)), turns)
+    def forward(self, hidden: torch.Tensor, low_rank_query: torch.Tensor, freqs_cis: torch.Tensor) -> Selection:
+        query = self.compressor.rotary(self.q_b_proj(low_rank_query)[0].unflatten(1, (self._heads, -1)), freqs_cis)
         return Selection(self.compressor(hidden), query, self.weights_proj(hidden)[0], self._count)

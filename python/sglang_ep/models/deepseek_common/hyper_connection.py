@@ -1,4 +1,4 @@
-"""Manifold-constrained hyper-connections: a token's residual is several streams, mixed by weights that it sets.
+"""Manifold-constrained hyper-connections: a token's residual is several streams, mixed by weights computed from it.
 
 The streams lie side by side, [tokens, streams * hidden].
 """
@@ -59,14 +59,14 @@ class HyperConnection(NamedTuple):
     norm: Callable[[torch.Tensor], torch.Tensor]
 
     def read(self, stream: torch.Tensor) -> tuple[torch.Tensor, Carried]:
-        hidden, (uptake, mix) = self.mixer(stream)
-        carried = stream, 2 * uptake.sigmoid(), self.mixer.doubly_stochastic(mix)
+        hidden, (output_gate, mix) = self.mixer(stream)
+        carried = stream, 2 * output_gate.sigmoid(), self.mixer.doubly_stochastic(mix)
         return self.norm(hidden) if len(hidden) else hidden, carried
 
     def write(self, carried: Carried, output: torch.Tensor) -> torch.Tensor:
-        stream, uptake, mix = carried
+        stream, output_gate, mix = carried
         mixed = mix.mT @ self.mixer.split(stream).float()
-        return mixed.addcmul_(uptake[:, :, None], output[:, None]).flatten(1).to(stream.dtype)
+        return mixed.addcmul_(output_gate[:, :, None], output[:, None]).flatten(1).to(stream.dtype)
 
 
 def _float32(*shape: int) -> nn.Parameter:

@@ -12,7 +12,7 @@ from sglang_ep.models.common.sparse import SparseBlock
 
 
 class GatedMLP(nn.Module):
-    """Where every rank has every token it is sharded, and gives a partial sum. Otherwise each rank has it whole."""
+    """Sharded if every rank has every token, and its output is then a partial sum. Otherwise replicated."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class DeepseekMoE(SparseBlock):
         super().__init__(
             index,
             gate,
-            # The scale is applied once, in `forward`: SGLang's routers and runners differ in which of them would.
+            # The scale is applied once, in `forward`: SGLang's routers and runners differ in whether they apply it.
             routing | {"correction_bias": gate.e_score_correction_bias, "routed_scaling_factor": 1.0},
             hidden=config.hidden_size,
             width=config.moe_intermediate_size,

@@ -1,4 +1,4 @@
-"""Rotary positions, plain or stretched by YaRN. Angles are computed for each batch: V4's context is a million."""
+"""Rotary positions, plain or stretched by YaRN. Angles are computed for each batch: a table for V4 would be huge."""
 
 import math
 from collections.abc import Mapping
@@ -34,22 +34,22 @@ class Rotary(nn.Module):
         self.register_buffer("frequencies", frequencies, persistent=False)
         self._interleaved = interleaved
 
-    def turns(self, positions: torch.Tensor) -> torch.Tensor:
+    def freqs_cis(self, positions: torch.Tensor) -> torch.Tensor:
         """positions: [tokens]. Returns complex [tokens, 1, size / 2]."""
         angles = positions[:, None, None].float() * self.frequencies
         return torch.polar(torch.full_like(angles, self._gain), angles)
 
-    def forward(self, x: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
-        """Turn the last `size` channels of x, [tokens, heads, channels]. They come back interleaved."""
-        size = 2 * turns.shape[-1]
-        kept, turning = x.split_with_sizes([x.shape[-1] - size, size], dim=-1)
-        real, imaginary = (turning[..., 0::2], turning[..., 1::2]) if self._interleaved else turning.chunk(2, dim=-1)
-        turned = torch.view_as_real(torch.complex(real.float(), imaginary.float()) * turns)
-        return torch.cat([kept, turned.flatten(-2).to(x.dtype)], dim=-1)
+    def forward(self, x: torch.Tensor, freqs_cis: torch.Tensor) -> torch.Tensor:
+        """Rotate the last `size` channels of x, [tokens, heads, channels]. They come back interleaved."""
+        size = 2 * freqs_cis.shape[-1]
+        kept, rotary = x.split_with_sizes([x.shape[-1] - size, size], dim=-1)
+        real, imaginary = (rotary[..., 0::2], rotary[..., 1::2]) if self._interleaved else rotary.chunk(2, dim=-1)
+        rotated = torch.view_as_real(torch.complex(real.float(), imaginary.float()) * freqs_cis)
+        return torch.cat([kept, rotated.flatten(-2).to(x.dtype)], dim=-1)
 
 
 def _yarn_band(size: int, rope: Mapping[str, Any]) -> tuple[float, float]:
-    """Pairs before the band turn often enough within the trained context to be kept. Those after it are slowed."""
+    """Pairs before the band rotate often enough within the trained context to be kept. Those after it are slowed."""
 
     def pair_with(turns: float) -> float:
         return size / 2 * math.log(rope["original_max_position_embeddings"] / (math.tau * turns), rope["rope_theta"])
@@ -62,7 +62,7 @@ def _yarn_band(size: int, rope: Mapping[str, Any]) -> tuple[float, float]:
 
 
 def _rotary_gain(rope: Mapping[str, Any]) -> float:
-    """The gain of all channels goes into the softmax's scale, and the rotary ones get only what is left."""
+    """The softmax's scale already applies `mscale_all_dim`'s gain to every channel, so it is divided out here."""
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return yarn_gain(rope, rope["mscale"]) / yarn_gain(rope, rope["mscale_all_dim"])
     return yarn_gain(rope, 1)

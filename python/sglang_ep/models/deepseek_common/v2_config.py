@@ -48,5 +48,5 @@ def sparse_layers(config: "PretrainedConfig") -> list[bool]:
 
 
 def rope_of(config: "PretrainedConfig") -> dict[str, Any]:
-    """The config classes that come with DeepSeek's checkpoints keep the base apart from the rest."""
+    """The config classes that come with DeepSeek's checkpoints keep `rope_theta` outside `rope_parameters`."""
     return {"rope_theta": getattr(config, "rope_theta", None)} | (getattr(config, "rope_parameters", None) or {})

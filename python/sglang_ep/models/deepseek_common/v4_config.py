@@ -11,7 +11,7 @@ class V4Config(DeepseekV4Config):
 
     @property
     def compress_ratios(self) -> list[int]:
-        """Each layer's tokens to an entry; 0 where it has only the window."""
+        """For each layer, the tokens that one compressed entry covers; 0 if it has only the sliding window."""
         return [0 if kind == _SLIDING else self.compress_rates[kind] for kind in self.layer_types]
 
     def is_hash_routed(self, layer: int) -> bool:

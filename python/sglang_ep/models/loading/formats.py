@@ -1,4 +1,4 @@
-"""How a weight is stored, and its values from any region of that. Only that region is read and dequantised."""
+"""The formats that a weight may be stored in. Each can read and dequantise just one region of the weight."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class Weight(ABC):
     @property
     @abstractmethod
     def exact_dtype(self) -> torch.dtype:
-        """The smallest that holds its values."""
+        """The smallest dtype that holds its values exactly."""
 
     @abstractmethod
     def copy_to(self, target: torch.Tensor, region: Region) -> None:
@@ -47,7 +47,7 @@ class Weight(ABC):
         return set(self.parts)
 
     def as_stored(self) -> dict[str, torch.Tensor]:
-        """By role, for a layer that computes in this format."""
+        """Its tensors by role, not dequantised, for a layer that computes in this format."""
         return {role: part.whole() for role, part in self.parts.items()}
 
 
@@ -144,7 +144,7 @@ def is_complete(parts: Parts) -> bool:
 
 
 def recognise(parts: Parts, shape: Shape, quantization: Mapping[str, Any]) -> Weight:
-    """shape: what the config makes the weight. quantization: the config's `quantization_config`."""
+    """shape: the weight's, by the config. quantization: the config's `quantization_config`."""
     if "qweight" in parts:
         _require_roles(parts, "qweight", _AWQ_ROLES)
         return _awq(parts, shape, quantization)

@@ -1,4 +1,4 @@
-"""Weights for SGLang's quantised linear layers and for its own MoE layers, which know their kernels' layouts."""
+"""Weights for SGLang's quantised linear layers and for its own MoE layers, which SGLang's loaders must write."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,7 +29,7 @@ def is_quantised(parameters: Mapping[str, tuple[str, torch.nn.Parameter]]) -> bo
 
 @dataclass(frozen=True)
 class HandedOver:
-    """load: None where this rank keeps nothing of the weight."""
+    """A weight that is passed whole to SGLang's loader. load: None where this rank keeps nothing of the weight."""
 
     shape: Shape
     by_role: Mapping[str, tuple[str, torch.nn.Parameter]]

@@ -21,7 +21,7 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    """Serves one load, since the experts' placement may have changed by the next."""
+    """Use a new one for each load, since the experts' placement may have changed by the next."""
 
     def __init__(self, model: Any, naming: Naming) -> None:
         self._model, self._naming = model, naming
@@ -35,7 +35,7 @@ class Matcher:
         for name, share in shares_of(model):
             self._shares[self._untied(name)].append(share)
         self._pending: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-        # Descriptions only, since a streamed tensor's memory must go once it is written.
+        # Holds descriptions, not tensors, so that a streamed tensor can be freed once it is written.
         self._claimed: dict[tuple[str, str], str] = {}
         self._origins: dict[str, None] = {}
 

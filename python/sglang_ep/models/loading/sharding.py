@@ -70,7 +70,7 @@ def _load_shard(shard_id: tuple[int | str, ...], parameter: BasevLLMParameter, _
 
 
 def _load_end(is_first: bool, parameter: BasevLLMParameter, name: str, tensor: torch.Tensor) -> None:
-    """One of two fused projections: its values, or its scales, are one end of the parameter."""
+    """Load one of two fused projections (values or scales) into the start or the end of the parameter."""
     if not hasattr(parameter, "output_dim"):
         raise CheckpointError(f"Two projections are fused, and cannot each have one `{name}` for the whole matrix")
     size = tensor.shape[parameter.output_dim]
@@ -112,7 +112,7 @@ def _embedding(layer: VocabParallelEmbedding, path: str) -> NamedShares:
 
 
 def _group_pieces(layer: GroupedLinear, stride: int, offset: int, transposed: bool = False) -> list[Piece]:
-    """Each own group's rows start `offset` into its `stride` rows of the checkpoint's matrix."""
+    """This rank's groups. In the checkpoint each group has `stride` rows, and the layer's start at `offset`."""
     rows, columns = layer.weight.shape[:0:-1] if transposed else layer.weight.shape[1:]
     starts = (group * stride + offset for group in layer.own_groups)
     return [

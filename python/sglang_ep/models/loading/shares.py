@@ -11,7 +11,7 @@ import torch
 from sglang_ep.models.loading.formats import Shape, Weight
 from sglang_ep.models.loading.stored import CheckpointError, Region
 
-# Elements a copy. It bounds the memory that converting and dequantising take.
+# The most elements in one copy. It bounds the memory that converting and dequantising take.
 _COPY_SIZE = 2**20
 
 
@@ -27,11 +27,11 @@ class Piece(NamedTuple):
 class Share(Protocol):
     @property
     def shape(self) -> Shape:
-        """The whole weight's."""
+        """The shape of the whole weight, before sharding."""
 
     @property
     def parameters(self) -> Sequence[torch.Tensor]:
-        """Those that hold its values unquantised, on this rank or on any."""
+        """The parameters that hold its values unquantised, on this rank or on any."""
 
     def check(self, weight: Weight) -> None:
         """Raise if the weight cannot go here. Nothing has been written yet."""
@@ -52,7 +52,7 @@ class Sliced:
         parameter, stored = self.parameters[0], next(iter(weight.parts.values()))
         if weight.exact_dtype.is_floating_point != parameter.dtype.is_floating_point:
             raise CheckpointError(f"{stored} is {stored.dtype}, but the model needs {parameter.dtype}")
-        # A table of expert ids. One that is out of range would be a dead route, or another layer's memory.
+        # A table of expert ids. An id out of range would drop the route, or index another layer's memory.
         if (limit := getattr(parameter, "value_limit", None)) is not None:
             low, high = stored.whole().aminmax()
             if low < 0 or high >= limit:

@@ -34,7 +34,7 @@ class StoredTensor(ABC):
 
     @abstractmethod
     def whole(self) -> torch.Tensor:
-        """Only the part that the caller touches is read."""
+        """The whole tensor. From a file, only the part that the caller touches is read."""
 
     @abstractmethod
     def run(self, first: int, shape: tuple[int, ...]) -> "StoredTensor":
@@ -49,7 +49,7 @@ class StoredTensor(ABC):
 
 @dataclass(frozen=True)
 class HeldTensor(StoredTensor):
-    """One that was handed over in memory: by a weight update, or by one of SGLang's own readers."""
+    """A tensor that is already in memory: from a weight update, or from one of SGLang's own readers."""
 
     values: torch.Tensor
 
@@ -84,7 +84,7 @@ class FileTensor(StoredTensor):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def whole(self) -> torch.Tensor:
-        # A mapping of its own, which goes with the tensor. One of the whole file would keep every page resident.
+        # Map only this tensor, so that its pages are freed with it. Mapping the whole file would keep them all.
         skipped = self.offset % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb", buffering=0) as file:
             pages = mmap.mmap(
@@ -98,7 +98,7 @@ class FileTensor(StoredTensor):
     def copy_to(self, target: torch.Tensor, region: Region) -> None:
         plain_memory = target.is_cpu and target.is_contiguous()
         if plain_memory:
-            # Taking fresh memory's page faults one by one is most of a load. Linux before 5.14 ignores this.
+            # Fault the pages in at once: one by one takes most of the load time. Linux before 5.14 ignores this.
             _madvise(target.data_ptr() & -mmap.PAGESIZE, target.nbytes, _MADV_POPULATE_WRITE)
         if not (plain_memory and target.dtype == self.dtype and target.shape[1:] == self.shape[1:]):
             super().copy_to(target, region)

@@ -28,14 +28,16 @@ def ask(server: Server, prompt: str) -> str:
     return choice["message"]["content"].strip() + (" ..." if choice["finish_reason"] == "length" else "")
 
 
-def balance_table(before: dict[str, float], after: dict[str, float]) -> Table:
-    totals = {name: after[name] - before[name] for name in after}
-    table = Table("In prefill", "Balancedness (1 is perfect)", "Routes on the busiest rank", "Experts copied")
-    for label, peak, copies in (
-        ("Without MoonEP", totals["peak_as_routed"], 0),
-        ("With MoonEP", totals["peak_as_computed"], totals["copies"]),
-    ):
-        table.add_row(label, f"{totals['mean_load'] / peak:.3f}", f"{peak:,}", str(copies))
+def balance_table(before: dict[str, dict], after: dict[str, dict]) -> Table:
+    """before, after: a scheduler's state from `/server_info`."""
+    table = Table("Balancedness (1 is perfect)", "With plain dispatch", "As computed", "Experts copied")
+    for phase, totals in after["balance"].items():
+        mean, routed, computed = (
+            totals[name] - before["balance"][phase][name]
+            for name in ("mean_load", "peak_as_routed", "peak_as_computed")
+        )
+        copies = after["moonep"]["copies"] - before["moonep"]["copies"] if phase == "prefill" else 0
+        table.add_row(phase.capitalize(), f"{mean / routed:.3f}", f"{mean / computed:.3f}", str(copies))
     return table
 
 
@@ -47,7 +49,7 @@ def main() -> None:
     starting = console.status("Starting the server; the first start also compiles the kernels")
     with starting, serve(GRANITE, MOONEP_WITH_EPLB) as server, ThreadPoolExecutor(len(PROMPTS)) as pool:
         starting.stop()
-        before = server.moonep_totals()
+        before = server.state()
         answers = [pool.submit(ask, server, prompt) for prompt in PROMPTS]
         for _ in track(as_completed(answers), "Answering", total=len(answers), console=console):
             pass
@@ -55,7 +57,7 @@ def main() -> None:
             console.print(f"\n{prompt}", style="bold")
             console.print(answer.result())
         console.print()
-        console.print(balance_table(before, server.moonep_totals()))
+        console.print(balance_table(before, server.state()))
     console.print("The server has stopped. `make serve` starts it and leaves it running.")
 
 

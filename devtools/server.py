@@ -60,8 +60,12 @@ class Server:
         # The router leaves the content type off a reply that it has merged.
         return response.json() if response.text.startswith(("{", "[")) else response.text
 
+    def state(self) -> dict[str, Any]:
+        """The first scheduler's."""
+        return self.get("/server_info")["internal_states"][0]
+
     def moonep_totals(self) -> dict[str, float]:
-        return self.get("/server_info")["internal_states"][0]["moonep"]
+        return self.state()["moonep"]
 
     def wait_for(self, text: str) -> None:
         deadline = time.monotonic() + _START_TIMEOUT

@@ -4,23 +4,25 @@ The names in `__all__` are the whole public Python API. Importing them loads nei
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sglang_ep.planning.local_split import split_routes
     from sglang_ep.planning.placement.plan import plan_placement
     from sglang_ep.planning.step import plan_step
     from sglang_ep.traces.load import read_load
 
-__all__ = ["plan_placement", "plan_step", "read_load"]
+__all__ = ["plan_placement", "plan_step", "read_load", "split_routes"]
 
 _MODULES = {
     "plan_placement": "sglang_ep.planning.placement.plan",
     "plan_step": "sglang_ep.planning.step",
     "read_load": "sglang_ep.traces.load",
+    "split_routes": "sglang_ep.planning.local_split",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # Every SGLang process imports this package for its entry points, and most never need Numba.
     if name in _MODULES:
         globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)

@@ -2,28 +2,29 @@
 
 from sglang_ep.cli.methods import METHODS, Setup
 from sglang_ep.cli.terminal import Result
-from sglang_ep.settings import BALANCED, HIERARCHICAL, MOONEP
+from sglang_ep.config import BALANCED, HIERARCHICAL, MOONEP
 
 # A smaller gain in MoE time is within the cost model's error, and attention dilutes it further.
 LEAST_GAIN = 1.05
 # What a method must gain over a simpler one.
 _MARGIN = 1.03
 _SIMPLEST_FIRST = ("incremental", "eplb", "table", "balanced", "moonep", "incremental_moonep")
-_PLANNED = ("balanced", "moonep")
 
 
 def advise(results: list[Result], setup: Setup, experts: int) -> Result:
     speed_ups = {result["method"]: result["estimated_speed_up"] for result in results}
-    names = [name for name in _SIMPLEST_FIRST if name in speed_ups]
+    # Only steps as small as decode's are scored by the table, and a server does not split those.
+    decoding = "table" in speed_ups
+    names = [name for name in _SIMPLEST_FIRST if name in speed_ups and not (decoding and name == "balanced")]
     highest = max(speed_ups[name] for name in names)
     if highest < LEAST_GAIN:
         return {"worth_it": False, "method": "none", "estimated_speed_up": highest, "flags": None, "rules_out": None}
     name = next(name for name in names if speed_ups[name] >= max(highest / _MARGIN, LEAST_GAIN))
     _, placement, dispatch = METHODS[name]
     # By default a server would serve such steps from the table.
-    plans_decode = dispatch in _PLANNED and "table" in speed_ups
+    plans_decode = dispatch == "moonep" and decoding
     ruled_out = {
-        "batch overlap (--enable-two-batch-overlap, --enable-single-batch-overlap)": dispatch != "plain",
+        "batch overlap (--enable-two-batch-overlap, --enable-single-batch-overlap)": dispatch == "moonep",
         "CUDA graphs": plans_decode,
         "elastic EP": placement == "incremental",
     }

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.layers.moe.moonep.horizon import CopyHorizon
+from sglang_ep.config import TABLE_WINDOW, EpConfig
+from sglang_ep.planning.batch_planner import BatchPlanner
 from sglang_ep.planning.cost_model import CostModel
+from sglang_ep.planning.local_split import first_rows, split_over
 from sglang_ep.planning.moonep_rule import moonep_rule
+from sglang_ep.planning.plain_dispatch import replica_numbers
 from sglang_ep.planning.replica_table import TURNS, plan_table
-from sglang_ep.planning.step import plan_step
-from sglang_ep.settings import TABLE_WINDOW, Settings
 
 
 class Work(NamedTuple):
@@ -35,8 +36,8 @@ def by_table(steps: np.ndarray, earlier: np.ndarray, placement: np.ndarray, rank
         window = slice(start, start + TABLE_WINDOW)
         if len(earlier):
             (table,) = plan_table(earlier.mean(axis=0)[None], placement[None], ranks, costs.expert_cost)
-            by_turn = rng.multinomial(routed[window], np.full(TURNS, 1 / TURNS))
-            np.add.at(routes[window].T, table[:, :TURNS], by_turn.transpose(1, 2, 0))
+            by_turn = rng.multinomial(steps[window], np.full(TURNS, 1 / TURNS))
+            np.add.at(routes[window].T, table, by_turn.transpose(1, 2, 0))
         else:
             routes[window] = routed[window]
         earlier = steps[window]
@@ -57,27 +58,22 @@ def by_moonep_rule(steps: np.ndarray, placement: np.ndarray, ranks: int) -> Work
     return Work(*np.stack(done, axis=1))
 
 
-def planned(steps: np.ndarray, placement: np.ndarray, ranks: int, nodes: int, slots: int, costs: CostModel) -> Work:
-    """As `BatchPlanner` plans. With no slots, that is `balanced`."""
-    resident, prefetched = placement.reshape(ranks, -1), np.full((ranks, slots), -1)
-    horizon, expert_cost = CopyHorizon(ranks, Settings.moonep_tolerance), min(costs.expert_cost, 2**31)
-    # A dump does not say which ranks the routes came from, so all send alike.
+def by_local_split(steps: np.ndarray, placement: np.ndarray, ranks: int) -> Work:
+    """As `balanced` does in prefill. A dump does not say which ranks the routes came from, so all send alike."""
+    holds = first_rows(placement.reshape(ranks, -1), steps.shape[1]) >= 0
+    routes = np.stack([split_over(step, holds) for step in steps.astype(np.int64)])
+    return Work(routes.sum(axis=1), np.count_nonzero(routes, axis=1), np.zeros((len(steps), ranks), np.int64))
+
+
+def by_moonep(steps: np.ndarray, placement: np.ndarray, ranks: int, nodes: int, slots: int, costs: CostModel) -> Work:
+    planner = BatchPlanner(ranks, slots, nodes=nodes, tolerance=EpConfig.moonep_tolerance, copy_cost=costs.copy_cost)
+    # All ranks send alike here too.
     turns = (np.arange(ranks)[:, None] + np.arange(steps.shape[1])) % ranks
     done = []
     for step in steps:
-        plan = plan_step(
-            step // ranks + (turns < step % ranks),
-            resident,
-            prefetched,
-            tolerance=Settings.moonep_tolerance,
-            copy_cost=costs.copy_cost / horizon.steps,
-            expert_cost=expert_cost,
-            nodes=nodes,
-        )
-        routes, active = plan.routes.sum(axis=0), np.count_nonzero(plan.routes, axis=0)
-        copies, prefetched = (plan.prefetched != prefetched).sum(axis=1), plan.prefetched
-        horizon.observe(routes + expert_cost * active, bool(copies.any()))
-        done.append((routes, active, copies))
+        counts = step // ranks + (turns < step % ranks)
+        plan, copied = planner.plan(counts, placement.reshape(ranks, -1), min(costs.expert_cost, 2**31))
+        done.append((plan.routes.sum(axis=0), np.count_nonzero(plan.routes, axis=0), copied.sum(axis=1)))
     return Work(*np.stack(done, axis=1))
 
 
@@ -88,7 +84,5 @@ def _without_copies(by_slot: np.ndarray, ranks: int) -> Work:
 
 def _by_slot(steps: np.ndarray, placement: np.ndarray) -> np.ndarray:
     """[steps, slots]"""
-    replicas, order = np.bincount(placement), np.argsort(placement, kind="stable")
-    turn = np.empty_like(placement)
-    turn[order] = np.arange(len(placement)) - (replicas.cumsum() - replicas)[placement[order]]
-    return (steps[:, placement] + replicas[placement] - 1 - turn) // replicas[placement]
+    replicas = np.bincount(placement)[placement]
+    return (steps[:, placement] + replicas - 1 - replica_numbers(placement)) // replicas

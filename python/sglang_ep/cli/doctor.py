@@ -18,7 +18,7 @@ _GROUPS = (
     (series.ENTRY, "every launch"),
     (series.PORTABLE, "the portable platform"),
     (series.ANY_HOST, "launches that need sglang-ep"),
-    (series.GPU, "moonep and balanced on a GPU"),
+    (series.BALANCER, "balanced and moonep"),
     (series.OUR_MODEL_FILES, "our model files"),
 )
 
@@ -32,7 +32,7 @@ def run() -> Result:
         portable = not torch_fault and host.needs_portable_platform()
         transports = _transports(torch_fault)
         usable = not torch_fault and versions["sglang"] and host.installed_sglang() == host.SUPPORTED_SGLANG
-        unneeded = series.GPU if portable else series.PORTABLE
+        unneeded = () if portable else series.PORTABLE
         patches = [
             {"name": name, "used_by": use, "state": _try(name, name in unneeded) if usable else "not tried"}
             for names, use in _GROUPS
@@ -112,7 +112,7 @@ def _try(name: str, unneeded: bool) -> str:
     if unneeded:
         return "not needed on this host"
     try:
-        series._apply([name])
+        series.apply_patches([name])
     except series.LaunchError as error:
         return f"fails ({_cause(error.__cause__ or error)})"
     return "applies"

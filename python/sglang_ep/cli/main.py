@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import click
 
 from sglang_ep.cli.terminal import CommandError, show
+from sglang_ep.config import EpConfig
 from sglang_ep.planning.cost_model import PRESETS
-from sglang_ep.settings import Settings
 from sglang_ep.traces.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
 
 _REFUSED, _INTERRUPTED = 2, 130
@@ -93,7 +93,7 @@ def plan(**options: Any) -> None:
 )
 @click.option("--ranks-per-node", type=_COUNT, default=8, help="Prefetch copies stay within a node.")
 @_groups
-@click.option("--prefetch-slots", type=_SPARE, default=Settings.moonep_prefetch_slots, help="A rank's, under moonep.")
+@click.option("--prefetch-slots", type=_SPARE, default=EpConfig.moonep_prefetch_slots, help="A rank's, under moonep.")
 @click.option("--rebalance-interval", type=click.IntRange(1, 2**30), default=1000, help="Steps between rebalances.")
 @_step_tokens
 @click.option("--max-steps", type=click.IntRange(1), help="The most steps to score.  [default: what takes seconds]")

@@ -70,9 +70,7 @@ def compare(traffic: Traffic, setup: Setup, advance: Callable[[float], None]) ->
         routes, active, copies = np.stack(by_layer, axis=2)
         moves = arrivals(placement, following, setup.ranks)
 
-        time_us = costs.layer_time(routes, active, copies, method.dispatch not in ("plain", "table")).sum() / len(
-            routes
-        )
+        time_us = costs.layer_time(routes, active, copies, method.dispatch in ("rule", "moonep")).sum() / len(routes)
         time_us += moves.max(axis=1).sum() * costs.copy_us / setup.interval
         baseline = baseline or time_us
         # The rule is charged only for the slots that it filled here.
@@ -121,7 +119,8 @@ def _work(dispatch: str, replay: Replay, layer: int, placement: np.ndarray, setu
         return dispatch_replay.by_table(steps, replay.warm_up[:, layer], placement, setup.ranks, setup.costs)
     if dispatch == "rule":
         return dispatch_replay.by_moonep_rule(steps, placement, setup.ranks)
-    slots = setup.prefetch_slots if dispatch == "moonep" else 0
-    warmed = np.concatenate((replay.warm_up[:, layer], steps)) if slots else steps
-    work = dispatch_replay.planned(warmed, placement, setup.ranks, setup.nodes, slots, setup.costs)
+    if dispatch == "balanced":
+        return dispatch_replay.by_local_split(steps, placement, setup.ranks)
+    warmed = np.concatenate((replay.warm_up[:, layer], steps))
+    work = dispatch_replay.by_moonep(warmed, placement, setup.ranks, setup.nodes, setup.prefetch_slots, setup.costs)
     return Work(*(part[-len(steps) :] for part in work))

@@ -9,7 +9,7 @@ from typing import Any
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.inputs import Load, describe_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
-from sglang_ep.settings import INCREMENTAL_ALGORITHMS
+from sglang_ep.config import INCREMENTAL_ALGORITHMS
 from sglang_ep.traces.containers import import_torch
 from sglang_ep.traces.faults import FileError, naming
 from sglang_ep.traces.load import read_rank_files, read_trace

@@ -2,113 +2,79 @@
 
 import logging
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
-from sglang_ep.layers.moe.table import LayerTable
-from sglang_ep.planning.replica_table import plan_table, unplanned_table
-from sglang_ep.settings import TABLE_WINDOW
+from sglang_ep.eplb.background import PlannerThread, PlanRejectedError
+from sglang_ep.layers.moe.balancer import Balancer
+from sglang_ep.layers.moe.rows import PlacedSlots
+from sglang_ep.planning.replica_table import plan_table
 
 logger = logging.getLogger(__name__)
 
-# Windows double from this one, so that a new server soon has a table.
-_FIRST_WINDOW = 4
-# The overlap scheduler runs a step ahead of the device. After this many, the counts are on the host.
-_COPY_STEPS = 2
-
 
 class DecodeTables:
-    """Every rank makes the same calls. Any table gives the right result, so they need not take a plan up together.
+    """Every rank makes the same calls, and takes a table up at the same step.
 
-    group: all the ranks, on the host. placements: gives the live ones, [layers, slots].
+    steps: those served by a table. plans: the tables taken up.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, placements: Callable[[], np.ndarray], expert_cost: float, device: torch.device
+        self, balancer: Balancer, planner: PlannerThread, expert_cost: float, planned: Callable[[float], None]
     ) -> None:
-        self._group, self._placements, self._expert_cost = group, placements, expert_cost
-        self._serving = placements().copy()
-        self._entries = torch.from_numpy(unplanned_table(self._serving)).to(device)
-        self._counts = torch.zeros((len(self._serving), self._serving.max() + 1), dtype=torch.int32, device=device)
-        self._planner = ThreadPoolExecutor(1, "table-planner")
-        self._planning: Future[tuple[np.ndarray, np.ndarray]] | None = None
-        self._leaving: tuple[torch.Tensor, Any, int] | None = None
-        self._summing: list[tuple[torch.Tensor, dist.Work | None, int]] = []
+        """planned: is told how many seconds each plan took."""
+        self._balancer, self._planner, self._expert_cost, self._planned = balancer, planner, expert_cost, planned
+        self._windows: list[Future[np.ndarray]] = []
         self._load: np.ndarray | None = None
-        self._window, self._in_window, self._outdated = _FIRST_WINDOW, 0, False
+        self._has_load = self._outdated = False
+        self._steps = self._run()
         self.steps = self.plans = 0
-        self.planner_seconds = 0.0
 
-    def layer(self, index: int) -> LayerTable:
-        return LayerTable(self._entries[index], self._counts[index], self._group.rank())
+    def after_decode_step(self, load: Future[np.ndarray] | None) -> None:
+        """load: if the step ends a window, its mean routes a step from all ranks, [layers, experts]."""
+        self.steps += 1
+        if load:
+            self._windows.append(load)
+            self._has_load = self._outdated = True
+
+    def experts_moved(self) -> None:
+        self._outdated = self._has_load
 
     def before_step(self) -> None:
-        if not self.steps:
-            # Warm-up and capture count their dummy tokens.
-            self._counts.zero_()
-        live = self._placements()
-        if (moved := (live != self._serving).any(axis=1)).any():
-            # These tables name slots that now hold other experts.
-            self._serving, self._outdated = live.copy(), True
-            self._write(moved, unplanned_table(live[moved]))
-        if self._planning and self._planning.done():
-            self._take_up(self._planning)
-            self._planning = None
-        if not self._planning and (self._summing or (self._outdated and self._load is not None)):
-            self._planning = self._planner.submit(self._plan, self._summing, self._serving)
-            self._summing, self._outdated = [], False
+        next(self._steps)
 
-    def after_decode_step(self) -> None:
-        self.steps, self._in_window = self.steps + 1, self._in_window + 1
-        if self._leaving and self._in_window == _COPY_STEPS:
-            counts, copied, steps = self._leaving
-            copied.synchronize()
-            self._summing.append((counts, dist.all_reduce(counts, group=self._group, async_op=True), steps))
-        if self._in_window == self._window:
-            counts, copied = self._counts.to("cpu", non_blocking=True, copy=True), self._event()
-            copied.record()
-            self._counts.zero_()
-            self._leaving = (counts, copied, self._window)
-            self._window, self._in_window = min(2 * self._window, TABLE_WINDOW), 0
+    def _run(self) -> Iterator[None]:
+        balancer = self._balancer
+        # Ranks that all have the same tokens would count a route twice, or never, if their tables differed.
+        must_agree = balancer.source.rank < 0
+        while True:
+            while not self._outdated:
+                yield
+            windows, placements = self._windows, balancer.placements.copy()
+            self._windows, self._outdated = [], False
+            try:
+                table = yield from self._planner.run(
+                    partial(self._plan, windows, placements), lambda table: zlib.crc32(table.data) if must_agree else 0
+                )
+            except PlanRejectedError as error:
+                logger.error("Decode's table was not replaced, and the old one goes on serving: %s", error)
+                continue
+            # A layer that has moved since has other experts in these slots.
+            unmoved = np.flatnonzero((placements == balancer.placements).all(axis=1))
+            balancer.set_turns(unmoved, PlacedSlots(table[unmoved]))
+            self.plans += 1
 
-    def _plan(self, windows: list[Any], placements: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        for counts, summed, steps in windows:
-            summed.wait()
-            load = counts.numpy() / steps
-            self._load = load if self._load is None else (self._load + load) / 2
+    def _plan(self, windows: list[Future[np.ndarray]], placements: np.ndarray) -> np.ndarray:
+        for window in windows:
+            self._load = window.result() if self._load is None else (self._load + window.result()) / 2
         assert self._load is not None
         started = time.perf_counter()
-        table = plan_table(self._load, placements, self._group.size(), self._expert_cost)
-        self.planner_seconds += time.perf_counter() - started
-        if (placements[np.arange(len(table))[:, None, None], table[..., :-1]] != placements[..., None]).any():
+        table = plan_table(self._load, placements, self._balancer.rows.ranks, self._expert_cost)
+        self._planned(time.perf_counter() - started)
+        if (placements[np.arange(len(table))[:, None, None], table] != np.arange(table.shape[1])[:, None]).any():
             raise ValueError("the table sends a route to a slot that holds another expert")
-        return placements, table
-
-    def _take_up(self, planning: Future[tuple[np.ndarray, np.ndarray]]) -> None:
-        if error := planning.exception():
-            logger.error("The decode table's planner failed, and the old table goes on serving", exc_info=error)
-            return
-        placements, table = planning.result()
-        still_placed = (placements == self._serving).all(axis=1)
-        self._write(still_placed, table[still_placed])
-        self.plans += 1
-
-    def _write(self, layers: np.ndarray, tables: np.ndarray) -> None:
-        """layers: [all layers] whether each is among `tables`. On the serving stream, and so between two steps."""
-        device = self._entries.device
-        indices, values = (_to_device(array, device) for array in (np.flatnonzero(layers), tables))
-        self._entries.index_copy_(0, indices, values)
-
-    def _event(self) -> Any:
-        return torch.get_device_module(self._counts.device).Event()
-
-
-def _to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """From pinned memory: any other large copy would wait for the step that is running."""
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+        return table

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sglang_ep.settings import LaunchError
+from sglang_ep.config import LaunchError
 from sglang_ep.traces.arrays import as_array
 from sglang_ep.traces.containers import read_content
 from sglang_ep.traces.faults import FileError, naming

@@ -1,15 +1,16 @@
 """What the outside sees of the balancing: Prometheus metrics, and the placement on disk."""
 
-import json
 import logging
-import os
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+from sglang_ep.eplb.meter import Balance
 from sglang_ep.eplb.metrics import Metrics
+from sglang_ep.traces.faults import FileError
+from sglang_ep.traces.placement import SGLANG_KEY
+from sglang_ep.traces.writing import write_array
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +22,18 @@ class Observer:
         self.metrics, self._file = metrics, placement_file
         self._writer = ThreadPoolExecutor(1, "eplb-writer")
 
-    def planned(self, balancedness: float, seconds: float) -> None:
+    def measured(self, phase: str, window: Balance) -> None:
         if self.metrics:
-            self.metrics.placement_planned(balancedness, seconds)
+            self.metrics.measured(phase, window)
+
+    def planned(self, planner: str, seconds: float) -> None:
+        if self.metrics:
+            self.metrics.planner.labels(planner).observe(seconds)
+
+    def prefetched(self, copies: int, hits: int) -> None:
+        if self.metrics:
+            self.metrics.copies.inc(copies)
+            self.metrics.hits.inc(hits)
 
     def skipped(self, reason: str) -> None:
         if self.metrics:
@@ -45,20 +55,6 @@ class Observer:
 
 def _save_or_log(placement: np.ndarray, path: Path) -> None:
     try:
-        save_placement(placement, path)
-    except OSError as error:
-        logger.error("--eplb-save-placement: %s was not updated: %s", path, error)
-
-
-def save_placement(placement: np.ndarray, path: Path) -> None:
-    """As `--init-expert-location` takes it. A reader, or a crash, finds the old file or the new one, whole."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("x") as file:
-            file.write(json.dumps({"physical_to_logical_map": placement.tolist()}))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        write_array(path, SGLANG_KEY, placement)
+    except FileError as error:
+        logger.error("--eplb-save-placement was not updated: %s", error)

@@ -4,13 +4,15 @@ import logging
 import time
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from sglang_ep.eplb.background import PlannerThread, PlanRejectedError
 from sglang_ep.eplb.migration import Migration, Switch, Weights
 from sglang_ep.eplb.observer import Observer
 from sglang_ep.eplb.staging import Staging
@@ -22,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class Rebalancer:
-    """Every rank calls `on_forward_pass_end` after the same steps.
+    """Every rank calls `after_step` after the same steps.
 
     group: all of them, on the host. placement: gives the live one, [layers, slots].
     """
@@ -30,6 +32,7 @@ class Rebalancer:
     policy: RebalancePolicy
     window: LoadWindow
     staging: Staging
+    planner: PlannerThread
     group: dist.ProcessGroup
     placement: Callable[[], np.ndarray]
     weights: Callable[[], Weights]
@@ -40,12 +43,11 @@ class Rebalancer:
     max_layers_per_step: int | None = None
 
     def __post_init__(self) -> None:
-        self._planner = ThreadPoolExecutor(1, "eplb-planner")
         self._log = logger.info if self.group.rank() == 0 else logger.debug
         self._weights_changed = False
         self._steps = self._run()
 
-    def on_forward_pass_end(self) -> None:
+    def after_step(self) -> None:
         next(self._steps)
 
     def weights_changed(self) -> None:
@@ -65,35 +67,20 @@ class Rebalancer:
             yield
 
     def _decide(self, current: np.ndarray) -> Generator[None, None, Decision]:
-        counts, steps = self.window.take()
-        summed = dist.all_reduce(counts, group=self.group, async_op=True)
-        planning = self._planner.submit(self._plan, summed, counts, steps, current)
-        while True:
-            yield
-            decision = planning.result() if planning.done() else None
-            failed = decision is not None and decision.skipped == "failed"
-            digest = zlib.crc32(decision.placement.tobytes()) if decision else 0
-            unfinished, any_failed, highest, lowest = self._highest(decision is None, failed, digest, -digest)
-            if decision and not unfinished:
-                break
-        if any_failed or highest != -lowest:
+        plan = partial(self._plan, *self.window.take(), current)
+        try:
+            decision = yield from self.planner.run(plan, lambda planned: zlib.crc32(planned.placement.tobytes()))
+        except PlanRejectedError as error:
             self.policy.forget()
-            why = "the planner failed on another rank" if any_failed else "the ranks planned different placements"
-            return decision if failed else _failure(current, why)
-        self.observer.planned(decision.before, self._planner_seconds)
+            return Decision(current, 0, 0, "failed", f"{error}; the old placement goes on serving")
+        self.observer.planned("placement", self._planner_seconds)
         return decision
 
-    def _plan(self, summed: dist.Work | None, counts: torch.Tensor, steps: int, current: np.ndarray) -> Decision:
-        try:
-            if summed:
-                summed.wait()
-            started = time.perf_counter()
-            decision = self.policy.decide(counts.numpy(), steps, current)
-            self._planner_seconds = time.perf_counter() - started
-            _require_every_expert(decision.placement, current.shape, counts.shape[-1])
-        except Exception as error:
-            logger.exception("The EPLB planner failed")
-            return _failure(current, f"the planner failed ({error})")
+    def _plan(self, summed: Future[np.ndarray], steps: int, current: np.ndarray) -> Decision:
+        counts, started = summed.result(), time.perf_counter()
+        decision = self.policy.decide(counts, steps, current)
+        self._planner_seconds = time.perf_counter() - started
+        _require_every_expert(decision.placement, current.shape, counts.shape[-1])
         return decision
 
     def _migrate(self, current: np.ndarray, decision: Decision, started: float) -> Iterator[None]:
@@ -104,7 +91,7 @@ class Rebalancer:
                 yield
             step_started, weights = time.perf_counter(), self.weights()
             # An update may reach the ranks a step apart, and all must stage the layer again.
-            if self._highest(self._weights_changed)[0]:
+            if self._on_any_rank(self._weights_changed):
                 self._weights_changed = False
                 self.staging.reserve(weights.values())
                 migration.restart_layer()
@@ -119,15 +106,10 @@ class Rebalancer:
             *(self._planner_seconds * 1e3, steps, longest * 1e3),
         )
 
-    def _highest(self, *values: int) -> list[int]:
-        """Each value's maximum over the ranks."""
-        votes = torch.tensor(values, dtype=torch.int64, device="cpu")
-        dist.all_reduce(votes, dist.ReduceOp.MAX, group=self.group)
-        return votes.tolist()
-
-
-def _failure(current: np.ndarray, why: str) -> Decision:
-    return Decision(current, 0, 0, "failed", f"{why}; the old placement goes on serving")
+    def _on_any_rank(self, flag: bool) -> bool:
+        votes = torch.tensor([flag], dtype=torch.int64, device="cpu")
+        dist.all_reduce(votes, group=self.group)
+        return bool(votes)
 
 
 def _require_every_expert(placement: np.ndarray, shape: tuple[int, ...], experts: int) -> None:

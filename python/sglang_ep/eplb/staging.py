@@ -5,7 +5,8 @@ from datetime import timedelta
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
+
+from sglang_ep.layers.moe.transport import Transport, in_memory_order
 
 _ALIGNMENT = 256
 
@@ -22,10 +23,10 @@ class Move(NamedTuple):
 class Staging:
     """Holds one layer's arriving experts until all are there, so that the layer can go on serving meanwhile."""
 
-    def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
-        self._group, self._timeout = group, timeout
+    def __init__(self, transport: Transport, timeout: timedelta) -> None:
+        self._transport, self._timeout = transport, timeout
         self._memory = torch.empty(0, dtype=torch.uint8)
-        self.rank, self.ranks = group.rank(), group.size()
+        self.rank, self.ranks = transport.rank, transport.size
 
     @property
     def nbytes(self) -> int:
@@ -39,54 +40,30 @@ class Staging:
 
     def fetch(self, tensors: Sequence[torch.Tensor], moves: Sequence[Move]) -> None:
         """Every rank calls this with the same moves, and so sends and receives match. Returns once they are done."""
-        operations = []
+        sends, receives = [], []
         for move in moves:
             for index, tensor in enumerate(tensors):
                 if move.source == move.target == self.rank:
-                    self._row(tensors, index, move.target_row).copy_(_bytes(tensor[move.source_row]))
+                    self._row(tensors, index, move.target_row).copy_(in_memory_order(tensor[move.source_row]))
                 elif move.source == self.rank:
-                    row = _bytes(tensor[move.source_row])
-                    operations.append(dist.P2POp(dist.isend, row, group=self._group, group_peer=move.target))
+                    sends.append((move.target, tensor[move.source_row]))
                 elif move.target == self.rank:
-                    row = self._row(tensors, index, move.target_row)
-                    operations.append(dist.P2POp(dist.irecv, row, group=self._group, group_peer=move.source))
-        peers = [operation.group_peer for operation in operations]
-        waiting_for = peers
-        try:
-            works = dist.batch_isend_irecv(operations) if operations else []
-            for index, work in enumerate(works):
-                # NCCL gives one handle for the whole batch.
-                waiting_for = [peers[index]] if len(works) == len(peers) else peers
-                work.wait(self._timeout)
-        except RuntimeError as error:
-            names = " or ".join(map(str, sorted(set(waiting_for))))
-            raise RuntimeError(
-                f"EPLB: rank {self.rank} could not exchange an expert with rank {names} "
-                f"within {self._timeout.total_seconds():g} s: {error}"
-            ) from error
+                    receives.append((move.source, self._row(tensors, index, move.target_row)))
+        self._transport.copy(sends, receives, self._timeout)
 
     def commit(self, tensors: Sequence[torch.Tensor], moves: Sequence[Move]) -> None:
         """Write what has arrived over the slots that it is for."""
         for move in moves:
             if move.target == self.rank:
                 for index, tensor in enumerate(tensors):
-                    row = _in_memory_order(tensor[move.target_row])
-                    row.copy_(self._row(tensors, index, move.target_row).view(row.dtype).view(row.shape))
+                    in_memory_order(tensor[move.target_row]).copy_(self._row(tensors, index, move.target_row))
 
     def _row(self, tensors: Sequence[torch.Tensor], index: int, row: int) -> torch.Tensor:
-        sizes = [_padded(tensor[0].nbytes) for tensor in tensors]
+        """Where one row of one of the tensors is staged, in that tensor's memory order."""
+        sizes, like = [_padded(tensor[0].nbytes) for tensor in tensors], in_memory_order(tensors[index][0])
         start = row * sum(sizes) + sum(sizes[:index])
-        return self._memory[start : start + tensors[index][0].nbytes]
+        return self._memory[start : start + like.nbytes].view(like.dtype).view(like.shape)
 
 
 def _padded(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def _in_memory_order(row: torch.Tensor) -> torch.Tensor:
-    """A transposed weight is contiguous this way, and is sent with no copy."""
-    return row.permute(sorted(range(row.ndim), key=row.stride().__getitem__, reverse=True))
-
-
-def _bytes(row: torch.Tensor) -> torch.Tensor:
-    return _in_memory_order(row).contiguous().view(-1).view(torch.uint8)

@@ -1,14 +1,14 @@
 """Whose model file serves a checkpoint."""
 
 import importlib
-from typing import Any
 
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_server_args
 
+from sglang_ep.config import EpConfig
 from sglang_ep.host import prefers_our_files
 from sglang_ep.models import MODEL_FILES
-from sglang_ep.settings import LaunchError, Settings
 
 # Where SGLang keeps the architectures that we are mostly run with, so that it need not import all to find them.
 _STOCK_FILES = {
@@ -18,13 +18,9 @@ _STOCK_FILES = {
 }
 
 
-def chosen_class(model_config: Any, settings: Settings) -> type | None:
+def chosen_class(model_config: ModelConfig, config: EpConfig) -> type | None:
     """None leaves the search to SGLang's registry."""
-    architecture, choice = model_config.hf_config.architectures[0], settings.ep_model_files
-    if choice == "plugin" and architecture not in MODEL_FILES:
-        raise LaunchError(
-            f"--ep-model-files plugin: there is no model file for {architecture}, only for {', '.join(MODEL_FILES)}"
-        )
+    architecture, choice = model_config.hf_config.architectures[0], config.ep_model_files
     users_package = envs.SGLANG_EXTERNAL_MODEL_PACKAGE.get()
     if choice != "plugin" and users_package and architecture in _classes_in(users_package):
         return None
@@ -36,9 +32,9 @@ def is_ours(model_class: type | None) -> bool:
     return model_class is not None and model_class.__module__ in MODEL_FILES.values()
 
 
-def runs_our_file(model_config: Any) -> bool:
+def runs_our_file(model_config: ModelConfig) -> bool:
     """In a process that has the server's arguments."""
-    return is_ours(chosen_class(model_config, Settings.of(get_server_args())))
+    return is_ours(chosen_class(model_config, EpConfig.of(get_server_args())))
 
 
 def _classes_in(package: str) -> dict[str, type]:

@@ -1,6 +1,7 @@
 """An estimate of the time that an MoE layer takes: it waits for its slowest rank."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,3 +54,20 @@ PRESETS = {
     # One core a rank, as `benchmark.bench_cost_model` fitted it.
     "granite-cpu": CostModel(route_us=39, read_us=0, copy_us=890, plan_us=360, layer_us=2250, expert_mb=3.1, top_k=8),
 }
+
+
+class Costs(NamedTuple):
+    """A server's costs, in routes.
+
+    read: an expert's weights, from memory. copy: into a prefetch slot. move: to a new home, between steps.
+    """
+
+    read: float
+    copy: float
+    move: float
+
+
+# On one host, with a core for each rank.
+CPU_COSTS = Costs(read=3, copy=64, move=32)
+_V3 = PRESETS["v3-h100"]
+GPU_COSTS = Costs(read=round(_V3.expert_cost), copy=round(_V3.copy_cost), move=round(_V3.copy_cost))

@@ -7,6 +7,7 @@ import numpy as np
 
 from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
 from sglang_ep.planning.placement.plan import plan_placement
+from sglang_ep.planning.plain_dispatch import static_rank_loads
 
 _TOLERANCE = 0.005
 # Looser plans move less, and a layer takes whichever nets it the most.
@@ -30,13 +31,18 @@ class Decision:
 
 @dataclass
 class RebalancePolicy:
-    """move_cost: in routes. threshold: no rebalance above this balancedness. The rest are `plan_placement`'s."""
+    """move_cost: in routes. threshold: no rebalance above this balancedness.
+
+    static: routes go where SGLang's `static` dispatch sends them, and are not shared evenly among replicas.
+    The rest are `plan_placement`'s.
+    """
 
     ranks: int
     move_cost: float
     nodes: int = 1
     groups: int | None = None
     threshold: float = 1.0
+    static: bool = False
 
     def __post_init__(self) -> None:
         self._windows: deque[tuple[np.ndarray, int]] = deque()
@@ -58,7 +64,7 @@ class RebalancePolicy:
         judged, totals = load - fitted, fitted.sum(axis=0)
         trials = [(totals, tolerance) for tolerance in (*reversed(_LOOSER), _TOLERANCE)] + [(fitted, _TOLERANCE)]
         plans = np.stack([current, *(self._plan(half, current, tolerance) for half, tolerance in trials)])
-        peaks = np.stack([2 * rank_loads(judged, plan, self.ranks).max(axis=2).sum(axis=0) for plan in plans])
+        peaks = np.stack([2 * self._rank_loads(judged, plan).max(axis=2).sum(axis=0) for plan in plans])
         # Ranks receive at the same time, so a layer's moves cost what those of its busiest receiver do.
         costs = np.stack([self.move_cost * arrivals(current, plan, self.ranks).max(axis=1) for plan in plans])
         # A load that has lasted n steps is expected to last n more. A gain within the judging's noise is none.
@@ -96,4 +102,9 @@ class RebalancePolicy:
         return plan_placement(load, **layout, groups=self.groups, current=current, tolerance=tolerance)
 
     def _balance(self, load: np.ndarray, placement: np.ndarray) -> float:
-        return balancedness(rank_loads(load, placement, self.ranks))
+        return balancedness(self._rank_loads(load, placement))
+
+    def _rank_loads(self, load: np.ndarray, placement: np.ndarray) -> np.ndarray:
+        if self.static:
+            return static_rank_loads(load, placement, self.ranks, self.nodes)
+        return rank_loads(load, placement, self.ranks)

@@ -17,21 +17,15 @@ TURNS = 16
 _TRIALS_A_REPLICA = 150
 
 
-def unplanned_table(placements: np.ndarray) -> np.ndarray:
-    """placements: [layers, slots]. Returns `plan_table`'s result for leaving every route in its slot."""
-    table = np.empty((*placements.shape, TURNS + 1), np.int32)
-    table[..., :TURNS], table[..., TURNS] = np.arange(placements.shape[1])[:, None], placements
-    return table
-
-
 def plan_table(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float) -> np.ndarray:
     """load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots].
 
-    Returns int32 [layers, slots, TURNS + 1]: for a route to a slot, the slot that computes it in each turn, which
-    always holds the same expert; and then that expert. Deterministic, and releases the GIL.
+    Returns int32 [layers, experts, TURNS]: the slot that computes an expert's route in each turn.
+    Deterministic, and releases the GIL.
     """
-    table = unplanned_table(placements)
-    _plan(np.ascontiguousarray(load, np.float64), np.ascontiguousarray(placements, np.int64), ranks, expert_cost, table)
+    table = np.zeros((*load.shape, TURNS), np.int32)
+    load, placements = np.ascontiguousarray(load, np.float64), np.ascontiguousarray(placements, np.int64)
+    _plan(load, placements, ranks, float(expert_cost), table)
     return table
 
 
@@ -64,10 +58,10 @@ def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: flo
                 first[expert], turns[slot] = slot, TURNS
             else:
                 following[slot], following[first[expert]] = following[first[expert]], slot
-        _anneal(load[layer], placement, following, turns, ranks, float(expert_cost))
-        for slot in range(len(placement)):
-            if following[slot] != slot:
-                _deal_turns(first[placement[slot]], following, turns, table[layer, slot])
+        _anneal(load[layer], placement, following, turns, ranks, expert_cost)
+        for expert, slot in enumerate(first):
+            if slot >= 0:
+                _deal_turns(slot, following, turns, table[layer, expert])
 
 
 @lean

@@ -1,6 +1,6 @@
 """The server arguments that the portable platform chooses when the user does not."""
 
-from typing import Any
+from sglang.srt.server_args import ServerArgs
 
 from sglang_ep.portable.platform import ATTENTION_BACKEND
 
@@ -9,7 +9,7 @@ _PREFILL_TOKENS_PER_REPLICA = 2048
 _STATIC_MEMORY_FRACTION = 0.9
 
 
-def portable_defaults(args: Any) -> dict[str, Any]:
+def portable_defaults(args: ServerArgs) -> dict[str, object]:
     """args: SGLang's view of the arguments as resolved so far."""
     replicas = args.attn_dp_size
     unless_given = {
@@ -27,5 +27,4 @@ def portable_defaults(args: Any) -> dict[str, Any]:
     if args.dtype == "auto":
         # 16-bit arithmetic is slower on a CPU, not faster. The weights still keep the checkpoint's precision.
         defaults["dtype"] = "float32"
-    # The cores that overlap scheduling would use are the ones that run the model.
-    return defaults | {"disable_overlap_schedule": True, "disable_cuda_graph": True}
+    return defaults | {"disable_cuda_graph": True}

@@ -11,7 +11,7 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from sglang_ep.kernels.cpu.storage import SUPPORTED_DTYPES
 from sglang_ep.layers.linear import GroupedLinear
-from sglang_ep.layers.moe.layer import moe_layers
+from sglang_ep.layers.moe.cpu_method import runs_on_cpu
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,10 @@ def follow_checkpoint_precision(model: torch.nn.Module) -> None:
             weight: Any = module.weight
             weight.precision = Precision(name, [partial(_store, weight)])
     # One dtype for all layers, since EPLB moves every layer's experts through the same buffers.
-    layers = moe_layers(model)
-    experts = Precision("Every expert", [partial(layer.quant_method.store_as, layer) for layer in layers])
-    for layer in layers:
-        layer.w13_weight.precision = layer.w2_weight.precision = experts
+    weights = [weight for module in filter(runs_on_cpu, model.modules()) for weight in module.parameters()]
+    experts = Precision("Every expert", [partial(_store, weight) for weight in weights])
+    for weight in weights:
+        weight.precision = experts
 
 
 def _store(parameter: torch.Tensor, dtype: torch.dtype, keep_values: bool) -> None:

@@ -4,13 +4,12 @@ import logging
 
 import torch
 from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_parallel
 
 from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time, warm_up_matmul
-from sglang_ep.layers.moe.balanced_layer import batch_planners
-from sglang_ep.layers.moe.layer import moe_layers
-from sglang_ep.layers.moe.moonep.slots import log_memory
-from sglang_ep.layers.moe.warm_up import warm_up_dispatch
+from sglang_ep.layers.moe.cpu_method import runs_on_cpu
+from sglang_ep.layers.moe.cpu_runner import warm_up_runner
 from sglang_ep.portable.linear import use_cpu_matmul
 from sglang_ep.portable.memory import keep_freed_memory
 from sglang_ep.portable.pointwise import use_cpu_pointwise
@@ -20,24 +19,21 @@ logger = logging.getLogger(__name__)
 
 def tune_model(model: torch.nn.Module) -> None:
     log = logger.info if get_parallel().tp_rank == 0 else logger.debug
-    layers = moe_layers(model)
+    layers: list[FusedMoE] = list(filter(runs_on_cpu, model.modules()))
     if not layers:
         if not get_moe_a2a_backend().is_none():
-            raise RuntimeError(f"{type(model).__name__} did not take sglang-ep's MoE layer, which all-to-all needs")
+            raise RuntimeError(f"{type(model).__name__} did not take sglang-ep's MoE runner, which all-to-all needs")
         log(
-            "%s does not take sglang-ep's MoE layer, so it runs on SGLang's torch fallbacks",
+            "%s does not take sglang-ep's MoE runner, so it runs on SGLang's torch fallbacks",
             type(model).__name__,
         )
         return
 
-    planners = batch_planners(model)
-    if get_parallel().tp_rank == 0:
-        log_memory([planner.slots for planner in planners])
     model_dtype, storage = layers[0].params_dtype, layers[0].w13_weight.dtype
     log("Compiling the CPU kernels for %s weights; after the first launch they come from a cache", storage)
     weight_dtypes = use_cpu_matmul(model, model_dtype, storage)
     with one_compiler_at_a_time():
         warm_up_matmul(weight_dtypes)
         use_cpu_pointwise(model)
-        warm_up_dispatch(storage, moonep=bool(planners))
+        warm_up_runner(storage)
     keep_freed_memory()

@@ -54,20 +54,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_load(path: Path, counts: np.ndarray) -> None:
-    _write_array(path, LOAD_KEY, counts)
+    write_array(path, LOAD_KEY, counts)
 
 
 def write_placement(path: Path, placement: np.ndarray, engine: str, ranks: int, is_moe: np.ndarray) -> None:
     """placement: [layers, slots], dense layers included. is_moe: [layers]."""
     if engine == "sglang":
-        _write_array(path, SGLANG_KEY, placement)
+        write_array(path, SGLANG_KEY, placement)
         return
     text = _ascend_text(placement[is_moe], ranks) if engine == "vllm-ascend" else _tensorrt_text(placement, is_moe)
     with replacing(path) as file:
         file.write(text.encode())
 
 
-def _write_array(path: Path, key: str, array: np.ndarray) -> None:
+def write_array(path: Path, key: str, array: np.ndarray) -> None:
     with replacing(path) as file:
         if path.suffix == ".pt":
             torch = import_torch()

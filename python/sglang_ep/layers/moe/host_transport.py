@@ -10,13 +10,14 @@ import secrets
 import select
 import socket
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from sglang_ep.layers.moe.transport import Transfer, Transport
+from sglang_ep.layers.moe.transport import Transfer, Transport, as_bytes
 
 _LENGTH = struct.Struct("q")
 _CREDENTIALS = struct.Struct("iII")
@@ -37,25 +38,43 @@ class HostTransport(Transport):
         self.timeout = timeout or dist.default_pg_timeout.total_seconds()
         self._sockets = _connect(group, self.timeout)
 
-    def exchange(self, sends: Iterable[Transfer], receives: Iterable[Transfer]) -> None:
+    def all_gather(self, values: torch.Tensor) -> torch.Tensor:
+        gathered = values.repeat(self.size, 1)
+        self.exchange([(peer, values) for peer in self._sockets], [(peer, gathered[peer]) for peer in self._sockets])
+        return gathered
+
+    def all_to_all(self, tensors: Sequence[torch.Tensor], sent: list[int], received: list[int]) -> list[torch.Tensor]:
+        arrived = [tensor.new_empty((sum(received), tensor.shape[1])) for tensor in tensors]
+        sends, receives = [], []
+        for source, target in zip(tensors, arrived, strict=True):
+            outgoing, incoming = source.split_with_sizes(sent), target.split_with_sizes(received)
+            incoming[self.rank].copy_(outgoing[self.rank])
+            sends += [(peer, outgoing[peer]) for peer in self._sockets]
+            receives += [(peer, incoming[peer]) for peer in self._sockets]
+        self.exchange(sends, receives)
+        return arrived
+
+    def exchange(
+        self, sends: Sequence[Transfer], receives: Sequence[Transfer], timeout: timedelta | None = None
+    ) -> None:
         pending = [
             kind(peer, self._sockets[peer], buffers)
             for kind, transfers in ((_Outgoing, sends), (_Incoming, receives))
             for peer, buffers in _buffers_by_peer(transfers).items()
         ]
         while pending := [message for message in pending if not message.advance()]:
-            self._wait_for_any(pending)
+            self._wait_for_any(pending, timeout.total_seconds() if timeout else self.timeout)
 
-    def _wait_for_any(self, messages: Sequence["_Message"]) -> None:
+    def _wait_for_any(self, messages: Sequence["_Message"], seconds: float) -> None:
         events: dict[socket.socket, int] = {}
         for message in messages:
             events[message.link] = events.get(message.link, 0) | message.ready_event
         poller = select.poll()
         for link, mask in events.items():
             poller.register(link, mask)
-        if not poller.poll(1000 * self.timeout):
+        if not poller.poll(1000 * seconds):
             peers = sorted({message.peer for message in messages})
-            raise LostPeerError(f"Ranks {peers} of the expert-parallel group did not answer in {self.timeout:g} s")
+            raise LostPeerError(f"Ranks {peers} of the expert-parallel group did not answer in {seconds:g} s")
 
 
 @functools.cache
@@ -113,14 +132,11 @@ class _Incoming(_Message):
         return moved
 
 
-def _buffers_by_peer(transfers: Iterable[Transfer]) -> dict[int, list[memoryview]]:
+def _buffers_by_peer(transfers: Sequence[Transfer]) -> dict[int, list[memoryview]]:
     buffers: dict[int, list[memoryview]] = {}
     for peer, tensor in transfers:
-        if not tensor.is_contiguous():
-            raise ValueError(f"Only contiguous tensors can be exchanged, not one with strides {tensor.stride()}")
-        if size := tensor.numel():
-            # `view(-1)` would keep the stride of a lone element, which may be anything.
-            buffers.setdefault(peer, []).append(tensor.as_strided((size,), (1,)).view(torch.uint8).numpy().data)
+        if tensor.numel():
+            buffers.setdefault(peer, []).append(as_bytes(tensor).numpy().data)
     return buffers
 
 

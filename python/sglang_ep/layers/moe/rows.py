@@ -1,35 +1,44 @@
-"""What dispatch hands to the runner: this rank's routes, grouped by physical row."""
+"""How a layer's physical rows are numbered, and the kinds of id that must not be mixed."""
 
 from dataclasses import dataclass
+from typing import NewType
 
 import numpy as np
-import torch
 
-from sglang_ep.kernels.cpu.routes import group_by_row
-from sglang_ep.layers.moe.ids import LogicalIds
+# The experts of the checkpoint, [0, E); -1 where a prefetch slot is empty.
+LogicalIds = NewType("LogicalIds", np.ndarray)
+# EPLB's slots, [0, P), rank by rank. SGLang calls them physical experts.
+PlacedSlots = NewType("PlacedSlots", np.ndarray)
+# Where a route is computed: rank * width + row. With no prefetch slots, a placed slot's number is its row's.
+RowIds = NewType("RowIds", np.ndarray)
 
 
 @dataclass(frozen=True)
-class RowLayout:
-    """A token is stored once, however many of its routes are here; the kernel gathers it for each.
+class Rows:
+    """Each rank has `placed` rows, which EPLB fills, and then `prefetch` rows, which MoonEP fills.
 
-    hidden: [tokens, hidden].
-    token_of, weight_of: [routes] each route's row of `hidden`, and its router weight.
-    cu_seqlens: [rows] the end offset of each physical row's routes.
-    expert_ids: [rows] each row's logical expert. Metadata only: weights are always taken from the row itself.
+    To SGLang all of them are ordinary experts. A fused shared expert's row follows, and SGLang numbers that itself.
     """
 
-    hidden: torch.Tensor
-    token_of: np.ndarray
-    weight_of: np.ndarray
-    cu_seqlens: np.ndarray
-    expert_ids: LogicalIds
+    ranks: int
+    placed: int
+    prefetch: int = 0
 
-    @classmethod
-    def group(
-        cls, hidden: torch.Tensor, row_ids: np.ndarray, weights: np.ndarray, expert_ids: LogicalIds
-    ) -> "RowLayout":
-        """row_ids, weights: [tokens, top_k], with row -1 for a route that is dead or computed elsewhere."""
-        grouped = group_by_row(np.ascontiguousarray(row_ids), np.ascontiguousarray(weights), len(expert_ids))
-        token_of, weight_of, cu_seqlens = grouped
-        return cls(hidden, token_of, weight_of, cu_seqlens, expert_ids)
+    @property
+    def width(self) -> int:
+        return self.placed + self.prefetch
+
+    @property
+    def total(self) -> int:
+        return self.ranks * self.width
+
+    def of_slots(self, slots: PlacedSlots) -> RowIds:
+        return RowIds(slots + slots // self.placed * self.prefetch)
+
+    def at_load(self, placement: np.ndarray) -> LogicalIds:
+        """placement: [P]. Returns [ranks, width] the expert that is loaded into each row.
+
+        A prefetch row gets its rank's first, since quantisation methods take maxima over all rows.
+        """
+        placed = placement.reshape(self.ranks, self.placed)
+        return LogicalIds(np.hstack((placed, placed[:, :1].repeat(self.prefetch, axis=1))))

@@ -1,16 +1,15 @@
-"""Move tensors between the ranks of a torch.distributed group.
+"""Move tensors between the ranks of a torch.distributed group: over NCCL on a GPU, and gloo on the CPU.
 
-Everything is point to point. On gloo that skips the hop to a worker thread, which is half of a small
-collective's time, and a rank's own share never touches a socket.
+All go as bytes, since not every backend knows FP8.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from datetime import timedelta
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-Transfer = tuple[int, torch.Tensor]
+Transfer = tuple[int, torch.Tensor]  # (peer, tensor)
 
 
 class Transport:
@@ -18,40 +17,64 @@ class Transport:
         if not isinstance(group, dist.ProcessGroup):
             raise ValueError(f"This process is not a member of the expert-parallel group (got {group!r})")
         self._group = group
-        self.rank = group.rank()
-        self.size = group.size()
-        self._peers = [rank for rank in range(self.size) if rank != self.rank]
+        self.rank, self.size = group.rank(), group.size()
 
-    def exchange(self, sends: Iterable[Transfer], receives: Iterable[Transfer]) -> None:
-        """Send and receive (peer, contiguous tensor) pairs. Two peers must list theirs in the same order."""
-        pending = [self._group.recv([tensor], peer, 0) for peer, tensor in receives if tensor.numel()]
-        pending += [self._group.send([tensor], peer, 0) for peer, tensor in sends if tensor.numel()]
-        for work in pending:
-            work.wait()
+    def all_gather(self, values: torch.Tensor) -> torch.Tensor:
+        """values: [n]. Returns every rank's, [ranks, n], on the same device."""
+        gathered = values.new_empty(self.size * len(values))
+        dist.all_gather_into_tensor(gathered, values, group=self._group)
+        return gathered.view(self.size, -1)
 
-    def all_gather(self, values: np.ndarray) -> np.ndarray:
-        """values: [n]. Returns every rank's, [ranks, n]."""
-        return self.transpose(np.tile(values, (self.size, 1)))
-
-    def transpose(self, outgoing: np.ndarray) -> np.ndarray:
-        """outgoing: [ranks, n], a row for each rank. Returns the rows that they had for this one."""
-        incoming = outgoing.copy()
-        self.exchange(
-            ((peer, torch.from_numpy(outgoing[peer])) for peer in self._peers),
-            ((peer, torch.from_numpy(incoming[peer])) for peer in self._peers),
-        )
-        return incoming
-
-    def all_to_all(
-        self, tensors: Sequence[torch.Tensor], send_sizes: list[int], receive_sizes: list[int]
-    ) -> list[torch.Tensor]:
-        """Deal out each tensor's rows, which are in rank order. Returns what arrives, in rank order too."""
-        arrived = [tensor.new_empty((sum(receive_sizes), *tensor.shape[1:])) for tensor in tensors]
-        sends, receives = [], []
+    def all_to_all(self, tensors: Sequence[torch.Tensor], sent: list[int], received: list[int]) -> list[torch.Tensor]:
+        """Deal out each matrix's rows, so many to each rank in turn. Returns what arrives, in rank order too."""
+        arrived = [tensor.new_empty((sum(received), tensor.shape[1])) for tensor in tensors]
         for source, target in zip(tensors, arrived, strict=True):
-            outgoing, incoming = source.split_with_sizes(send_sizes), target.split_with_sizes(receive_sizes)
-            incoming[self.rank].copy_(outgoing[self.rank])
-            sends += [(peer, outgoing[peer]) for peer in self._peers]
-            receives += [(peer, incoming[peer]) for peer in self._peers]
-        self.exchange(sends, receives)
+            dist.all_to_all_single(target.view(torch.uint8), source.view(torch.uint8), received, sent, self._group)
         return arrived
+
+    def copy(self, sends: Sequence[Transfer], receives: Sequence[Transfer], timeout: timedelta | None = None) -> None:
+        """Send and receive tensors of any strides. Two peers must list theirs in the same order.
+
+        timeout: makes the host wait too, for at most that long. Otherwise, on a GPU, only the current stream does.
+        """
+        targets = [(peer, in_memory_order(tensor)) for peer, tensor in receives]
+        buffers = [(peer, target.contiguous()) for peer, target in targets]
+        self.exchange([(peer, in_memory_order(tensor).contiguous()) for peer, tensor in sends], buffers, timeout)
+        for (_, target), (_, buffer) in zip(targets, buffers, strict=True):
+            if buffer is not target:
+                target.copy_(buffer)
+
+    def exchange(
+        self, sends: Sequence[Transfer], receives: Sequence[Transfer], timeout: timedelta | None = None
+    ) -> None:
+        """`copy` for contiguous tensors. They go as one batch: NCCL would deadlock if two ranks began by receiving."""
+        operations = [
+            dist.P2POp(operation, as_bytes(tensor), group=self._group, group_peer=peer)
+            for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in transfers
+        ]
+        peers = waiting_for = [operation.group_peer for operation in operations]
+        try:
+            works = dist.batch_isend_irecv(operations) if operations else []
+            for index, work in enumerate(works):
+                # NCCL gives one handle for the whole batch.
+                waiting_for = [peers[index]] if len(works) == len(peers) else peers
+                work.wait(timeout) if timeout else work.wait()
+        except RuntimeError as error:
+            names = " or ".join(map(str, sorted(set(waiting_for))))
+            within = f" within {timeout.total_seconds():g} s" if timeout else ""
+            raise RuntimeError(
+                f"rank {self.rank} could not exchange an expert with rank {names}{within}: {error}"
+            ) from error
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A transposed weight is contiguous this way, and is sent with no copy."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_contiguous():
+        raise ValueError(f"Only contiguous tensors can be exchanged, not one with strides {tensor.stride()}")
+    # `view(-1)` would keep the stride of a lone element, which may be anything.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

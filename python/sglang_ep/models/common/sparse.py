@@ -55,7 +55,7 @@ class SparseBlock(nn.Module):
             prefix=f"{prefix}.experts",
             **expert_options,
         )
-        self.experts.checkpoint_width = width
+        self.experts.checkpoint_width, self.experts.checkpoint_experts = width, experts
         # Only some of SGLang's routers can add the shared expert's column, so none is asked to.
         with get_model().override(shared_experts=SharedExpertsConfig()):
             self.topk = TopK(top_k, layer_id=index, output_format=TopKOutputFormat.STANDARD, **routing)

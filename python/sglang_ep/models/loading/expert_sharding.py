@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
-from sglang_ep.layers.moe.balanced_layer import live_placement
-from sglang_ep.layers.moe.layer import ExpertParallelMoE
+from sglang_ep.layers.moe.cpu_method import runs_on_cpu
+from sglang_ep.layers.moe.layout import loaded_experts
 from sglang_ep.models.loading.handed_over import HandedOver, parameters_by_role
 from sglang_ep.models.loading.shares import Piece, Share, Sliced, part_of
 
@@ -17,11 +17,12 @@ from sglang_ep.models.loading.shares import Piece, Share, Sliced, part_of
 _PROJECTIONS = {"gate_proj": ("w1", "w13_"), "up_proj": ("w3", "w13_"), "down_proj": ("w2", "w2_")}
 
 
-def expert_shares(layer: Any, path: str) -> Iterator[tuple[str, Share]]:
+def expert_shares(layer: FusedMoE, path: str) -> Iterator[tuple[str, Share]]:
     """Every expert is named, kept here or not, so that all ranks accept and refuse the same checkpoints."""
-    placement = live_placement(layer)
-    own = placement.reshape(layer.moe_ep_size, -1)[layer.moe_ep_rank].tolist()
-    names = [f"{path}.{expert}" for expert in range(placement.max() + 1)]
+    own = loaded_experts(layer)[layer.moe_ep_rank].tolist()
+    names = [f"{path}.{expert}" for expert in range(layer.checkpoint_experts)]
+    # A draft's layer may have spare rows after its experts.
+    own = [expert if expert < len(names) else -1 for expert in own]
     if layer.num_fused_shared_experts:
         own.append(len(names))
         names.append(f"{path.rpartition('.')[0]}.shared_experts")
@@ -41,21 +42,13 @@ def expert_shares(layer: Any, path: str) -> Iterator[tuple[str, Share]]:
         by_role = parameters_by_role(layer, prefix)
         for expert, name in enumerate(names):
             rows = rows_of[expert]
-            if isinstance(layer, ExpertParallelMoE):
+            if runs_on_cpu(layer):
                 parameter = by_role["weight"][1]
                 share: Share = Sliced(shape, [parameter], [Piece(parameter, (row, within), region) for row in rows])
             else:
-                share = HandedOver(shape, by_role, partial(_load, layer, shard, expert, rows) if rows else None)
+                share = HandedOver(shape, by_role, partial(_load, layer, shard, expert) if rows else None)
             yield f"{name}.{projection}.weight", share
 
 
-def _load(
-    layer: Any, shard: str, expert: int, rows: list[int], parameter: Any, name: str, tensor: torch.Tensor
-) -> None:
+def _load(layer: FusedMoE, shard: str, expert: int, parameter: Any, name: str, tensor: torch.Tensor) -> None:
     parameter.weight_loader(parameter, tensor, f"{layer.layer_name}.{name}", shard, expert)
-    if len(rows) > 1 and not getattr(parameter, "_sglang_require_global_experts", False):
-        # SGLang fills only one of an expert's slots on a rank.
-        slots = get_global_expert_location_metadata().logical_to_all_physical(layer.layer_id, expert)
-        filled = max(map(layer._map_global_expert_id_to_local_expert_id, slots))
-        for row in set(rows) - {filled}:
-            parameter.data[row].copy_(parameter.data[filled])

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from sglang_ep.layers.moe.layer import moe_layers
 from sglang_ep.models.loading.formats import Weight
 from sglang_ep.models.loading.matching import Match, Matcher
 from sglang_ep.models.loading.names import FUSED, Naming
@@ -66,8 +65,7 @@ class WeightLoaderMixin:
     def post_load_weights(self) -> None:
         """SGLang's loaders that fill the parameters themselves, such as `--load-format dummy`, call this too."""
         model: Any = self
-        for step in (_zero_vocabulary_padding, _drop_prefetched_experts):
-            step(model)
+        _zero_vocabulary_padding(model)
         self._filled = True
 
 
@@ -91,8 +89,3 @@ def _zero_vocabulary_padding(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, VocabParallelEmbedding) and module.weight is not None:
             module.weight.data[module.shard_indices.num_org_elements :] = 0
-
-
-def _drop_prefetched_experts(model: torch.nn.Module) -> None:
-    for layer in moe_layers(model):
-        layer.weights_changed()

@@ -1,1 +1,1 @@
-"""MoonEP: balance every batch, by splitting routes over replicas and prefetching hot experts."""
+"""MoonEP: balance with prefetch slots, which hold copies of hot experts."""

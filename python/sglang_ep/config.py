@@ -1,0 +1,93 @@
+"""`EpConfig`: our own launch options. It travels on SGLang's `ServerArgs`, and so reaches every process."""
+
+import math
+from dataclasses import dataclass, field, fields
+
+MOONEP = "moonep"
+BALANCED = "balanced"
+HIERARCHICAL = "incremental_hierarchical"
+INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
+CHOICES = {"ep_model_files": ("auto", "plugin", "sglang"), "ep_transport": ("auto", "deepep", "torch")}
+# The decode steps from one plan of the replica table to the next.
+TABLE_WINDOW = 32
+# What the recorder keeps for the user, however often EPLB rebalances.
+LEAST_RECORDED_STEPS = 1000
+MOONEP_OPTIONS = ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost")
+
+# `ServerArgs` takes no new fields, but it keeps and pickles attributes that start with an underscore.
+_ATTRIBUTE = "_sglang_ep_config"
+
+
+class LaunchError(ValueError):
+    """A launch that we cannot serve. The message is one line, since it is the last one that the user sees."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the launcher has settled from SGLang's arguments and ours.
+
+    balanced: the balancer chooses each route's replica. It does so under `moonep` too.
+    incremental: our rebalancer runs in place of SGLang's.
+    carrier: what carries tokens under `deepep`: `sglang` for SGLang's own dispatcher, or ours over `torch` or
+    `sockets`.
+    """
+
+    balanced: bool = False
+    moonep: bool = False
+    incremental: bool = False
+    carrier: str = "sglang"
+
+
+@dataclass(frozen=True)
+class EpConfig:
+    """Each field but `plan` is the flag, and the `sglang.Engine` keyword, of the same name."""
+
+    ep_model_files: str = "auto"
+    moonep_prefetch_slots: int = 2
+    moonep_tolerance: float = 0.02
+    moonep_copy_cost: float | None = None
+    eplb_max_moves_per_step: int = 8
+    eplb_move_cost: float | None = None
+    eplb_save_placement: str | None = None
+    enable_expert_distribution_metrics: bool = False
+    ep_transport: str = "auto"
+    plan: Plan = field(default_factory=Plan)
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise LaunchError(f"{flag(name)} must be one of {', '.join(choices)}, got {getattr(self, name)!r}")
+        for name in ("moonep_prefetch_slots", "eplb_max_moves_per_step"):
+            if not isinstance(getattr(self, name), int):
+                raise LaunchError(f"{flag(name)} must be a whole number, got {getattr(self, name)!r}")
+        for name in MOONEP_OPTIONS:
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise LaunchError(f"MoonEP needs a finite {flag(name)} of 0 or more, got {getattr(self, name)}")
+        if self.eplb_max_moves_per_step < 1:
+            raise LaunchError(f"--eplb-max-moves-per-step must be 1 or more, got {self.eplb_max_moves_per_step}")
+        if not 0 <= (self.eplb_move_cost or 0) < math.inf:
+            raise LaunchError(f"--eplb-move-cost must be finite and 0 or more, got {self.eplb_move_cost}")
+
+    @property
+    def prefetch_slots(self) -> int:
+        """Those that a rank really has in each MoE layer."""
+        return self.moonep_prefetch_slots if self.plan.moonep else 0
+
+    def given(self, *names: str) -> list[str]:
+        """Those of the options that differ from their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(EpConfig, name)]
+
+    def attach_to(self, server_args: object) -> None:
+        setattr(server_args, _ATTRIBUTE, self)
+
+    @classmethod
+    def of(cls, server_args: object) -> "EpConfig":
+        """The defaults, if a program has built the arguments itself."""
+        return getattr(server_args, _ATTRIBUTE, None) or cls()
+
+
+OPTIONS = tuple(option.name for option in fields(EpConfig) if option.name != "plan")
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

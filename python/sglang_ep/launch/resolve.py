@@ -1,0 +1,145 @@
+"""Settle what a launch runs: our plan, and the arguments that we choose for SGLang where the user has not."""
+
+import logging
+from dataclasses import replace
+
+from sglang.srt.server_args import ServerArgs
+
+from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_STEPS, MOONEP, EpConfig, Plan, flag
+from sglang_ep.launch import checks, gpu
+from sglang_ep.launch.request import Launch
+from sglang_ep.launch.rules import BALANCER
+from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
+from sglang_ep.models.deepseek_common.v2_config import routing_of
+from sglang_ep.portable.defaults import portable_defaults
+
+logger = logging.getLogger(__name__)
+
+_V4_WINDOW_RATIO, _V4_LEAST_WINDOW_TOKENS = 0.1, 8192
+
+Declared = dict[str, object]
+
+
+def plan_launch(server_args: ServerArgs) -> Launch:
+    asked = Launch(server_args, EpConfig.of(server_args))
+    args, config = asked.args, asked.config
+    moonep = server_args.moe_a2a_backend == MOONEP
+    incremental = bool(args.enable_eplb and args.eplb_algorithm in INCREMENTAL_ALGORITHMS)
+    plan = Plan(moonep or server_args.ep_dispatch_algorithm == BALANCED, moonep, incremental)
+
+    def with_plan(plan: Plan) -> Launch:
+        return Launch(server_args, replace(config, plan=replace(plan, carrier=_carrier(asked, plan))))
+
+    if incremental and args.ep_num_redundant_experts and not plan.balanced and args.ep_dispatch_algorithm is None:
+        launch = with_plan(replace(plan, balanced=True))
+        if not (refusal := BALANCER.refusal(launch)):
+            logger.info("With replicas and incremental EPLB, --ep-dispatch-algorithm defaults to %s", BALANCED)
+            return launch
+        logger.warning("SGLang's own dispatch runs, which uses replicas less evenly. %s", refusal)
+    return with_plan(plan)
+
+
+def _carrier(launch: Launch, plan: Plan) -> str:
+    args, transport = launch.args, launch.config.ep_transport
+    if args.moe_a2a_backend not in ("deepep", MOONEP):
+        return "sglang"
+    if launch.portable:
+        # Each pipeline stage dispatches among its own ranks.
+        return "sockets" if transport == "auto" and args.nnodes <= args.pp_size else "torch"
+    return "torch" if plan.balanced and (transport == "torch" or gpu.why_not_deepep(launch)) else "sglang"
+
+
+def declare_flags(launch: Launch) -> Declared:
+    args, config, plan = launch.args, launch.config, launch.plan
+    _warn_of_idle_flags(launch)
+    # SGLang's `is_deepep()` guards give model files the token layout that MoonEP needs.
+    declared: Declared = {"moe_a2a_backend": "deepep"} if plan.moonep else {}
+    if args.ep_dispatch_algorithm == BALANCED or (plan.balanced and not plan.moonep):
+        # The balancer takes its place. Of SGLang's algorithms, this is the one that every backend accepts.
+        declared["ep_dispatch_algorithm"] = "dynamic"
+    if plan.incremental and args.expert_distribution_recorder_buffer_size is None:
+        # The ring is only the user's, and need not be as short as the time between rebalances.
+        steps = max(args.eplb_rebalance_num_iterations, LEAST_RECORDED_STEPS)
+        declared["expert_distribution_recorder_buffer_size"] = steps
+    if config.enable_expert_distribution_metrics and args.expert_balancedness_report_mode == "off":
+        declared["expert_balancedness_report_mode"] = "both" if args.enable_metrics else "server_log"
+    return declared | _declare_portable(launch) if launch.portable else declared
+
+
+def declare_for_model(launch: Launch) -> Declared:
+    declared: Declared = {}
+    if launch.plan.balanced and not launch.portable and launch.args.moe_a2a_backend == "deepep":
+        declared = _declare_deepep(launch)
+    if launch.plan.moonep and declared.get("deepep_mode", launch.args.deepep_mode) == "normal":
+        logger.info("MoonEP plans every batch on the host, so CUDA graphs are disabled")
+    elif launch.plan.moonep:
+        logger.info(
+            "MoonEP plans prefill on the host, so CUDA graphs are disabled for that dispatch. Decode looks replicas up "
+            "in a table, which graphs can capture; --deepep-mode normal plans it too."
+        )
+    if launch.runs_our_file and launch.is_v4:
+        declared |= _declare_v4(launch)
+    elif launch.runs_our_file and launch.architecture.startswith("Deepseek") and _ignores_norm(launch):
+        logger.warning("`norm_topk_prob` is ignored for DeepSeek-V2's softmax routing, as it is by transformers")
+    return declared
+
+
+def declare_v4_attention(kv_cache_dtype: str) -> Declared:
+    """For our V4 file, after SGLang has chosen its `dsv4` backend and an FP8 cache."""
+    logger.info("sglang-ep's DeepSeek-V4 file uses the %s attention backend and an unquantised cache", V4_ATTENTION)
+    backends: Declared = dict.fromkeys(("prefill_attention_backend", "decode_attention_backend"))
+    return backends | {"attention_backend": V4_ATTENTION, "kv_cache_dtype": kv_cache_dtype}
+
+
+def _ignores_norm(launch: Launch) -> bool:
+    return bool(launch.model.norm_topk_prob and not routing_of(launch.model).normalised)
+
+
+def _warn_of_idle_flags(launch: Launch) -> None:
+    config, plan = launch.config, launch.plan
+    if plan.balanced and not plan.moonep and not launch.args.ep_num_redundant_experts:
+        logger.warning("%s has no replicas to split routes over: give --ep-num-redundant-experts", BALANCED)
+    if plan.moonep and not launch.args.ep_num_redundant_experts and launch.args.deepep_mode != "normal":
+        logger.warning("Decode has no replicas to balance: give --ep-num-redundant-experts or --deepep-mode normal")
+    for name in () if plan.incremental else config.given("eplb_max_moves_per_step", "eplb_move_cost"):
+        logger.warning("%s does nothing without --enable-eplb --eplb-algorithm incremental", flag(name))
+
+
+def _declare_portable(launch: Launch) -> Declared:
+    args, declared = launch.args, portable_defaults(launch.args)
+    logger.info("No accelerator found: serving on sglang-ep's portable CPU platform")
+    if launch.all_to_all:
+        carrier = "Unix sockets" if launch.plan.carrier == "sockets" else "torch.distributed (gloo)"
+        logger.info("DeepEP needs a GPU: dispatch and combine run over %s", carrier)
+        if not launch.plan.balanced:
+            declared["deepep_mode"] = "normal"
+    if args.speculative_algorithm:
+        steps, tokens = checks.draft_steps(launch), args.speculative_num_draft_tokens
+        declared["speculative_eagle_topk"], declared["speculative_num_steps"] = 1, steps
+        declared["speculative_num_draft_tokens"] = steps + 1 if tokens is None else tokens
+    return declared
+
+
+def _declare_deepep(launch: Launch) -> Declared:
+    runner, declared = gpu.runner_of(launch), Declared()
+    # For FP8, SGLang's own choice is the same, and SGLANG_DSV4_FP4_DEQUANT insists on it.
+    if runner == "humming" or not launch.model_config.quantization:
+        declared["moe_runner_backend"] = runner
+    if why := gpu.why_no_low_latency(launch):
+        logger.warning("%s runs in normal mode, with CUDA graphs disabled: %s", launch.who, why)
+        declared |= {"deepep_mode": "normal", "deepep_dispatcher_output_dtype": "bf16"}
+    return declared
+
+
+def _declare_v4(launch: Launch) -> Declared:
+    """Before SGLang applies its own defaults for V4."""
+    args, declared = launch.args, Declared(disable_cuda_graph=True)
+    if not launch.model.norm_topk_prob:
+        logger.warning("V4's routing weights are normalised whatever `norm_topk_prob` says, as in transformers")
+    if args.kv_cache_dtype == "bf16":
+        declared["kv_cache_dtype"] = "bfloat16"
+    if args.swa_full_tokens_ratio is None and args.max_total_tokens:
+        # SGLang's tenth of a small cache would not hold one request's window.
+        wanted = max(_V4_WINDOW_RATIO, _V4_LEAST_WINDOW_TOKENS / args.max_total_tokens)
+        declared["swa_full_tokens_ratio"] = min(wanted, 1.0)
+    return declared

@@ -1,0 +1,49 @@
+"""Where a running server's experts are, read from SGLang's placement and from our config."""
+
+import numpy as np
+import torch
+from sglang.srt.eplb.expert_location import ExpertLocationMetadata, get_global_expert_location_metadata
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.runtime_context import get_parallel, get_server_args
+
+from sglang_ep.config import EpConfig, LaunchError
+from sglang_ep.layers.moe.host_transport import host_transport
+from sglang_ep.layers.moe.rows import LogicalIds, Rows
+from sglang_ep.layers.moe.transport import Transport
+
+
+def live_placements() -> np.ndarray:
+    """[layers, slots]"""
+    return get_global_expert_location_metadata().physical_to_logical_map_cpu.numpy().astype(np.int64)
+
+
+def placed_rows(metadata: ExpertLocationMetadata) -> Rows:
+    """Those of each layer that EPLB places, which is every MoE layer but a draft's."""
+    return Rows(metadata.ep_size, metadata.num_local_physical_experts, EpConfig.of(get_server_args()).prefetch_slots)
+
+
+def loaded_experts(layer: FusedMoE) -> LogicalIds:
+    """[ranks, rows] the expert that each of a layer's rows takes from a checkpoint, as of now."""
+    metadata = get_global_expert_location_metadata() if layer.uses_expert_location else None
+    if metadata is None:
+        return LogicalIds(np.arange(layer.num_global_routed_experts).reshape(layer.moe_ep_size, -1))
+    return placed_rows(metadata).at_load(metadata.physical_to_logical_map_cpu.numpy()[layer.layer_id])
+
+
+def placed_layers(model: torch.nn.Module, rows: Rows) -> dict[int, FusedMoE]:
+    """By index."""
+    found = [module for module in model.modules() if isinstance(module, FusedMoE) and module.uses_expert_location]
+    layers, name = {layer.layer_id: layer for layer in found}, type(model).__name__
+    if len(layers) != len(found) or (not layers and get_parallel().pp_size == 1):
+        raise LaunchError(f"sglang-ep cannot balance {name}: it needs one of SGLang's `FusedMoE` in each MoE layer")
+    if any(layer.num_global_routed_experts != rows.total for layer in found):
+        raise LaunchError(f"sglang-ep cannot balance {name}: its MoE layers ignore --ep-num-redundant-experts")
+    return layers
+
+
+def expert_transport() -> Transport:
+    """For tokens and prefetch copies."""
+    server_args, group = get_server_args(), get_parallel().moe_ep_group.device_group
+    if EpConfig.of(server_args).plan.carrier == "sockets":
+        return host_transport(group, server_args.dist_timeout)
+    return Transport(group)

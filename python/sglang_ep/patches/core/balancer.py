@@ -1,0 +1,91 @@
+"""Under `balanced` and `moonep`, has every router's expert ids rewritten by the balancer, in place of SGLang's map.
+
+Why: SGLang's dispatch algorithms are a fixed list, and its map is given neither the layer nor the padding.
+
+Drop when: SGLang lets a plugin register a dispatch algorithm.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots
+from sglang.srt.runtime_context import get_exec
+
+from sglang_ep.config import BALANCED
+from sglang_ep.patches import hooks
+from sglang_ep.patches.batches import current_batch, has_prefill, router_tokens
+from sglang_ep.runtime import EpRuntime
+
+_TOPK = "sglang.srt.layers.moe.topk"
+# By layer, a draft's routed rows, where its router must know them to leave room for each rank's shared expert.
+_draft_rows: dict[int, int | None] = {}
+
+
+class Routing(NamedTuple):
+    """Travels through SGLang's routers in place of its `ExpertLocationDispatchInfo`, whose first two fields these are.
+
+    layer: None for a draft's, whose ids stay as they are. live: the tokens that are not padding.
+    """
+
+    ep_dispatch_algorithm: str
+    num_physical_experts: int
+    layer: int | None
+    live: torch.Tensor | None
+
+
+def apply() -> None:
+    hooks.around(f"{_TOPK}.resolve_routing_inputs", _resolve)
+    hooks.around("sglang.srt.eplb.expert_location_dispatch.topk_ids_logical_to_physical", _map)
+    # On CUDA this calls the map under torch.compile, and then masks the padding in a further kernel.
+    hooks.around(f"{_TOPK}._biased_grouped_topk_postprocess", _map)
+    hooks.around("sglang.srt.layers.moe.mega_gate.run_mega_gate", _gate_without_map)
+    hooks.after("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__", _note_draft)
+
+
+def _note_draft(_: None, layer: FusedMoE, *__: object, **___: object) -> None:
+    if layer.is_draft:
+        interleaved = has_per_rank_fused_shared_slots(layer.num_fused_shared_experts)
+        _draft_rows[layer.layer_id] = layer.num_global_routed_experts if interleaved else None
+
+
+def _resolve(resolve: Callable[..., Any], *, layer_id: int, is_draft: bool, **inputs: object) -> tuple[object, object]:
+    runtime = EpRuntime.current
+    if not runtime or not runtime.balancer:
+        return resolve(layer_id=layer_id, is_draft=is_draft, **inputs)
+    # As a draft, since SGLang then looks up only the padding.
+    live, _ = resolve(layer_id=layer_id, is_draft=True, **inputs)
+    if is_draft:
+        return live, Routing(BALANCED, rows, None, live) if (rows := _draft_rows.get(layer_id)) else None
+    # `fake` acts on the router's scores, and so goes on working under `moonep`.
+    algorithm = "fake" if get_exec().moe.ep_dispatch_algorithm == "fake" else BALANCED
+    return live, Routing(algorithm, runtime.rows.total, layer_id, live)
+
+
+def _map(sglangs: Callable[..., torch.Tensor], ids: torch.Tensor, info: object, *args: object) -> torch.Tensor:
+    if not isinstance(info, Routing):
+        return sglangs(ids, info, *args)
+    return sglangs(ids, None, *args) if info.layer is None else _rewrite(ids, info.layer, info.live)
+
+
+@torch.compiler.disable
+def _rewrite(ids: torch.Tensor, layer: int, live: torch.Tensor | None) -> torch.Tensor:
+    runtime, batch = EpRuntime.current, current_batch()
+    assert runtime
+    assert runtime.balancer
+    # From the batch, which a graph's capture has too. MoonEP plans a prefill itself, at dispatch.
+    split = not runtime.moonep and (batch is None or has_prefill(batch))
+    return runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), split=split)
+
+
+def _gate_without_map(
+    gate: Callable[..., object],
+    moe: object,
+    hidden: object,
+    input_ids: object,
+    buf: object = None,
+    forward_batch: object = None,
+) -> object:
+    """Given MegaMoE's buffer, the fused gate would map the ids itself and write them there."""
+    return gate(moe, hidden, input_ids, None, forward_batch)

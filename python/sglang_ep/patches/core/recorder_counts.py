@@ -1,0 +1,62 @@
+"""Has the recorder take its counts from the balancer's kernel. With no balancer, has it count each route once, at the
+router under `--deepep-mode auto`, and raise a clear error for routes that come with no layer index.
+
+Why: its own counting is eight more kernels a layer, and raises in `auto` mode. With no all-to-all, every rank routes
+every token, padding too, and the recorder sums over ranks.
+
+Drop when: SGLang counts each route once in the kernel that maps it, in every mode.
+"""
+
+from collections.abc import Callable
+
+import torch
+from sglang.srt.eplb import expert_distribution
+from sglang.srt.eplb.expert_location import ExpertLocationMetadata
+from sglang.srt.runtime_context import get_exec, get_server_args
+
+from sglang_ep.config import EpConfig
+from sglang_ep.eplb.layer_context import require_layer_index
+from sglang_ep.patches import hooks
+from sglang_ep.patches.batches import router_tokens
+from sglang_ep.runtime import EpRuntime
+
+_RECORDER = "sglang.srt.eplb.expert_distribution"
+
+
+class BalancerCounts(expert_distribution._SinglePassGatherer):
+    def reset(self) -> None:
+        """The runtime clears the counts before each step."""
+
+    def collect(self) -> dict[str, torch.Tensor]:
+        counts = EpRuntime.current.step_counts() if EpRuntime.current else None
+        assert counts
+        return {"global_physical_count": counts.routed}
+
+
+def apply() -> None:
+    hooks.around(f"{_RECORDER}._SinglePassGatherer.init_new", _gatherer)
+    for name in ("_SelectExpertsSinglePassGatherer", "_DetailSinglePassGatherer"):
+        hooks.around(f"{_RECORDER}.{name}.on_select_experts", _record_own_routes)
+
+
+def _gatherer(sglangs: Callable[..., object], metadata: ExpertLocationMetadata, rank: int) -> object:
+    moe = get_exec().moe
+    if moe.expert_distribution_recorder_mode in ("stat", "per_pass"):
+        if EpConfig.of(get_server_args()).plan.balanced:
+            return BalancerCounts(metadata, rank)
+        if moe.moe_a2a_backend == "deepep" and moe.deepep_mode == "auto":
+            return expert_distribution._SelectExpertsSinglePassGatherer(metadata, rank)
+    return sglangs(metadata, rank)
+
+
+def _record_own_routes(record: Callable[..., None], gatherer: object, layer_idx: int, topk_ids: torch.Tensor) -> None:
+    require_layer_index(layer_idx)
+    if runtime := EpRuntime.current:
+        if runtime.balancer:
+            topk_ids = runtime.balancer.as_routed(layer_idx, topk_ids)
+        _, first, counted = router_tokens(runtime, len(topk_ids))
+        if counted is not None:
+            # A mask and not a slice, since a graph is replayed for any number of real tokens.
+            own = torch.arange(len(topk_ids) - first, device=topk_ids.device) < counted
+            topk_ids = torch.where(own[:, None], topk_ids[first:], -1)
+    record(gatherer, layer_idx=layer_idx, topk_ids=topk_ids)

@@ -1,0 +1,50 @@
+"""Makes `/server_info` report `moonep`, `balanced` and our flags, and adds the balance so far to each scheduler's
+state.
+
+Why: they resolve to `deepep` and `dynamic`, which is not what runs, and our flags are not fields of `ServerArgs`.
+
+Drop when: SGLang knows `moonep`, and lets a plugin add to `/server_info`.
+"""
+
+from dataclasses import asdict
+
+from sglang.srt.managers.io_struct import GetInternalStateReqOutput
+from sglang.srt.runtime_context import get_exec
+from sglang.srt.server_args import ServerArgs
+
+from sglang_ep.config import BALANCED, MOONEP, OPTIONS, EpConfig
+from sglang_ep.eplb.meter import DECODE, PREFILL
+from sglang_ep.layers.moe.moonep.exact import PrefetchTotals
+from sglang_ep.patches import hooks
+from sglang_ep.runtime import EpRuntime
+
+
+def apply() -> None:
+    hooks.after("sglang.srt.server_args.ServerArgs.resolved_dict", _add_flags)
+    hooks.after(
+        "sglang.srt.managers.scheduler_components.internal_state.SchedulerInternalStateController.get_internal_state",
+        _add_totals,
+    )
+
+
+def _add_flags(resolved: dict[str, object], server_args: ServerArgs) -> None:
+    config = EpConfig.of(server_args)
+    resolved.update({name: getattr(config, name) for name in OPTIONS})
+    if config.plan.moonep:
+        resolved["moe_a2a_backend"] = MOONEP
+    if server_args.ep_dispatch_algorithm == BALANCED or (config.plan.balanced and not config.plan.moonep):
+        resolved["ep_dispatch_algorithm"] = BALANCED
+
+
+def _add_totals(reply: GetInternalStateReqOutput, *_: object) -> None:
+    if not (runtime := EpRuntime.current) or not runtime.meter:
+        return
+    state, totals = reply.internal_state, runtime.meter.totals()
+    state["balance"] = {phase: asdict(balance) for phase, balance in totals.items()}
+    if runtime.balancer:
+        # This key has the steps that DeepEP runs in normal mode.
+        planned = totals[PREFILL] + totals[DECODE] if get_exec().moe.deepep_mode == "normal" else totals[PREFILL]
+        state[MOONEP] = asdict(planned) | asdict(runtime.moonep.totals if runtime.moonep else PrefetchTotals())
+        del state[MOONEP]["steps"]
+    if runtime.tables:
+        state["decode_table"] = {"steps": runtime.tables.steps, "plans": runtime.tables.plans}

@@ -1,0 +1,1 @@
+"""Patches for the portable CPU platform."""

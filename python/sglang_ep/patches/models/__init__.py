@@ -1,0 +1,1 @@
+"""Patches for our model files."""

@@ -1,0 +1,112 @@
+"""SGLang's recorder, made safe to use while experts move."""
+
+import copy
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.eplb import expert_distribution
+from sglang.srt.eplb.expert_location import ExpertLocationMetadata
+from sglang.srt.runtime_context import get_exec
+
+from sglang_ep.config import LEAST_RECORDED_STEPS
+from sglang_ep.eplb.window import logical_counts
+from sglang_ep.runtime import EpRuntime
+
+
+class LogicalStatAccumulator(expert_distribution._StatAccumulator):
+    """Keeps each step's counts by logical expert. SGLang keeps them by slot, and converts all by the latest map."""
+
+    def __init__(self, metadata: ExpertLocationMetadata, rank: int) -> None:
+        super().__init__(metadata, rank)
+        self._live = metadata
+        # The ring has a column for each slot. The first ones now are the experts, and the rest stay zero.
+        in_order = torch.arange(metadata.num_physical_experts) % metadata.num_logical_experts
+        self._expert_location_metadata = SimpleNamespace(
+            physical_to_logical_map=in_order.to(metadata.physical_to_logical_map).expand(metadata.num_layers, -1),
+            num_layers=metadata.num_layers,
+            num_logical_experts=metadata.num_logical_experts,
+            ep_size=metadata.ep_size,
+        )
+
+    def append(self, forward_pass_id: int, gatherer_key: str, data: dict[str, Any], outputs: dict[str, object]) -> None:
+        expert_distribution._UtilizationRateAccumulatorMixin.append(self, forward_pass_id, gatherer_key, data, outputs)
+        physical, placement = data["global_physical_count"], self._live.physical_to_logical_map
+        self._global_physical_count_of_buffered_step.append(logical_counts(physical, placement, physical.shape[1]))
+
+    def twin(self, steps: int) -> "LogicalStatAccumulator":
+        """One with an empty ring of its own, which reports no balancedness."""
+        twin, ring = copy.copy(self), self._global_physical_count_of_buffered_step.get_all()
+        twin._enable = False
+        twin._global_physical_count_of_buffered_step = expert_distribution._Buffer.init_new(
+            ring.shape[1:], steps, ring.dtype, ring.device
+        )
+        return twin
+
+
+class SharedRecorder(expert_distribution._ExpertDistributionRecorderReal):
+    """SGLang's EPLB keeps its ring. The user's is another, which exists from a start until a dump after a stop."""
+
+    def __init__(self, metadata: ExpertLocationMetadata, rank: int) -> None:
+        self._users: LogicalStatAccumulator | None = None
+        self._user_records = False
+        super().__init__(metadata, rank)
+        self._recording = True
+
+    def start_record(self) -> None:
+        # Until then, the call is SGLang's own.
+        if self._recording:
+            steps = get_exec().moe.expert_distribution_recorder_buffer_size
+            self._users = None
+            self._users = self._accumulator.twin(steps if steps < 0 else max(steps, LEAST_RECORDED_STEPS))
+            self._user_records = True
+
+    def stop_record(self) -> None:
+        self._user_records = False
+
+    def dump_record(self, output_mode: str = "file") -> object:
+        if output_mode == "object":
+            return super().dump_record(output_mode)
+        # With no start, the user gets the steps since the last rebalance, and EPLB keeps them.
+        (self._users or self._accumulator).dump(output_mode)
+        if self._users and self._user_records:
+            self._users.reset()
+        else:
+            self._users = None
+        return None
+
+    def _on_forward_pass_end(self, forward_pass_id: int, outputs: dict[str, object]) -> None:
+        super()._on_forward_pass_end(forward_pass_id, outputs)
+        if self._users and self._user_records and self._record_current_pass:
+            for key, gatherer in self._single_pass_gatherers.items():
+                self._users.append(forward_pass_id, key, gatherer.collect(), outputs)
+
+
+class AlwaysCountingRecorder(expert_distribution._ExpertDistributionRecorderReal):
+    """Every step is counted for the rebalancer. Start, stop and dump act only on what the user records."""
+
+    def __init__(self, metadata: ExpertLocationMetadata, rank: int) -> None:
+        self._user_records = True
+        super().__init__(metadata, rank)
+        self._recording = True
+
+    @property
+    def recording(self) -> bool:
+        return self._user_records
+
+    def start_record(self) -> None:
+        self._reset()
+        self._user_records = True
+
+    def stop_record(self) -> None:
+        self._user_records = False
+
+    def _on_forward_pass_end(self, forward_pass_id: int, outputs: dict[str, object]) -> None:
+        if not self._record_current_pass:
+            return
+        for key, gatherer in self._single_pass_gatherers.items():
+            data = gatherer.collect()
+            if (runtime := EpRuntime.current) and not runtime.balancer:
+                runtime.recorded(data["global_physical_count"])
+            if self._user_records:
+                self._accumulator.append(forward_pass_id, key, data, outputs)

@@ -1,21 +1,21 @@
-"""Resolve launches in a process where eight H100s are reported present. Nothing runs on them.
-
-    python -m support.as_if_on_cuda FILE
-
-FILE has {name: {"argv", "plugin", "deepep"}} in JSON, and is replaced by {name: what the launch resolved to}.
-"""
+"""Resolve launches in a process where eight GPUs are reported present. Nothing runs on them."""
 
 import importlib.abc
 import importlib.util
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
+
+GPUS = {"hopper": ("NVIDIA H100", 9, 132, 80), "blackwell": ("NVIDIA B200", 10, 148, 180)}
 
 
 class NeedsADriver(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -32,18 +32,20 @@ class NeedsADriver(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-def report_h100s():
-    h100 = SimpleNamespace(major=9, minor=0, total_memory=80 << 30, multi_processor_count=132, name="NVIDIA H100")
-    for name, answer in {
+def report_gpus(name, major, processors, gigabytes):
+    gpu = SimpleNamespace(
+        major=major, minor=0, total_memory=gigabytes << 30, multi_processor_count=processors, name=name
+    )
+    for function, answer in {
         "is_available": True,
         "device_count": 8,
         "current_device": 0,
-        "get_device_capability": (9, 0),
-        "get_device_name": h100.name,
-        "get_device_properties": h100,
-        "mem_get_info": (h100.total_memory,) * 2,
+        "get_device_capability": (major, 0),
+        "get_device_name": gpu.name,
+        "get_device_properties": gpu,
+        "mem_get_info": (gpu.total_memory,) * 2,
     }.items():
-        setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+        setattr(torch.cuda, function, lambda *_, answer=answer, **__: answer)
     sys.meta_path.insert(0, NeedsADriver())
 
 
@@ -58,29 +60,44 @@ def resolve(launch):
     from sglang.srt.runtime_context import SpawnRanks, publish
     from sglang.srt.server_args import prepare_server_args
 
-    deepep.use_deepep = launch["deepep"]
-    if not launch["plugin"]:
+    from sglang_ep.config import EpConfig
+
+    deepep.use_deepep = launch.get("deepep", True)
+    os.environ.update(launch.get("env", {}))
+    if not launch.get("plugin", True):
         os.environ["SGLANG_PLUGINS"] = "none"
     before = [layer.create_moe_dispatcher, ModelRunner.forward, ExpertDistributionRecorder.init_new]
     load_plugins()
     try:
         args = prepare_server_args(launch["argv"])
         args.resolve_once()
-    except ValueError as error:
+        args.check_server_args()
+    except (ValueError, AssertionError) as error:
         return {"refused": str(error)}
     publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
     initialize_moe_config()
     moe = deepseek_v2.get_moe_impl_class(None)
     return {
         "arguments": json.loads(json.dumps(args.resolved_dict(), default=repr)),
-        "layer": f"{moe.__module__}.{moe.__name__}",
+        "plan": asdict(EpConfig.of(args).plan),
+        "layer": moe.__name__,
         "patched": before != [layer.create_moe_dispatcher, ModelRunner.forward, ExpertDistributionRecorder.init_new],
-        "plugin loaded": "sglang_ep.patches.resolve_launch" in sys.modules,
+        "plugin loaded": "sglang_ep.patches.core.resolve_launch" in sys.modules,
     }
 
 
+def resolve_all(launches, gpu="hopper"):
+    """launches: {name: {"argv"}}, with "env", and false for "plugin" or "deepep" to leave one out."""
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "launches.json")
+        file.write_text(json.dumps(launches))
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run([sys.executable, "-m", __name__, file, gpu], env=environment, check=True)
+        return json.loads(file.read_text())
+
+
 if __name__ == "__main__":
-    report_h100s()
+    report_gpus(*GPUS[sys.argv[2]])
     import devtools.warm  # noqa: F401
 
     file = Path(sys.argv[1])

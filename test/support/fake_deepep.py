@@ -81,7 +81,7 @@ class Buffer:
 
     @method("low_latency_dispatch")
     def low_latency_dispatch(self, x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, use_fp8):
-        self.calls.append("low latency")
+        self.calls.append("low_latency")
         assert (num_experts, x.dtype, topk_idx.dtype) == (self._sized_for, torch.bfloat16, torch.int64)
         assert len(x) <= num_max_dispatch_tokens_per_rank
         everyone, local = self._exchange([[x, topk_idx]] * self.group_size), num_experts // self.group_size
@@ -95,7 +95,9 @@ class Buffer:
         return quantise(packed) if use_fp8 else packed, counts, handle, _EVENT, lambda: None
 
     @method("low_latency_combine")
-    def low_latency_combine(self, x, topk_idx, topk_weights, handle):
+    def low_latency_combine(self, x, topk_idx, topk_weights, handle, overlap):
+        if overlap:
+            self.calls.append("overlapped")
         ids, mine = handle[0], slice(handle[1], handle[1] + len(topk_idx))
         assert torch.equal(ids[mine], topk_idx)
         results = torch.zeros(*ids.shape, x.shape[-1], dtype=torch.float32)

@@ -1,5 +1,7 @@
 """The CUDA kernels under SGLang's three runners, in torch. The runners and quantisation methods are the real ones."""
 
+import functools
+import inspect
 from types import SimpleNamespace
 
 import torch
@@ -11,6 +13,11 @@ _RUNNERS = "sglang/srt/layers/moe/moe_runner"
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
+def python_body(custom_op):
+    """SGLang registers its custom ops for no CPU tensors."""
+    return getattr(custom_op, "op_func", None) or inspect.unwrap(custom_op)
+
+
 def quantise(x):
     groups = x.float().unflatten(-1, (-1, 128))
     scales = groups.abs().amax(dim=-1).clamp(min=1e-10) / 448
@@ -19,13 +26,15 @@ def quantise(x):
 
 def dequantise(values, scales=None):
     """One matrix, with a scale for each block of whatever size. FP4 has two values to a byte."""
-    if values.dtype == torch.int8:
+    if values.dtype in (torch.int8, torch.uint8):
         codes = values.view(torch.uint8).long()
         values = FP4_VALUES[torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2)]
     if scales is None or not len(values):
         return values.float()
     rows, columns = (size // blocks for size, blocks in zip(values.shape, scales.shape, strict=True))
-    return values.float() * scales.float().repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)
+    return (values.float().reshape(len(scales), rows, -1, columns) * scales.float()[:, None, :, None]).view(
+        values.shape
+    )
 
 
 def swiglu(gate_up, limit=None):
@@ -33,13 +42,25 @@ def swiglu(gate_up, limit=None):
     return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) if limit else silu(gate) * up
 
 
-def _experts(hidden, ids, weights, gate_up, down, limit):
-    """gate_up, down: (weights, scales). Ids of -1 are skipped."""
+def mix(hidden, rows, weights, local_rows, expert):
+    """expert(row, tokens) gives one row's output. Routes to any other row than the local ones are skipped."""
     total = torch.zeros(hidden.shape, dtype=torch.float32)
-    for row in ids[ids >= 0].unique().tolist():
-        first, second = (dequantise(w[row], None if scales is None else scales[row]) for w, scales in (gate_up, down))
-        total += (weights * (ids == row)).sum(dim=1, keepdim=True) * (swiglu(hidden @ first.T, limit) @ second.T)
+    for row in range(local_rows):
+        tokens, columns = (rows == row).nonzero(as_tuple=True)
+        if len(tokens):
+            total.index_add_(0, tokens, weights[tokens, columns, None] * expert(row, hidden[tokens].float()))
     return total
+
+
+def _experts(hidden, ids, weights, gate_up, down, limit):
+    """gate_up, down: (weights, scales)."""
+    assert ((ids >= -1) & (ids < len(down[0]))).all()
+
+    def expert(row, tokens):
+        first, second = (dequantise(w[row], None if scales is None else scales[row]) for w, scales in (gate_up, down))
+        return swiglu(tokens @ first.T, limit) @ second.T
+
+    return mix(hidden, ids, weights, len(down[0]), expert)
 
 
 @stands_in("sglang/kernels/ops/quantization/fp8_kernel.py", "sglang_per_token_group_quant_fp8")
@@ -52,27 +73,28 @@ def per_token_group_quant(x, group_size):
 @stands_in("deep_gemm/__init__.py", "m_grouped_fp8_fp4_gemm_nt_contiguous")
 def _contiguous_fp8(a, b, d, grouped_layout):
     assert (a[0].dtype, a[1].dtype) == (torch.float8_e4m3fn, torch.float32)
-    _contiguous(dequantise(*a), [dequantise(*pair) for pair in zip(*b, strict=True)], d, grouped_layout)
+    _contiguous(dequantise(*a), functools.cache(lambda row: dequantise(b[0][row], b[1][row])), d, grouped_layout)
 
 
 @stands_in("deep_gemm/__init__.py", "m_grouped_bf16_gemm_nt_contiguous")
 def _contiguous_bf16(a, b, d, grouped_layout):
     assert a.dtype == b.dtype == torch.bfloat16
-    _contiguous(a.float(), b.float(), d, grouped_layout)
+    _contiguous(a.float(), lambda row: b[row].float(), d, grouped_layout)
 
 
-def _contiguous(a, b, d, layout):
+def _contiguous(a, weights_of, d, layout):
     """As the kernel does, a block of 128 rows takes the weights that its first row names."""
     assert (layout.dtype, len(layout), len(a) % 128) == (torch.int32, len(a), 0)
     assert layout.is_contiguous()
     for start in range(0, len(a), 128):
-        d[start : start + 128] = a[start : start + 128] @ b[layout[start]].T
+        d[start : start + 128] = a[start : start + 128] @ weights_of(int(layout[start])).T
 
 
 @stands_in("deep_gemm/__init__.py", "m_grouped_fp8_fp4_gemm_nt_masked")
 def _masked_fp8(a, b, d, masked_m):
     for out, size, x, x_scales, *weights in zip(d, masked_m, *a, *b, strict=True):
-        out[:size] = dequantise(x[:size], x_scales[:size]) @ dequantise(*weights).T
+        if size:
+            out[:size] = dequantise(x[:size], x_scales[:size]) @ dequantise(*weights).T
 
 
 @stands_in(f"{_RUNNERS}/deep_gemm.py", "_varlen_deep_gemm_silu_mul_quant")
@@ -107,10 +129,11 @@ def _run_triton(
     routed_scaling_factor,
     filter_expert,
     swiglu_limit,
+    inplace,
 ):
     assert (hidden_states.dtype, topk_ids.dtype, filter_expert) == (torch.bfloat16, torch.int32, True)
     total = _experts(hidden_states.float(), topk_ids, topk_weights, (w1, w1_scale), (w2, w2_scale), swiglu_limit)
-    return (total * (routed_scaling_factor or 1)).bfloat16()
+    return (hidden_states if inplace else torch.empty_like(hidden_states)).copy_(total * (routed_scaling_factor or 1))
 
 
 @stands_in("sglang/srt/layers/quantization/humming_utils.py", "prepare_humming_moe_layer")
@@ -159,11 +182,16 @@ def install():
         m_grouped_fp8_gemm_nt_contiguous=_contiguous_fp8,
         m_grouped_bf16_gemm_nt_contiguous=_contiguous_bf16,
         fp8_m_grouped_gemm_nt_masked=_masked_fp8,
+        get_mk_alignment_for_contiguous_layout=lambda: 128,
+        get_num_sms=lambda: 132,
+        set_num_sms=lambda _: None,
     )
     fp8_kernel.sglang_per_token_group_quant_fp8 = per_token_group_quant
     deep_gemm.silu_and_mul_clamp, deep_gemm._legacy_silu_and_mul = clamped_activation, _activation
     deep_gemm._varlen_deep_gemm_silu_mul_quant = _masked_activation
     fused_moe._prepare_fused_moe_run, fused_moe._fused_moe_kernel_sequence = _prepare_triton, _run_triton
+    fused_moe.inplace_fused_experts = python_body(fused_moe.inplace_fused_experts)
+    fused_moe.outplace_fused_experts = python_body(fused_moe.outplace_fused_experts)
     humming_utils.prepare_humming_moe_layer, humming.humming_moe_runner_core_run = _prepare_humming, _run_humming
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     method = unquant.UnquantizedFusedMoEMethod

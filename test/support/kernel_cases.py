@@ -1,103 +1,76 @@
-"""Each dispatch kernel on hard inputs, with a given implementation: the reference, or Triton's on any device."""
+"""The balancer on hard inputs, with either implementation of its kernels, on any device."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 
-from sglang_ep.kernels import reference
-from sglang_ep.kernels.dispatch import kernels_for
+from sglang_ep.kernels.balance import Source, Tokens
+from sglang_ep.layers.moe.balancer import Balancer
+from sglang_ep.layers.moe.rows import Rows
 
-KERNELS = ("count_routes", "assign_routes", "first_visits", "gather_rows", "weighted_sum", "look_up")
-# tokens, top_k, ids, the share of dead routes, and the width of a token
-SHAPES = {
-    "empty": (0, 8, 5, 0.0, 16),
-    "one route": (1, 1, 1, 0.0, 1),
-    "odd sizes": (7, 3, 13, 0.3, 2051),
-    "all dead": (5, 6, 9, 1.0, 24),
-    "several blocks": (61, 9, 30, 0.2, 40),
+
+class Case(NamedTuple):
+    tokens: int
+    top_k: int
+    experts: int
+    ranks: int
+    redundant: int
+    rank: int = 0
+    nodes: int = 1
+    prefetch: int = 0
+    live: int | None = None
+    counted: tuple[int, int] | None = None
+    dtype: torch.dtype = torch.int32
+
+
+CASES = {
+    "empty": Case(0, 8, 8, 2, 2),
+    "one route": Case(1, 1, 1, 2, 1, rank=1),
+    "odd sizes": Case(77, 3, 13, 6, 5, rank=4, nodes=3, prefetch=2, dtype=torch.int64),
+    "padding": Case(90, 6, 16, 4, 8, rank=3, live=61),
+    "all padding": Case(5, 2, 16, 4, 8, live=0),
+    "the same tokens on every rank": Case(90, 4, 16, 4, 4, rank=-1, counted=(20, 33)),
+    "every expert everywhere": Case(50, 2, 4, 3, 8, rank=2),
+    "V3 on 32 ranks": Case(160, 8, 256, 32, 32, rank=13, nodes=4),
 }
 
 
-def draw(shape, device, dtype=torch.int32):
-    tokens, top_k, size, dead, _ = shape
-    torch.manual_seed(0)
-    ids = torch.randint(size, (tokens, top_k), dtype=dtype)
-    return ids.masked_fill(torch.rand(tokens, top_k) < dead, -1).to(device)
+def build(case, device="cpu", kernels=None, seed=0):
+    """Returns a balancer for two layers, a skewed batch for the second, and which of its tokens matter."""
+    rng = np.random.default_rng(seed)
+    popularity = rng.lognormal(sigma=1.2, size=case.experts)
+    spare = np.resize(np.argsort(-popularity)[: max(case.redundant * 2 // 3, 1)], case.redundant)
+    placements = np.stack([rng.permutation([*range(case.experts), *spare]) for _ in range(2)])
+    rows = Rows(case.ranks, placements.shape[1] // case.ranks, case.prefetch)
+    source, static_rank = Source(case.rank, case.ranks // case.nodes), case.rank if case.rank >= 0 else None
+    balancer = Balancer(placements, rows, source, static_rank, torch.device(device))
+    balancer._kernels = kernels or balancer._kernels
+    # With one more column, as a router that fuses a shared expert gives.
+    chosen = np.argsort(rng.exponential(size=(case.tokens, case.experts)) / popularity)[:, : case.top_k]
+    ids = torch.from_numpy(np.pad(chosen, ((0, 0), (0, 1)))).to(device, case.dtype)[:, :-1]
+    if case.tokens > 10:
+        ids[3, 0], ids[7, -1] = -1, case.experts
+
+    def scalar(value):
+        return None if value is None else torch.tensor(value, dtype=torch.int32, device=device)
+
+    first, counted = case.counted or (0, None)
+    return balancer, ids, Tokens(scalar(case.live), first, scalar(counted))
 
 
-def starts_for(ids, size, gap=0):
-    counts = torch.bincount(ids[ids >= 0].long(), minlength=size) + gap
-    return (counts.cumsum(0) - counts).int(), int(counts.sum())
-
-
-def count_routes(kernels, shape, device):
-    ids, size = draw(shape, device), shape[2]
-    out_of_range = torch.cat([ids, ids.new_full((1, shape[1]), size), ids.new_full((1, shape[1]), -2)]).long()
-    return [*kernels.count_routes(ids, size), *kernels.count_routes(out_of_range.T.contiguous().T, size)]
-
-
-def assign_routes(kernels, shape, device):
-    ids, results = draw(shape, device), []
-    starts, total = starts_for(ids, shape[2])
-    for runs in (1, 2, 5, 16) if total else (0,):
-        ends = torch.randint(total + 1, (runs,)).sort().values.int()
-        ends[-1:] = total
-        addresses = torch.randperm(100)[:runs].int()
-        counted = kernels.count_routes(ids, shape[2])
-        results.append(kernels.assign_routes(counted, starts, ends.to(device), addresses.to(device)))
-    return results
-
-
-def first_visits(kernels, shape, device):
-    return [kernels.first_visits(draw(shape, device, torch.int64), rows) for rows in (1, 4)]
-
-
-def gather_rows(kernels, shape, device):
-    ids, (tokens, _, size, _, width), results = draw(shape, device, torch.int64), shape, []
-    starts, total = starts_for(ids, size, gap=1)
-    counted, hidden = kernels.count_routes(ids, size), torch.randn(tokens, width).to(device)
-    by_row, by_column = torch.rand(tokens, 3).to(device), torch.randint(99, (5, tokens), dtype=torch.int32).to(device).T
-    for dtype, scales, grouped_scales in (
-        (torch.bfloat16, None, None),
-        (torch.float8_e4m3fn, by_row, by_row.new_zeros(total, 3)),
-        (torch.float8_e4m3fn, by_column, by_column.new_zeros(5, total).T),
-    ):
-        grouped = hidden.new_zeros(total, width).to(dtype)
-        places = kernels.gather_rows(counted, starts, hidden.to(dtype), grouped, scales, grouped_scales)
-        results += [places, grouped.view(torch.uint8), grouped_scales]
-    return results
-
-
-def weighted_sum(kernels, shape, device):
-    places, (tokens, top_k, rows, _, width) = draw(shape, device), shape
-    values, weights = torch.randn(rows + 1, width).to(device), torch.rand(tokens, top_k).to(device)
-    # Neither a dead route's weight, nor a row that it might wrap round to, may reach the sum.
-    values[-1], weights[places < 0] = torch.nan, torch.nan
-    return [
-        kernels.weighted_sum(values.to(dtype), places, w)
-        for dtype in (torch.float32, torch.bfloat16)
-        for w in (weights, None)
-    ]
-
-
-def look_up(kernels, shape, device):
-    slots, size = draw(shape, device), shape[2]
-    table = torch.randint(size, (size, 17), dtype=torch.int32).to(device)
-    counts = torch.ones(size, dtype=torch.int32, device=device)
-    return [kernels.look_up(slots, table, counts, salt) for salt in (0, 1, 21)] + [counts]
+def run(case, split, device="cpu", kernels=None, seed=0):
+    """The rows, and both layers' counts."""
+    balancer, ids, tokens = build(case, device, kernels, seed)
+    return balancer.rewrite(1, ids, tokens, split=split).cpu(), balancer.step_counts().computed.cpu()
 
 
 def run_all(device):
-    """{(kernel, shape): (Triton's results, the reference's)}"""
-    triton = kernels_for(torch.device(device))
-    assert triton is not reference
-    return {
-        (name, label): (globals()[name](triton, shape, device), globals()[name](reference, shape, "cpu"))
-        for name in KERNELS
-        for label, shape in SHAPES.items()
-    }
+    from sglang_ep.kernels.triton import balance
 
-
-def long_sum(device):
-    """256 and then eight ones: in BF16 each one alone would be rounded away."""
-    values = torch.tensor([[256.0], [1.0]], dtype=torch.bfloat16, device=device)
-    places = torch.tensor([[0, *[1] * 8]], dtype=torch.int32, device=device)
-    return kernels_for(torch.device(device)).weighted_sum(values, places).item()
+    results = {(name, split): run(case, split, device, balance) for name, case in CASES.items() for split in (0, 1)}
+    # With few programs, each has to take several chunks of routes, as for a very large batch.
+    most, balance._MOST_PROGRAMS = balance._MOST_PROGRAMS, 2
+    results["V3 on 32 ranks", 2] = run(CASES["V3 on 32 ranks"], True, device, balance)
+    balance._MOST_PROGRAMS = most
+    return results

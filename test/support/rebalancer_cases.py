@@ -11,10 +11,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from devtools.layer import CPU
+from sglang_ep.eplb.background import PlannerThread, RankSum
 from sglang_ep.eplb.observer import Observer
 from sglang_ep.eplb.rebalancer import Rebalancer
 from sglang_ep.eplb.staging import Move, Staging
 from sglang_ep.eplb.window import LoadWindow
+from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.planning.rebalance import Decision, RebalancePolicy
 
 RANKS, LAYERS, EXPERTS, SLOTS = 4, 10, 40, 48
@@ -37,7 +40,7 @@ class Toy:
     def __init__(self, decide=None, delay=0.0):
         self.placement, self.version, self.sends = shuffled(0), 0, []
         self.weights = {layer: tensors_of(layer, self.own(layer), 0) for layer in range(LAYERS)}
-        self.staging = Staging(dist.group.WORLD, timedelta(seconds=60))
+        self.staging = Staging(Transport(dist.group.WORLD), timedelta(seconds=60))
         self.staging.reserve(self.weights.values())
         fetch = self.staging.fetch
 
@@ -49,11 +52,12 @@ class Toy:
         self.staging.fetch = counted_fetch
         policy = RebalancePolicy(RANKS, move_cost=1, nodes=2)
         policy.decide = decide or policy.decide
-        self.window = LoadWindow(LAYERS, EXPERTS, INTERVAL, "cpu")
+        self.window = LoadWindow(LAYERS, EXPERTS, INTERVAL, CPU, RankSum(dist.new_group(), CPU))
         self.rebalancer = Rebalancer(
             policy=policy,
             window=self.window,
             staging=self.staging,
+            planner=PlannerThread(dist.group.WORLD),
             group=dist.group.WORLD,
             placement=lambda: self.placement,
             weights=lambda: self.weights,
@@ -84,8 +88,8 @@ class Toy:
         while not any("EPLB rebalance" in record.getMessage() for record in log.buffer):
             before_step(self)
             self.sends.append(0)
-            self.window.add(torch.from_numpy(5 + 200 * (self.placement < 3)), torch.from_numpy(self.placement))
-            self.rebalancer.on_forward_pass_end()
+            self.window.add(5 + 200 * (torch.arange(EXPERTS) < 3))
+            self.rebalancer.after_step()
             maps.append(self.placement.copy())
             for layer, tensors in self.weights.items():
                 expected = tensors_of(layer, self.own(layer), self.version)
@@ -127,7 +131,7 @@ def run_all():
 
 def wait_for_a_silent_peer():
     """Rank 0 asks rank 1 for an expert, on a group of their own, and gets no answer."""
-    staging, tensors = Staging(dist.new_group(), timedelta(seconds=0.3)), [torch.zeros(1, 4)]
+    staging, tensors = Staging(Transport(dist.new_group()), timedelta(seconds=0.3)), [torch.zeros(1, 4)]
     staging.reserve([tensors])
     try:
         staging.fetch(tensors, [Move(1, 0, 0, 0)] if dist.get_rank() == 0 else [])

@@ -1,38 +1,55 @@
-"""SGLang's own MoE block, as its V4 file builds it, on gloo ranks: with our CPU layer, or with our GPU layer."""
+"""SGLang's own DeepSeek MoE block on two ranks, behind our balancer, beside its dense reference."""
 
+import functools
 import json
+from dataclasses import dataclass
+from datetime import timedelta
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch.nn.functional import softplus
+import torch.distributed as dist
+from sglang.srt.batch_overlap.operations import _StateDict
+from sglang.srt.configs.shared_experts import SharedExpertsConfig
+from sglang.srt.environ import envs
+from sglang.srt.eplb import expert_location
+from sglang.srt.layers.dp_attention import set_is_extend_in_batch
+from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.moe.utils import is_tbo_enabled
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.runtime_context import get_flags, get_model, get_parallel
 
 from devtools.runtime import model_config, on_ranks
+from sglang_ep.eplb.maps import switch_layer
+from sglang_ep.eplb.migration import Migration
+from sglang_ep.eplb.staging import Staging
+from sglang_ep.layers.moe.expert_tensors import expert_tensors
+from sglang_ep.layers.moe.layout import live_placements
+from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.runtime import EpRuntime
 from support.checkpoints import RELEASED_V3_KEYS, VOCABULARY, deepseek_v3_config
-from support.fake_gemms import dequantise, swiglu
+from support.dense_moe import EXPERTS, HIDDEN, SCALE, TOP_K, WIDTH, DenseMoE, random_tokens
 
-EXPERTS, TOP_K, SCALE, LIMIT = 8, 2, 2.5, 10.0
-# DeepEP and DeepGEMM take no smaller sizes.
-HIDDEN, WIDTH = (2048, 512) if torch.cuda.device_count() else (128, 128)
+BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
 HASHED, SCORED = 0, 1
-# Expert 0 is twice on the first rank, and experts 1 to 3 are on both.
+# The hot experts, 0 and 4, are on one rank, and experts 1 to 3 are on both. Reversed, every row has another expert.
 PLACEMENT = [0, 1, 2, 3, 0, 4, 5, 6, 7, 1, 2, 3]
+_LAYERS = 4
+_HALF_STEPS = "gate select_experts dispatch_a shared_experts dispatch_b experts combine_a combine_b output"
 
 
 def on_two_ranks(folder, flags, function, *args):
     """The launch's model gives only the placement's shape."""
     shape = {"hidden_size": HIDDEN, "moe_intermediate_size": WIDTH, "n_routed_experts": EXPERTS}
     deepseek_v3_config(**RELEASED_V3_KEYS, **shape, dtype="bfloat16", num_experts_per_tok=TOP_K).save_pretrained(folder)
-    (placed := folder / "placement.json").write_text(json.dumps({"physical_to_logical_map": [PLACEMENT] * 4}))
+    (placed := folder / "placement.json").write_text(json.dumps({"physical_to_logical_map": [PLACEMENT] * _LAYERS}))
     common = ("--tp", "2", "--ep-num-redundant-experts", "4", "--init-expert-location", str(placed))
     return on_ranks(folder, (*common, *flags), _with_placement, function, args, ranks=2)
 
 
 def _with_placement(function, args):
-    from sglang.srt.environ import envs
-    from sglang.srt.eplb import expert_location
-    from sglang.srt.runtime_context import get_parallel
-
     envs.SGLANG_OPT_USE_FUSED_HASH_TOPK.set(False)
     metadata = expert_location.compute_initial_expert_location_metadata(model_config(), get_parallel().moe_ep_rank)
     expert_location.set_global_expert_location_metadata(metadata)
@@ -40,126 +57,199 @@ def _with_placement(function, args):
         return function(*args)
 
 
-def stored_matrix(form, rows, columns):
-    """(values, scales). Scales differ by a factor of up to four, from expert to expert and block to block."""
-    if form == "fp8":
-        values = torch.randn(rows, columns).to(torch.float8_e4m3fn)
-        return values, 4 ** (torch.rand(rows // 128, columns // 128) - 0.5) * columns**-0.5
-    if form == "fp4":
-        values = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
-        return values, 2.0 ** torch.randint(-6, -3, (rows, columns // 32))
-    return (torch.randn(rows, columns) * columns**-0.5).bfloat16(), None
+def _switch(layer, placement):
+    metadata = expert_location.get_global_expert_location_metadata()
+    switch_layer(metadata, layer, placement, rank=get_parallel().moe_ep_rank, nodes=1)
+
+
+class Batch:
+    """What the routers and our patches read of a `ForwardBatch`."""
+
+    global_num_tokens_cpu = None
+
+    def __init__(self, prefill, input_ids, live):
+        self.is_extend_in_batch, self.forward_mode = prefill, ForwardMode.EXTEND if prefill else ForwardMode.DECODE
+        self.input_ids, self._live = input_ids, torch.tensor(live, dtype=torch.int32, device=input_ids.device)
+
+    def moe_num_token_non_padded(self):
+        return self._live
+
+    def context(self):
+        return forward_context(ForwardContext(None), forward_batch=self)
+
+
+@dataclass(frozen=True)
+class Model:
+    """form: of the routed experts, and of the shared one if that is fused with them."""
+
+    form: str = "bf16"
+    kind: str = "deepseek_v4"
+    layer: int = SCORED
+    fused: bool = False
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def config(self):
+        v3 = self.kind == "deepseek_v3"
+        return SimpleNamespace(
+            **{"hidden_size": HIDDEN, "moe_intermediate_size": WIDTH, "vocab_size": VOCABULARY, "hidden_act": "silu"},
+            **{"n_routed_experts": EXPERTS, "n_shared_experts": 1, "num_experts_per_tok": TOP_K, "n_group": 1},
+            **{"topk_group": 1, "topk_method": "noaux_tc", "norm_topk_prob": True, "routed_scaling_factor": SCALE},
+            **{"scoring_func": "sigmoid" if v3 else "sqrtsoftplus", "swiglu_limit": None if v3 else 5.0},
+            **{"model_type": self.kind, "num_hash_layers": 0 if v3 else 1},
+        )
+
+    @property
+    def quantisation(self):
+        from sglang.srt.layers.quantization.fp8 import Fp8Config
+        from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4Config
+
+        shared = [f"mlp.shared_experts.{name}_proj" for name in ("gate_up", "gate", "up", "down")]
+        if self.form == "nvfp4":
+            return ModelOptFp4Config(True, None, 16, shared, {})
+        fp4 = self.form == "fp4"
+        return None if self.form == "bf16" else Fp8Config(True, "dynamic", shared, [128, 128], is_fp4_experts=fp4)
+
+    def scope(self):
+        return get_model().override(shared_experts=SharedExpertsConfig(num_fused_shared_experts=int(self.fused)))
 
 
 class Block:
-    """form: of the routed experts, and of the shared one if that is fused with them."""
+    """Build and run it inside `model.scope()`. A target starts a runtime of its own, which a later draft shares."""
 
-    def __init__(self, layer, form="bf16", fused=False, limit=LIMIT, dtype=torch.bfloat16, device="cpu"):
-        from sglang.srt.layers.quantization.fp8 import Fp8Config
-        from sglang.srt.model_loader.utils import set_default_torch_dtype
+    def __init__(self, model, device="cpu", draft=False, alt_stream=None):
         from sglang.srt.models.deepseek_v2 import DeepseekV2MoE
 
-        self.layer, self.form, self.fused, self.limit, self.dtype = layer, form, fused, limit, dtype
-        config = SimpleNamespace(
-            **{"hidden_size": HIDDEN, "moe_intermediate_size": WIDTH, "vocab_size": VOCABULARY, "hidden_act": "silu"},
-            **{"n_routed_experts": EXPERTS, "n_shared_experts": 1, "num_experts_per_tok": TOP_K},
-            **{"n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sqrtsoftplus"},
-            **{"norm_topk_prob": True, "routed_scaling_factor": SCALE, "swiglu_limit": limit, "num_hash_layers": 1},
-        )
-        quantisation = None
-        if form != "bf16":
-            shared = [f"mlp.shared_experts.{name}_proj" for name in ("gate_up", "gate", "up", "down")]
-            quantisation = Fp8Config(True, "dynamic", shared, [128, 128], is_fp4_experts=form == "fp4")
-        with set_default_torch_dtype(dtype), torch.device(device):
-            self.module = DeepseekV2MoE(config, layer, quantisation, "mlp", is_deepseek_v4=True)
-        self.experts, self.device = self.module.experts, device
+        self.model, self.device, self.rank = model, device, get_parallel().moe_ep_rank
+        if not draft:
+            _switch(model.layer, np.array(PLACEMENT))
+        options = {"is_nextn": draft, "is_deepseek_v4": model.kind != "deepseek_v3", "alt_stream": alt_stream}
+        with (
+            set_default_torch_dtype(model.dtype),
+            torch.device(device),
+            get_flags().moe.override(in_speculative_scope=draft),
+        ):
+            self.module = DeepseekV2MoE(model.config, model.layer, model.quantisation, "mlp", **options)
+        self.experts = self.module.experts
+        # In float32, since logits in BF16 often tie.
+        self.module.gate.forward = lambda hidden, *_, **__: hidden.float() @ self.module.gate.weight.float().T
         self.load(seed=0)
+        if not draft:
+            EpRuntime.current = EpRuntime(self.module, model_config())
+        self.runtime = EpRuntime.current
 
     def load(self, seed):
-        """Through SGLang's loader and post-processing, over parameters that start as NaN where they can."""
-        torch.manual_seed(seed)
-        module, experts = self.module, self.experts
-        self.router, self.bias = (torch.randn(EXPERTS, HIDDEN) * HIDDEN**-0.5).bfloat16(), torch.zeros(EXPERTS)
-        # Most routes go to experts 4 and 0, which only the first rank has.
-        self.bias[[0, 4]] = torch.tensor([0.5, 2.0])
-        self.hashed = (torch.rand(VOCABULARY, EXPERTS) + self.bias).topk(TOP_K).indices
-        module.gate.weight.copy_(self.router)
-        if self.layer == HASHED:
-            module.topk.tid2eid.copy_(self.hashed)
+        """Through SGLang's loaders and post-processing, over parameters that start as NaN where they can."""
+        model, module, experts = self.model, self.module, self.experts
+        shared_form = model.form if model.fused else "bf16"
+        self.dense = dense = _dense(seed, model.form, shared_form, model.config.scoring_func, model.config.swiglu_limit)
+        module.gate.weight.copy_(dense.router)
+        if module.is_hash:
+            module.topk.tid2eid.copy_(dense.hashed)
         else:
-            module.gate.e_score_correction_bias.copy_(self.bias)
-
-        shapes = {"w1": (WIDTH, HIDDEN), "w3": (WIDTH, HIDDEN), "w2": (HIDDEN, WIDTH)}
-        forms = [self.form] * EXPERTS + [self.form if self.fused else "bf16"]
-        stored = [{name: stored_matrix(form, *shapes[name]) for name in shapes} for form in forms]
-        self.matrices = [[dequantise(*pair) for pair in expert.values()] for expert in stored]
+            module.gate.e_score_correction_bias.copy_(dense.bias)
         experts.w13_weight.view(torch.uint8).fill_(255)
-        for expert, matrices in enumerate(stored[: EXPERTS + self.fused]):
-            for shard, pair in matrices.items():
-                for suffix, tensor in zip(("weight", "weight_scale_inv"), pair, strict=True):
-                    if tensor is not None:
-                        name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
-                        experts.weight_loader(getattr(experts, name), tensor, name, shard, expert)
-        if not self.fused:
-            gate, up, down = self.matrices[-1]
-            module.shared_experts.gate_up_proj.weight.copy_(torch.cat((gate, up)))
-            module.shared_experts.down_proj.weight.copy_(down)
+        for expert, shards in enumerate(dense.stored[: EXPERTS + model.fused]):
+            for shard, tensors in shards.items():
+                for suffix, tensor in tensors.items():
+                    name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+                    experts.weight_loader(getattr(experts, name), tensor, name, shard, expert)
+        if shared := module.shared_experts:
+            gate, up, down = (tensors["weight"] for tensors in dense.stored[-1].values())
+            shared.gate_up_proj.weight_loader(shared.gate_up_proj.weight, torch.cat((gate, up)))
+            shared.down_proj.weight_loader(shared.down_proj.weight, down)
         experts.quant_method.process_weights_after_loading(experts)
-        experts.weights_changed()
 
-    def step(self, seed, tokens, prefill=True):
-        """Returns the worst token's error, relative to its dense result."""
-        from sglang.srt.layers.dp_attention import set_is_extend_in_batch
+    def move(self, leave_out=None):
+        """Reverse the placement, a few moves at a time. leave_out: the name of a tensor that stays behind."""
+        layer, old = self.model.layer, live_placements()
+        new, weights = old.copy(), self.runtime.placed_tensors()
+        new[layer] = old[layer, ::-1]
+        if leave_out:
+            del weights[layer][list(expert_tensors(self.experts)).index(leave_out)]
+        staging = Staging(Transport(get_parallel().moe_ep_group.device_group), timedelta(minutes=1))
+        staging.reserve(weights.values())
+        migration = Migration(staging, old, new, 1, _switch)
+        while not migration.done:
+            migration.advance(weights, max_moves=5)
+
+    def step(self, seed, tokens, prefill=True, padding=0):
+        """tokens: each rank's. With no all-to-all, both have the first rank's."""
+        source = 0 if get_moe_a2a_backend().is_none() else self.rank
+        live = tokens[source]
+        torch.manual_seed(2 * seed + source)
+        hidden, ids = random_tokens(live + padding), torch.randint(VOCABULARY, (live + padding,))
+        expected, chosen = self.dense(hidden[:live], ids[:live] if self.module.is_hash else None)
 
         set_is_extend_in_batch(prefill)
-        torch.manual_seed(seed * 2 + self.experts.moe_ep_rank)
-        hidden, ids = (3 * torch.randn(tokens, HIDDEN)).to(self.dtype), torch.randint(VOCABULARY, (tokens,))
-        # In float32 for both, since logits in BF16 often tie.
-        logits = hidden.float() @ self.router.float().T
-        router = self.module.gate.register_forward_hook(lambda *_: logits.to(self.device, copy=True))
-        actual = self.module(hidden.to(self.device, copy=True), input_ids_global=ids.to(self.device)).cpu()
-        router.remove()
-        assert (actual.shape, actual.dtype) == (hidden.shape, hidden.dtype)
-        if not tokens:
-            return 0.0
-        expected = self._dense(hidden.float(), ids, logits)
-        return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+        self.runtime.before_step(live)
+        run = self._run_in_halves if is_tbo_enabled() else self._run
+        actual = run(hidden.to(self.device, self.model.dtype, copy=True), ids.to(self.device), live, prefill).cpu()
+        assert (actual.shape, actual.dtype) == (hidden.shape, self.model.dtype)
 
-    def _dense(self, hidden, ids, logits):
-        scores = softplus(logits).sqrt()
-        chosen = self.hashed[ids] if self.layer == HASHED else (scores + self.bias).topk(TOP_K).indices
-        mix = torch.zeros_like(scores).scatter_(1, chosen, scores.gather(1, chosen))
-        mix = torch.cat((SCALE * mix / mix.sum(dim=1, keepdim=True), torch.ones(len(mix), 1)), 1)
-        outputs = [swiglu(hidden @ torch.cat((gate, up)).T, self.limit) @ down.T for gate, up, down in self.matrices]
-        return torch.einsum("te,eth->th", mix, torch.stack(outputs))
-
-    def attach_table(self):
-        """One that splits experts 1 to 3 over the ranks, and sends expert 0 to its second slot."""
-        from sglang_ep.layers.moe.table import LayerTable
-        from sglang_ep.planning.replica_table import TURNS, unplanned_table
-
-        placement = self.experts.placement
-        table = unplanned_table(placement[None])[0]
-        for slot, expert in enumerate(placement):
-            replicas = np.flatnonzero(placement == expert)
-            table[slot, :TURNS] = np.resize(replicas if expert else replicas[-1:], TURNS)
-        counts = torch.zeros(int(placement.max()) + 1, dtype=torch.int32, device=self.device)
-        self.experts.table = LayerTable(torch.from_numpy(table).to(self.device), counts, self.experts.moe_ep_rank)
-
-    def serve(self, decode, reload=True):
-        """Skewed prefills, ranks with no tokens, decode steps, and new weights."""
-        rank = self.experts.moe_ep_rank
-        errors = [self.step(0, 150), self.step(1, 9 * rank), self.step(2, 0)]
-        if decode:
-            self.attach_table()
-            errors += [self.step(3, 7, prefill=False), self.step(4, rank, prefill=False), self.step(5, 40)]
-        if reload:
-            self.load(seed=1)
-            errors.append(self.step(6, 60))
+        errors = (actual[:live] - expected).norm(dim=1) / expected.norm(dim=1)
+        # With no all-to-all, the routes are counted once between the ranks.
+        wanted = chosen.flatten().bincount(minlength=EXPERTS) * (source == self.rank)
+        by_expert, routed, computed = (_over_ranks(counts[self.model.layer]) for counts in self.runtime.step_counts())
         return {
-            "errors": errors,
-            "stats": self.experts.planner.stats,
-            "looked up": int(self.experts.table.counts.sum()) if decode else None,
-            "rows for EPLB": {len(tensor) for tensor in self.module.get_moe_weights()},
-            "layer": type(self.experts).__name__,
+            "error": errors.nan_to_num(torch.inf).max().item() if live else 0.0,
+            "chosen": _over_ranks(wanted).tolist(),
+            "counted": by_expert.tolist(),
+            "routed peak": int(routed.view(2, -1).sum(dim=1).max()),
+            "computed peak": int(computed.view(2, -1).sum(dim=1).max()),
         }
+
+    def serve(self, reload):
+        """Each step's findings, by name."""
+        steps = {
+            "skewed": self.step(0, (120, 110)),
+            "padded": self.step(1, (11, 20), padding=5),
+            "decode": self.step(4, (7, 8), prefill=False, padding=2),
+            "decode, one rank idle": self.step(5, (1, 0), prefill=False),
+        }
+        if not get_moe_a2a_backend().is_none():
+            steps |= {"one rank idle": self.step(2, (0, 9)), "both idle": self.step(3, (0, 0))}
+        self.move()
+        steps |= {"moved": self.step(6, (110, 120)), "moved, decode": self.step(7, (30, 30), prefill=False)}
+        if reload:
+            self.runtime.weights_changed()
+            self.load(seed=1)
+            steps["reloaded"] = self.step(8, (100, 100))
+        moonep = self.runtime.moonep
+        return {"steps": steps, "prefetched": moonep.totals.prefetched_routes if moonep else 0}
+
+    def _run(self, hidden, ids, live, prefill):
+        batch = Batch(prefill, ids, live)
+        with batch.context():
+            return self.module(hidden, batch, input_ids_global=ids)
+
+    def _run_in_halves(self, hidden, ids, live, prefill):
+        """As two-batch overlap does: both halves are in flight at once."""
+        states, middle = [_StateDict(), _StateDict()], live // 2
+        for index, (state, part) in enumerate(zip(states, (slice(middle), slice(middle, None)), strict=True)):
+            state.hidden_states_mlp_input, state.tbo_subbatch_index = hidden[part].clone(), index
+            state.forward_batch = Batch(prefill, ids[part], len(ids[:live][part]))
+        for name in _HALF_STEPS.split():
+            for state in states:
+                with state.forward_batch.context():
+                    getattr(self.module, f"op_{name}")(state)
+        return torch.cat([state.hidden_states_mlp_output for state in states])
+
+
+_dense = functools.cache(DenseMoE)
+
+
+def _over_ranks(counts):
+    total = counts.to("cpu", torch.int64, copy=True)
+    dist.all_reduce(total, group=get_parallel().tp_group.cpu_group)
+    return total
+
+
+def check(served, tolerance, moonep):
+    """served: one rank's result of `Block.serve`."""
+    for name, step in served["steps"].items():
+        assert step["error"] < tolerance, name
+        assert step["counted"] == step["chosen"], name
+    for name in {"skewed", "moved", "reloaded"} & set(served["steps"]):
+        assert served["steps"][name]["computed peak"] < served["steps"][name]["routed peak"], name
+    assert (served["prefetched"] > 0) == moonep

@@ -1,63 +1,103 @@
-"""Keeping decode's tables planned, on gloo ranks, while the load and the placement change."""
+"""Measuring the balance and keeping decode's tables planned, on gloo ranks, while the load and the placement change."""
 
 import threading
-from concurrent.futures import wait
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
+from devtools.layer import CPU
 from devtools.ranks import run_ranks
 from sglang_ep.eplb import decode_tables
+from sglang_ep.eplb.background import PlannerThread, RankSum
 from sglang_ep.eplb.decode_tables import DecodeTables
+from sglang_ep.eplb.meter import Balance, BalanceMeter
+from sglang_ep.kernels.balance import Source, Tokens
+from sglang_ep.layers.moe.balancer import Balancer, StepCounts
+from sglang_ep.layers.moe.rows import Rows
+
+
+def finish(part):
+    part._thread.submit(int).result()
 
 
 class Decoder:
     """Two layers. Expert 0 is on both ranks; 1 and 2 are on one each."""
 
-    def __init__(self):
-        self.placements = np.array([[0, 1, 0, 2], [0, 1, 0, 2]])
-        self.tables = DecodeTables(dist.group.WORLD, lambda: self.placements, 150, torch.device("cpu"))
-        self.layers = [self.tables.layer(index) for index in range(2)]
+    def __init__(self, same_tokens=False):
+        source = Source(-1 if same_tokens else dist.get_rank(), 2)
+        self.balancer = Balancer(np.array([[0, 1, 0, 2]] * 2), Rows(2, 2), source, None, CPU)
+        self.planner, self.rank_sum = PlannerThread(dist.group.WORLD), RankSum(dist.new_group(), CPU)
+        self.meter = BalanceMeter((2, 3, 2), CPU, self.rank_sum, lambda *_: None)
+        self.tables = DecodeTables(self.balancer, self.planner, 150, lambda _: None)
+        self.plans = []
 
     def run(self, steps, busy=1, patient=True):
         """Only the first rank has tokens for the busy expert. Returns, for each layer, expert 0's ranks at the end."""
-        experts = np.array([[0, busy if dist.get_rank() == 0 else 0]] * 16)
+        experts = torch.tensor([[0, busy if dist.get_rank() == 0 else 0]] * 16)
         for _ in range(steps):
+            self.balancer.clear_counts()
             self.tables.before_step()
+            self.plans.append(self.tables.plans)
             ranks = []
-            for layer, placement in zip(self.layers, self.placements, strict=True):
-                slots = layer.look_up(torch.from_numpy((placement == experts[..., None]).argmax(axis=-1))).numpy()
+            for layer, placement in enumerate(self.balancer.placements):
+                slots = self.balancer.rewrite(layer, experts, Tokens(), split=False).numpy()
                 assert np.array_equal(placement[slots], experts), "a route went to another expert's slot"
                 ranks.append(set((slots[:, 0] // 2).tolist()))
-            self.tables.after_decode_step()
-            if patient and self.tables._planning:
-                wait([self.tables._planning])
+            self.tables.after_decode_step(self.meter.add(self.balancer.step_counts(), "decode"))
+            if patient:
+                finish(self.planner)
         return ranks
 
 
-def run_all():
+def follow_the_load():
     decoder, results, plan = Decoder(), {}, decode_tables.plan_table
-    collectives, all_reduce = [], dist.all_reduce
-    dist.all_reduce = lambda tensor, **options: collectives.append(tuple(tensor.shape)) or all_reduce(tensor, **options)
-    results["followed"] = [decoder.run(3), decoder.run(7), decoder.run(130, busy=2)]
-    results["collectives"] = list(collectives)
+    with mock.patch.object(decoder.rank_sum, "submit", wraps=decoder.rank_sum.submit) as sums:
+        results["followed"] = [decoder.run(3), decoder.run(8), decoder.run(130, busy=2)]
+    results["windows"] = [len(call.args[0][0]) for call in sums.call_args_list]
 
     # The second layer's experts move while a plan for their old places is under way, on one rank only.
     release = threading.Event()
-    if dist.get_rank() == 0:
-        decode_tables.plan_table = lambda *args: release.wait(120) and plan(*args)
-    decoder.run(70, busy=2, patient=False)
-    decoder.placements = np.array([[0, 1, 0, 2], [2, 0, 1, 0]])
-    decoder.run(2, busy=2, patient=False)
-    release.set()
-    results["moved"] = decoder.run(6, busy=2)
+    with mock.patch.object(
+        decode_tables, "plan_table", lambda *args: (dist.get_rank() or release.wait(120)) and plan(*args)
+    ):
+        decoder.run(70, busy=2, patient=False)
+        decoder.balancer.place(np.array([1]), np.array([[2, 0, 1, 0]]))
+        decoder.tables.experts_moved()
+        decoder.run(2, busy=2, patient=False)
+        release.set()
+        results["moved"] = decoder.run(10, busy=2)
 
     plans = decoder.tables.plans
-    decode_tables.plan_table = lambda *args: np.zeros_like(plan(*args))
-    results["after bad plans"] = decoder.run(70, busy=1)
-    return results | {"bad plans taken": decoder.tables.plans - plans}
+    with mock.patch.object(decode_tables, "plan_table", lambda *args: np.zeros_like(plan(*args))):
+        results["after bad plans"] = decoder.run(70, busy=1)
+    return results | {"bad plans taken": decoder.tables.plans - plans, "plans by step": decoder.plans}
+
+
+def plan_differently(same_tokens):
+    """Each rank's table sends expert 0 to that rank."""
+    decoder = Decoder(same_tokens)
+    table = np.array([2 * dist.get_rank(), 1, 3], np.int32)[None, :, None].repeat(2, axis=0).repeat(16, axis=2)
+    with mock.patch.object(decode_tables, "plan_table", return_value=table):
+        return decoder.run(10)
+
+
+def measure():
+    """One layer and an expert on each rank. All of a step's routes come from one rank, and go to the other."""
+    rank_sum, reports = RankSum(dist.new_group(), CPU), []
+    meter = BalanceMeter((1, 2, 2), CPU, rank_sum, lambda *report: reports.append(report))
+    for step, phase in enumerate(["decode", "decode", "prefill", "decode", "decode", "decode"]):
+        routed = torch.tensor([[10, 0] if step % 2 else [0, 10]], dtype=torch.int32) * (step % 2 == dist.get_rank())
+        computed = routed if phase == "decode" else (routed + routed.flip(1)) // 2
+        meter.add(StepCounts(routed, routed, computed), phase)
+    finish(rank_sum)
+    return reports, meter.totals()
+
+
+def run_all():
+    return follow_the_load() | {"differing": [plan_differently(same) for same in (False, True)], "measured": measure()}
 
 
 @pytest.fixture(scope="module")
@@ -67,18 +107,33 @@ def world():
 
 def test_the_table_follows_the_load_of_all_ranks(world):
     for rank in world:
-        assert rank["followed"] == [[{0}, {0}], [{1}, {1}], [{0}, {0}]]
+        assert rank["followed"] == [[{0, 1}, {0, 1}], [{1}, {1}], [{0}, {0}]]
 
 
-def test_a_window_costs_one_collective_for_all_layers(world):
-    # Windows end after 4, 12, 28, 60, 92 and 124 of the 140 steps.
-    assert world[0]["collectives"] == [(2, 3)] * 6
+def test_a_window_costs_one_sum_for_all_layers(world):
+    assert world[0]["windows"] == [4, 8, 16, 32, 32, 32]
 
 
 def test_a_slow_planner_holds_no_step_up_and_its_plan_does_not_outlive_a_move(world):
     assert [rank["moved"] for rank in world] == [[{0}, {1}]] * 2
 
 
+def test_all_ranks_take_a_table_up_at_the_same_step(world):
+    assert world[0]["plans by step"] == world[1]["plans by step"]
+    assert world[0]["plans by step"][-1] >= 7
+
+
 def test_a_table_that_would_change_an_expert_is_never_served(world):
     for rank in world:
         assert (rank["after bad plans"], rank["bad plans taken"]) == (rank["moved"], 0)
+
+
+def test_ranks_that_have_the_same_tokens_never_serve_different_tables(world):
+    for rank, results in enumerate(world):
+        assert results["differing"] == [[{rank}] * 2, [{0, 1}] * 2]
+
+
+def test_each_step_is_scored_by_its_own_busiest_rank_in_its_own_phase(world):
+    prefill, decode = Balance(1, 5, 10, 5), Balance(4, 20, 40, 40)
+    for rank in world:
+        assert rank["measured"] == ([("prefill", prefill), ("decode", decode)], {"prefill": prefill, "decode": decode})

@@ -28,7 +28,7 @@ def test_skew_empty_ranks_padding_and_eviction_equal_the_dense_layer(world):
         for case, run in rank["traffic"].items():
             for index, step in enumerate(run["steps"]):
                 assert_equals_dense(step, f"{case}, step {index}")
-    assert world[0]["traffic"]["plain", "one slot"]["stats"].copies > len(world), "no slot was evicted"
+    assert world[0]["traffic"]["plain", "one slot"]["totals"].copies > len(world), "no slot was evicted"
 
 
 def test_every_live_route_is_computed_once(world):
@@ -41,9 +41,9 @@ def test_a_token_crosses_to_a_rank_once_and_only_if_it_has_a_route_there(world):
     shared = 0
     for rank in world:
         for run in rank["traffic"].values():
-            for layout in (step["layout"] for step in run["steps"]):
-                assert len(layout.hidden) == len(layout.hidden.unique(dim=0)) == len(set(layout.token_of))
-                shared += len(layout.token_of) - len(layout.hidden)
+            for hidden, layout in ((step["hidden"], step["layout"]) for step in run["steps"]):
+                assert len(hidden) == len(hidden.unique(dim=0)) == len(set(layout.token_of))
+                shared += len(layout.token_of) - len(hidden)
     assert shared > 0
 
 
@@ -54,17 +54,23 @@ def test_enough_slots_balance_every_step_exactly(world):
             assert max(loads) == -(-sum(loads) // len(world))
 
 
-def test_the_totals_are_the_loads_that_the_ranks_computed(world):
-    def peaks(label):
-        steps = steps_across_ranks(world, ("replicated", label))
-        return sum(max(rank["layout"].cu_seqlens[-1] for rank in step) for step in steps)
+@pytest.mark.parametrize("label", ["balanced", "table", "one slot"])
+def test_the_counts_are_the_loads_that_the_ranks_computed_and_would_have_with_plain_dispatch(world, label):
+    for step, plain in zip(
+        *(steps_across_ranks(world, ("replicated", each)) for each in (label, "plain")), strict=True
+    ):
+        _, routed, computed = (sum(parts) for parts in zip(*(rank["counts"] for rank in step), strict=True))
+        for counts, ranks in ((computed, step), (routed, plain)):
+            by_row = [np.diff(rank["layout"].cu_seqlens, prepend=0).tolist() for rank in ranks]
+            assert counts.view(len(world), -1).tolist() == by_row
 
+
+def test_the_prefetched_routes_are_those_computed_in_slots(world):
     runs = [rank["traffic"]["replicated", "one slot"] for rank in world]
-    stats = runs[0]["stats"]
-    assert all(run["stats"] == stats for run in runs)
-    assert (stats.peak_as_routed, stats.peak_as_computed) == (peaks("plain"), peaks("one slot"))
+    assert all(run["totals"] == runs[0]["totals"] for run in runs)
     in_last_row = [np.diff(step["layout"].cu_seqlens)[-1] for run in runs for step in run["steps"]]
-    assert stats.prefetched_routes == sum(in_last_row) > 0
+    assert runs[0]["totals"].prefetched_routes == sum(in_last_row) > 0
+    assert runs[0]["totals"].copies + runs[0]["totals"].slot_hits == np.count_nonzero(in_last_row)
 
 
 def test_without_all_to_all_a_replicated_expert_counts_once(world):
@@ -76,7 +82,7 @@ def test_without_all_to_all_a_replicated_expert_counts_once(world):
 def test_the_physical_row_is_the_one_computed(world):
     for rank in world[1:]:
         layout = rank["poisoned"]["layout"]
-        assert layout.expert_ids[-1] == 0
+        assert rank["poisoned"]["held"][-1] == 0
         assert layout.cu_seqlens[-2:].tolist() == [0, 8]
     sender = world[0]["poisoned"]
     at_home_then_prefetched = torch.tensor([1.0] * 8 + [2.0] * 8 * (len(world) - 1))[:, None]

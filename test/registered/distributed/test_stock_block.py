@@ -1,126 +1,175 @@
-"""SGLang's V4 MoE block under `moonep` and `balanced`, against the dense result.
+"""SGLang's DeepSeek MoE block behind the balancer, on each backend, against the dense result, before and after a move.
 
-With the GPU layer, SGLang's quantisation methods, runners and DeepEP dispatcher are the real ones. Only the CUDA
-kernels under them are stood in for, each held to its installed signature.
+SGLang's routers, quantisation methods, runners and dispatchers are the real ones. Only the CUDA kernels under them
+are stood in for, each held to its installed signature.
 """
 
-from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-from support import fake_deepep, fake_gemms
+from sglang_ep.config import LaunchError
+from support import fake_deepep, fake_gemms, fake_gpu, fake_routers
+from support.fake_gpu import Backend
 from support.installed import stands_in
 from support.oracle import COPY_EAGERLY
-from support.stock_block import HASHED, SCORED, TOP_K, Block, on_two_ranks
+from support.stock_block import BALANCED, HASHED, SCORED, Block, Model, check, on_two_ranks
 
-FLAGS = {"moonep": COPY_EAGERLY, "balanced": ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")}
-# The runner, the carrier, whether decode is in low-latency mode, and the block.
-GPU_CASES = {
-    "FP8, DeepGEMM, DeepEP": ("deep_gemm", "deepep", True, {"layer": SCORED, "form": "fp8"}),
-    "FP8, DeepGEMM, DeepEP, fused": ("deep_gemm", "deepep", True, {"layer": HASHED, "form": "fp8", "fused": True}),
-    "FP8, DeepGEMM, NCCL": ("deep_gemm", "torch", False, {"layer": SCORED, "form": "fp8"}),
-    "FP8, Triton, DeepEP": ("triton", "deepep", False, {"layer": SCORED, "form": "fp8"}),
-    "BF16, DeepGEMM, DeepEP": ("deep_gemm", "deepep", False, {"layer": SCORED, "limit": None}),
-    "BF16, Triton, NCCL, hashed": ("triton", "torch", False, {"layer": HASHED}),
-    "FP4, Humming, DeepEP": ("humming", "deepep", False, {"layer": SCORED, "form": "fp4"}),
-    "FP4, Humming, NCCL, hashed": ("humming", "torch", False, {"layer": HASHED, "form": "fp4"}),
+V3 = "deepseek_v3"
+# A wrong expert or scale is off by a quarter or more. FP8 activations are 3% off at each of two roundings.
+BF16_ERROR, FP8_ERROR = 0.015, 0.12
+
+ON_CPU = {"hashed": Model(layer=HASHED, dtype=torch.float32), "scored": Model(layer=SCORED, dtype=torch.float32)}
+# fmt: off
+UNDER_BOTH = {
+    "FP8, DeepGEMM, DeepEP": (Model("fp8"), Backend("deep_gemm", mode="auto")),
+    "FP8, DeepGEMM, DeepEP, fused": (Model("fp8", layer=HASHED, fused=True), Backend("deep_gemm", mode="auto")),
+    "FP8, DeepGEMM, NCCL": (Model("fp8"), Backend("deep_gemm", carrier="torch")),
+    "BF16, DeepGEMM, DeepEP": (Model(kind=V3), Backend("deep_gemm")),
+    "FP8, Triton, DeepEP": (Model("fp8"), Backend("triton")),
+    "BF16, Triton, DeepEP, fused": (Model(kind=V3, fused=True), Backend("triton")),
+    "FP8, Triton, NCCL, fused": (Model("fp8", fused=True), Backend("triton", carrier="torch")),
+    "BF16, Triton, NCCL, hashed": (Model(layer=HASHED), Backend("triton", carrier="torch")),
+    "FP4, Humming, DeepEP": (Model("fp4"), Backend("humming")),
+    "FP4, Humming, NCCL, hashed": (Model("fp4", layer=HASHED), Backend("humming", carrier="torch")),
 }
-REFUSED = {
-    "--deepep-mode normal": ("triton", "deepep", True, {"layer": SCORED}),
-    "ignores `swiglu_limit`": ("deep_gemm", "deepep", False, {"layer": SCORED}),
-    "--moe-runner-backend marlin": ("marlin", "deepep", False, {"layer": SCORED, "form": "fp8"}),
+UNDER_BALANCED = UNDER_BOTH | {
+    "FP8, DeepGEMM, low latency": (Model("fp8", V3), Backend("deep_gemm", mode="low_latency")),
+    "FP8, DeepGEMM, two batches": (Model("fp8"), Backend("deep_gemm", mode="auto", overlap="two")),
+    "BF16, Triton, DeepEP, two batches": (Model(layer=HASHED), Backend("triton", overlap="two")),
+    "BF16, Triton, NCCL, two batches": (Model(), Backend("triton", carrier="torch", overlap="two")),
+    "BF16, Triton": (Model(), Backend("triton", "none")),
+    "FP8, Triton, hashed": (Model("fp8", layer=HASHED), Backend("triton", "none")),
+    "FP8, Triton, fused": (Model("fp8", V3, fused=True), Backend("triton", "none")),
+    "FP8, MegaMoE": (Model("fp8"), Backend("deep_gemm", "megamoe")),
+    "FP8, MegaMoE, fused": (Model("fp8", V3, fused=True), Backend("deep_gemm", "megamoe")),
+    "FP4, MegaMoE, hashed": (Model("fp4", layer=HASHED), Backend("deep_gemm", "megamoe", sm=100)),
+    "FP4, MegaMoE, mega gate": (Model("fp4", "deepseek_v41"), Backend("deep_gemm", "megamoe", sm=100)),
+    "FP8, TRT-LLM": (Model("fp8", V3), Backend("flashinfer_trtllm", "none", sm=100)),
+    "NVFP4, TRT-LLM": (Model("nvfp4", V3), Backend("flashinfer_trtllm", "none", sm=100)),
+    "NVFP4, TRT-LLM, clamped": (Model("nvfp4"), Backend("flashinfer_trtllm_routed", "none", sm=100)),
+    "NVFP4, CUTLASS": (Model("nvfp4"), Backend("flashinfer_cutlass", "none", sm=100)),
+    "NVFP4, CuTe DSL": (Model("nvfp4", V3), Backend("flashinfer_cutedsl", mode="low_latency", sm=100)),
+    "NVFP4, CuTe DSL, single-batch overlap":
+        (Model("nvfp4", V3), Backend("flashinfer_cutedsl", mode="low_latency", sm=100, overlap="single")),
 }
+DRAFTS = {
+    "V4, low latency": (Model("fp8"), Backend("deep_gemm", mode="auto")),
+    "V4, low latency, fused": (Model("fp8", fused=True), Backend("deep_gemm", mode="auto")),
+    "V3, low latency, fused": (Model("fp8", V3, fused=True), Backend("deep_gemm", mode="auto")),
+    "V3, normal, fused": (Model("fp8", V3, fused=True), Backend("deep_gemm")),
+    "V4, NCCL": (Model(), Backend("triton", carrier="torch")),
+}
+# fmt: on
+CASES = {"balanced": UNDER_BALANCED, "moonep": UNDER_BOTH}
+# Each is a copy that post-processing has derived, and that the checkpoint does not have.
+LEFT_BEHIND = {"FP4, MegaMoE, hashed": "mega_l2_weights[1]", "NVFP4, TRT-LLM": "g1_scale_c"}
 
 
-def on_gpu_layer(runner, transport, low_latency, block):
-    from sglang.srt.configs.shared_experts import SharedExpertsConfig
-    from sglang.srt.layers.moe.utils import DeepEPMode, MoeRunnerBackend
-    from sglang.srt.runtime_context import get_flags, get_model, get_resources, get_server_args
-
-    from sglang_ep.settings import Settings
-
-    get_flags().moe.runner_backend = MoeRunnerBackend(runner)
-    get_flags().moe.deepep_mode = DeepEPMode.AUTO if low_latency else DeepEPMode.NORMAL
-    replace(Settings.of(get_server_args()), ep_transport=transport).attach_to(get_server_args())
-    get_resources().buffers.pop("deepep_ep_state", None)
-    fake_deepep.Buffer.calls = []
-    with get_model().override(shared_experts=SharedExpertsConfig(num_fused_shared_experts=int("fused" in block))):
-        # Humming's repacking cannot be done twice, with or without us.
-        served = Block(**block).serve(decode=low_latency, reload=runner != "humming")
-    return served | {"DeepEP modes": set(fake_deepep.Buffer.calls)}
+def serve_on_cpu(model):
+    with model.scope():
+        block = Block(model)
+        return block.serve(reload=True) | {"timeout": block.experts.dispatcher.transport.timeout}
 
 
-def run_all():
+def serve(model, backend):
+    with model.scope(), backend.scope():
+        # SGLang repacks these weights in place, and cannot do so twice, with or without us.
+        repacked = backend.runner == "humming" or backend.a2a == "megamoe"
+        served = Block(model, alt_stream=MagicMock() if backend.overlap == "single" else None).serve(
+            reload=not repacked
+        )
+    return served | {"DeepEP": set(fake_deepep.Buffer.calls), "mega gate": bool(fake_routers.mega_gate_batches)}
+
+
+def serve_draft(model, backend):
+    with model.scope(), backend.scope():
+        target, draft = Block(model), Block(model, draft=True)
+        # The target runs first, and so sizes DeepEP's buffer.
+        target.step(0, (3, 3), prefill=False)
+        return [draft.step(1, (40, 0), padding=3), draft.step(2, (7, 8), prefill=False, padding=2)]
+
+
+def move_without(name, model, backend):
+    with model.scope(), backend.scope():
+        block = Block(model)
+        block.move(leave_out=name)
+        return block.step(0, (60, 60))["error"]
+
+
+def refusal(model, backend):
+    with model.scope(), backend.scope(), pytest.raises(LaunchError) as raised:
+        Block(model)
+    return str(raised.value)
+
+
+def run_all(balancer):
     from sglang.srt.models import deepseek_v2
 
-    from sglang_ep.patches import gpu_moe_layer
-    from sglang_ep.settings import LaunchError
-
     deepseek_v2.silu_and_mul_clamp = fake_gemms.clamped_activation
-    results = {layer: Block(layer, dtype=torch.float32).serve(decode=True) for layer in (HASHED, SCORED)}
-    results["timeout"] = Block(SCORED, dtype=torch.float32).experts.dispatcher._transport.timeout
-    gpu_moe_layer.apply()
-    fake_gemms.install()
-    fake_deepep.install()
-    results |= {name: on_gpu_layer(*case) for name, case in GPU_CASES.items()}
-    for name, case in REFUSED.items():
-        with pytest.raises(LaunchError) as raised:
-            on_gpu_layer(*case)
-        results[name] = str(raised.value)
+    results = {name: serve_on_cpu(model) for name, model in ON_CPU.items()}
+    fake_gpu.install()
+    results |= {name: serve(*case) for name, case in CASES[balancer].items()}
+    results |= {name: serve_draft(*case) for name, case in DRAFTS.items()}
+    if balancer == "balanced":
+        results |= {name: move_without(name, *UNDER_BALANCED[case]) for case, name in LEFT_BEHIND.items()}
+        results["refusal"] = refusal(Model("fp8"), Backend("marlin", carrier="torch"))
     return results
 
 
-@pytest.fixture(scope="module", params=FLAGS)
-def balancer(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def ranks(balancer, tmp_path_factory):
-    return on_two_ranks(tmp_path_factory.mktemp("block"), (*FLAGS[balancer], "--dist-timeout", "777"), run_all)
+def ranks(tmp_path_factory):
+    """By balancer, each rank's results."""
+    return {
+        name: on_two_ranks(tmp_path_factory.mktemp(name), (*flags, "--dist-timeout", "77"), run_all, name)
+        for name, flags in {"balanced": BALANCED, "moonep": COPY_EAGERLY}.items()
+    }
 
 
-def check_balanced(balancer, result):
-    stats = result["stats"]
-    assert stats.peak_as_computed < stats.peak_as_routed
-    assert (stats.prefetched_routes > 0) == (balancer == "moonep")
-    assert result["rows for EPLB"] == {6}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layer", [HASHED, SCORED], ids=["hashed", "scored"])
-def test_with_the_cpu_layer_the_block_equals_the_dense_result(balancer, ranks, layer):
-    for rank, results in enumerate(ranks):
-        assert results[layer]["layer"] == "ExpertParallelMoE"
-        assert all(error < 1e-5 for error in results[layer]["errors"]), results[layer]["errors"]
-        assert results[layer]["looked up"] == (7 + rank) * TOP_K
-        check_balanced(balancer, results[layer])
+def tolerance(model, backend):
+    return BF16_ERROR if model.form in ("bf16", "nvfp4") or backend.runner == "triton" else FP8_ERROR
 
 
 @pytest.mark.slow
-def test_the_cpu_layers_sockets_wait_as_long_as_the_launch_says(ranks):
-    assert [results["timeout"] for results in ranks] == [777, 777]
+@pytest.mark.parametrize("case", ON_CPU)
+@pytest.mark.parametrize("balancer", CASES)
+def test_on_the_cpu_the_block_equals_the_dense_result(ranks, balancer, case):
+    for results in ranks[balancer]:
+        check(results[case], 1e-5, moonep=balancer == "moonep")
+        assert results[case]["timeout"] == 77
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", GPU_CASES)
-def test_with_the_gpu_layer_the_block_equals_the_dense_result(balancer, ranks, case):
-    runner, transport, low_latency, block = GPU_CASES[case]
-    # FP8 activations are 3% off at each of two roundings. A wrong expert or scale is off by a quarter or more.
-    tolerance = 0.12 if "form" in block and runner != "triton" else 0.015
-    for result in (results[case] for results in ranks):
-        assert result["layer"] == "DeviceMoE"
-        assert all(error < tolerance for error in result["errors"]), result["errors"]
-        modes = {"normal", "low latency"} if low_latency else {"normal"}
-        assert result["DeepEP modes"] == (modes if transport == "deepep" else set())
-        check_balanced(balancer, result)
+@pytest.mark.parametrize(("balancer", "case"), [(balancer, case) for balancer in CASES for case in CASES[balancer]])
+def test_on_a_gpus_backend_the_block_equals_the_dense_result(ranks, balancer, case):
+    model, backend = CASES[balancer][case]
+    modes = {"normal", "low_latency"} if backend.mode == "auto" else {backend.mode}
+    modes |= {"overlapped"} if backend.overlap == "single" else set()
+    for results in ranks[balancer]:
+        check(results[case], tolerance(model, backend), moonep=balancer == "moonep")
+        assert results[case]["DeepEP"] == (modes if (backend.a2a, backend.carrier) == ("deepep", "sglang") else set())
+        assert results[case]["mega gate"] == ("mega gate" in case)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("named", REFUSED)
-def test_experts_that_the_gpu_layer_cannot_serve_are_refused_as_they_are_built(ranks, named):
-    assert named in ranks[0][named]
+@pytest.mark.parametrize("case", DRAFTS)
+@pytest.mark.parametrize("balancer", CASES)
+def test_a_draft_equals_the_dense_result_and_is_not_counted(ranks, balancer, case):
+    for step in (step for results in ranks[balancer] for step in results[case]):
+        assert step["error"] < tolerance(*DRAFTS[case])
+        assert not any(step["counted"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tensor", LEFT_BEHIND.values())
+def test_a_move_that_leaves_one_tensor_behind_is_caught(ranks, tensor):
+    assert min(results[tensor] for results in ranks["balanced"]) > 2 * FP8_ERROR
+
+
+@pytest.mark.slow
+def test_a_runner_that_cannot_take_our_dispatchers_tokens_is_refused_by_name(ranks):
+    assert "marlin runner needs DeepEP" in ranks["balanced"][0]["refusal"]
 
 
 def test_a_stand_in_cannot_drift_from_the_installed_source():

@@ -10,8 +10,8 @@ import torch
 
 from devtools.cluster import serve_pair
 from devtools.server import DP_ATTENTION
+from sglang_ep.config import LaunchError
 from sglang_ep.launch.disaggregation import require_mooncake
-from sglang_ep.settings import LaunchError
 from support import faults
 from support.checkpoints import deepseek_v3_config, deepseek_v4_config, granite_config, random_prompts, write_checkpoint
 from support.operators import two_rank_flags

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from devtools.server import DP_ATTENTION, serve
 from support.checkpoints import DEEPSEEK_CONFIGS, RELEASED_V3_KEYS, random_prompts, write_checkpoint
 from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, generate
+from support.overlap import log_overlapped_steps
 
 pytestmark = pytest.mark.slow
 
@@ -27,15 +28,17 @@ INCREMENTAL = (
     "1",
 )
 BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
+STOCK = ("--ep-model-files", "sglang")
 SETUPS = {
     "v4, balanced": ("v4", (*DP_ATTENTION, *BALANCED, "--deepep-mode", "normal")),
-    "SGLang's v3, balanced by table": (
+    "SGLang's v3, balanced, two-batch overlap": (
         "v3",
-        ("--tp", "2", *BALANCED, "--ep-model-files", "sglang", "--deepep-mode", "low_latency"),
+        (*DP_ATTENTION, *BALANCED, *STOCK, "--enable-two-batch-overlap", "--ep-transport", "torch"),
     ),
-    "v3 fused, moonep and table": ("v3", (*DP_ATTENTION, *COPY_EAGERLY, "--enforce-shared-experts-fusion")),
-    "v2, plain all-to-all": ("v2", ("--tp", "4", "--dp", "2", "--enable-dp-attention", "--moe-a2a-backend", "deepep")),
-    "v3, no all-to-all": ("v3", ("--tp", "2", "--ep-size", "2")),
+    "v3 fused, moonep": ("v3", (*DP_ATTENTION, *COPY_EAGERLY, "--enforce-shared-experts-fusion")),
+    "v2, static": ("v2", ("--tp", "4", "--dp", "2", "--enable-dp-attention", *BALANCED[:-1], "static")),
+    "v3, no all-to-all, balanced by default": ("v3", ("--tp", "2", "--ep-size", "2")),
+    "SGLang's v3, DP attention, no all-to-all, balanced by default": ("v3", (*DP_ATTENTION, "--ep-size", "2", *STOCK)),
 }
 REBALANCED = re.compile(r"EPLB rebalance end: .* (\d+) moves")
 
@@ -70,7 +73,8 @@ def oracle(checkpoint):
 @pytest.fixture(scope="module")
 def server(setup, checkpoint):
     observed = ("--enable-metrics", "--enable-expert-distribution-metrics", "--eplb-save-placement", "placement.json")
-    with serve(checkpoint, (*SETUPS[setup][1], *INCREMENTAL, *observed, *SMALL_MODEL), forked=True) as running:
+    flags = (*SETUPS[setup][1], *INCREMENTAL, *observed, *SMALL_MODEL)
+    with serve(checkpoint, flags, forked=True, prepare=log_overlapped_steps) as running:
         yield running
 
 
@@ -83,14 +87,25 @@ def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, orac
     assert len(logged) == exported["rebalances_total"] >= 2
     assert exported["moves_total"] >= sum(logged) > 0
     assert exported["planner_seconds_sum:placement"] > 0
-    assert 0.25 < exported["balancedness:routed"] <= 1
+    assert [0.25 < value <= 1 for name, value in exported.items() if "balancedness" in name] == [True] * 6
+    gains = {
+        phase: exported[f"phase_balancedness:{phase}:computed"] - exported[f"phase_balancedness:{phase}:routed"]
+        for phase in ("prefill", "decode")
+    }
+    assert gains == {"prefill": 0, "decode": 0} if "static" in setup else gains["prefill"] > 0
     assert (exported["prefetch_copies_total"] > 0) == (exported["prefetch_slot_hits_total"] > 0) == ("moonep" in setup)
-    assert ("planner_seconds_sum:step" in exported) == ("all-to-all" not in setup and "by table" not in setup)
+    assert ("planner_seconds_sum:step" in exported) == ("moonep" in setup)
     state = server.get("/server_info")["internal_states"][0]
-    assert ("decode_table" in state) == ("planner_seconds_sum:table" in exported) == ("table" in setup)
-    if "table" in setup:
+    assert ("decode_table" in state) == ("planner_seconds_sum:table" in exported) == ("static" not in setup)
+    assert state["balance"]["decode"]["steps"] >= 28
+    if "static" not in setup:
+        phases = ("prefill", "decode") if "normal" in SETUPS[setup][1] else ("prefill",)
+        assert state["moonep"]["mean_load"] == sum(state["balance"][phase]["mean_load"] for phase in phases)
         assert state["decode_table"]["steps"] >= 59
         assert state["decode_table"]["plans"] >= 3
+    if "two-batch" in setup:
+        assert all(f"A {mode} step runs in halves" in server.log for mode in ("EXTEND", "DECODE"))
+    assert not server.get("/server_info")["disable_overlap_schedule"]
     assert "[Expert Balancedness]" in server.log
     assert re.search(r"MiB reserved on each rank.*(KV Cache is allocated|Memory pool end)", server.log, re.S)
     if "balanced" in setup:

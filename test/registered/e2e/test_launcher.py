@@ -35,4 +35,4 @@ def test_a_refusal_is_the_last_line(tmp_path):
 
 
 def test_a_patch_that_does_not_take_stops_the_launch(tmp_path):
-    assert "patch cpu_rope did not take" in last_line(tmp_path, ("-c", WITHOUT_A_TARGET))
+    assert "patch cpu.rope did not take" in last_line(tmp_path, ("-c", WITHOUT_A_TARGET))

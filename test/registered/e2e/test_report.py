@@ -55,7 +55,8 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path):
     def texts(selector):
         return [element.text for element in browser.find_elements("css selector", selector)]
 
-    assert browser.get_log("browser") == []
+    # On a busy host, the browser's own start page warns of slow fonts.
+    assert [entry for entry in browser.get_log("browser") if not entry["message"].startswith("chrome://")] == []
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert browser.title.endswith(NAME)
     assert NAME in texts("#source")[0]

@@ -1,33 +1,24 @@
-"""The dispatcher over NCCL, the layer on SGLang's real kernels, and a server. These need Hopper or later."""
+"""SGLang's MoE block on its real kernels, over DeepEP and NCCL, and a server. These need Hopper or later."""
 
 import pytest
 import torch
 
-from devtools.ranks import run_ranks
 from devtools.server import DP_ATTENTION, serve
-from support import device_cases
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, random_prompts, write_checkpoint
 from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances
-from support.stock_block import HASHED, SCORED, Block, on_two_ranks
+from support.stock_block import BALANCED, HASHED, SCORED, Block, Model, check, on_two_ranks
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
-BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
 NORMAL, NCCL = ("--deepep-mode", "normal"), ("--ep-transport", "torch")
 
 
-def test_the_dispatcher_over_nccl():
-    device_cases.check(run_ranks(2, device_cases.run_all, "cuda", gpus=True))
+def serve_block(model, reload):
+    with model.scope():
+        return Block(model, device="cuda").serve(reload)
 
 
-def serve_block(runner, low_latency, block):
-    from sglang.srt.layers.moe.utils import MoeRunnerBackend
-    from sglang.srt.runtime_context import get_flags
-
-    get_flags().moe.runner_backend = MoeRunnerBackend(runner)
-    return Block(**block, device="cuda").serve(decode=low_latency, reload=runner != "humming")
-
-
+@pytest.mark.parametrize("balancer", [BALANCED, COPY_EAGERLY], ids=["balanced", "moonep"])
 @pytest.mark.parametrize("layer", [HASHED, SCORED], ids=["hashed", "scored"])
 @pytest.mark.parametrize(
     ("form", "runner", "flags"),
@@ -39,12 +30,10 @@ def serve_block(runner, low_latency, block):
         ("fp4", "humming", ()),
     ],
 )
-def test_sglangs_v4_block_equals_the_dense_result(tmp_path, layer, form, runner, flags):
-    block = {"layer": layer, "form": form}
-    for result in on_two_ranks(tmp_path, (*COPY_EAGERLY, *flags), serve_block, runner, not flags, block):
-        assert result["layer"] == "DeviceMoE"
-        assert all(error < (0.015 if form == "bf16" else 0.12) for error in result["errors"]), result["errors"]
-        assert result["stats"].prefetched_routes > 0
+def test_sglangs_v4_block_equals_the_dense_result(tmp_path, balancer, layer, form, runner, flags):
+    flags = (*balancer, *flags, "--moe-runner-backend", runner)
+    for served in on_two_ranks(tmp_path, flags, serve_block, Model(form, layer=layer), runner != "humming"):
+        check(served, 0.015 if form == "bf16" else 0.12, moonep=balancer == COPY_EAGERLY)
 
 
 @pytest.fixture(scope="module")

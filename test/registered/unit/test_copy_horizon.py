@@ -1,6 +1,6 @@
 import numpy as np
 
-from sglang_ep.layers.moe.moonep.horizon import CopyHorizon
+from sglang_ep.planning.batch_planner import CopyHorizon
 
 FIRST_BUSY, SECOND_BUSY, EVEN, IDLE = np.array([[90, 10], [10, 90], [51, 50], [0, 0]])
 

@@ -10,8 +10,8 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 from transformers import DeepseekV4Config
 
+from sglang_ep.config import LaunchError
 from sglang_ep.launch import disaggregation
-from sglang_ep.settings import LaunchError
 from support.operators import COMMAND
 
 LAYERS, EXPERTS = 61, 384
@@ -62,7 +62,6 @@ def test_a_host_with_an_rdma_device_keeps_it_unless_tcp_is_asked_for(tmp_path, m
     (tmp_path / "mlx5_4").mkdir()
     monkeypatch.setattr(disaggregation, "_RDMA_DEVICES", tmp_path)
     args = SimpleNamespace(
-        **dict.fromkeys(disaggregation._REFUSED),
         disaggregation_mode="decode",
         disaggregation_transfer_backend="mooncake",
         disaggregation_ib_device="mlx5_4",

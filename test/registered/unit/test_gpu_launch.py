@@ -1,12 +1,8 @@
 """What a launch resolves to with CUDA reported present."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
+from support.as_if_on_cuda import resolve_all
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config
 
 pytestmark = pytest.mark.slow
@@ -16,35 +12,41 @@ MODELS = {
     "bf16": {},
     "clamped": {"swiglu_limit": 10.0},
     "fp8": {"quantization_config": FP8},
+    "per-tensor": {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}},
     "fp4": {"quantization_config": FP8 | {"routed_experts_quant_method": "mxfp4"}},
-    "awq": {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}},
 }
 MOONEP = "--moe-a2a-backend moonep"
 BALANCED = "--moe-a2a-backend deepep --ep-dispatch-algorithm balanced --ep-num-redundant-experts 4"
 NO_DEEPEP = "without-deepep"
 
 NOT_OURS = ["fp8", "fp8 --moe-a2a-backend deepep --deepep-mode normal --enable-eplb --ep-num-redundant-experts 4"]
-# The mode and the runner that each resolves to.
+INCREMENTAL = "--enable-eplb --eplb-algorithm incremental --ep-num-redundant-experts 4"
+# The mode, the runner, the carrier and the layer that each resolves to.
 SERVED = {
-    f"fp8 {MOONEP} --enable-eplb --eplb-algorithm incremental": ("auto", "auto"),
-    f"fp8 {BALANCED} --deepep-mode low_latency": ("low_latency", "auto"),
-    f"fp8 {MOONEP} --deepep-mode normal": ("normal", "auto"),
-    f"fp8 {MOONEP} {NO_DEEPEP}": ("normal", "auto"),
-    f"fp8 {MOONEP} --ep-transport torch": ("normal", "auto"),
-    f"fp4 {MOONEP}": ("auto", "humming"),
-    f"bf16 {BALANCED}": ("auto", "deep_gemm"),
-    f"clamped {MOONEP}": ("normal", "triton"),
+    f"fp8 {MOONEP} {INCREMENTAL}": ("auto", "auto", "sglang", "DeepEPMoE"),
+    f"fp8 {BALANCED} --deepep-mode low_latency": ("low_latency", "auto", "sglang", "DeepEPMoE"),
+    f"fp8 {BALANCED} --dp 2 --enable-dp-attention --enable-two-batch-overlap": ("auto", "auto", "sglang", "DeepEPMoE"),
+    f"fp8 {INCREMENTAL} --moe-a2a-backend megamoe": ("auto", "auto", "sglang", "FusedMoE"),
+    f"fp8 {INCREMENTAL} --ep-size 2": ("auto", "auto", "sglang", "FusedMoE"),
+    f"fp8 {MOONEP} --deepep-mode normal": ("normal", "auto", "sglang", "DeepEPMoE"),
+    f"fp8 {MOONEP} {NO_DEEPEP}": ("normal", "auto", "torch", "FusedMoE"),
+    f"fp8 {MOONEP} --ep-transport torch": ("normal", "auto", "torch", "FusedMoE"),
+    f"fp4 {MOONEP}": ("auto", "humming", "sglang", "DeepEPMoE"),
+    f"bf16 {BALANCED}": ("auto", "deep_gemm", "sglang", "DeepEPMoE"),
+    f"clamped {MOONEP}": ("normal", "triton", "sglang", "FusedMoE"),
 }
+NOT_BALANCED = f"fp8 {INCREMENTAL} --moe-a2a-backend deepep --deepep-mode normal --enable-waterfill"
 REFUSED = {
-    f"fp8 {BALANCED} --moe-a2a-backend megamoe": "megamoe",
-    f"fp8 {MOONEP} --moe-runner-backend marlin": "--moe-runner-backend marlin",
+    f"fp8 {MOONEP} --moe-runner-backend marlin --ep-transport torch": "--moe-runner-backend marlin",
     f"fp4 {MOONEP} --moe-runner-backend deep_gemm": "deep_gemm; use humming",
-    f"awq {MOONEP}": "quantised as awq",
+    f"clamped {BALANCED} --moe-runner-backend deep_gemm": "deep_gemm; use triton",
     f"fp8 {MOONEP} --ep-transport deepep {NO_DEEPEP}": "deep_ep does not import",
     f"fp8 {BALANCED} --deepep-mode low_latency {NO_DEEPEP}": "--deepep-mode low_latency",
-    f"fp8 {MOONEP} --enable-memory-saver": "--enable-memory-saver",
+    f"clamped {BALANCED} --enable-single-batch-overlap": "--enable-single-batch-overlap: the experts run on the triton",
+    f"fp8 {BALANCED} --enable-lora": "--enable-lora",
     f"fp8 {MOONEP} --ep-dispatch-algorithm lp": "--ep-dispatch-algorithm lp",
     f"fp8 {MOONEP} --ep-num-redundant-experts 240": "130 expert rows",
+    f"per-tensor {INCREMENTAL} --ep-size 2 --moe-runner-backend flashinfer_trtllm": "cannot move per-tensor FP8",
 }
 
 
@@ -59,12 +61,8 @@ def resolved(tmp_path_factory):
         common = ["--model-path", str(folder / model), "--tp", "2", "--random-seed", "0", "--skip-tokenizer-init"]
         return {"argv": [*common, *flags], "plugin": plugin, "deepep": NO_DEEPEP not in line}
 
-    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, *REFUSED)}
-    file = folder / "launches.json"
-    file.write_text(json.dumps(launches | {f"plain {line}": launch(line, plugin=False) for line in NOT_OURS}))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-m", "support.as_if_on_cuda", file], env=environment, check=True)
-    return json.loads(file.read_text())
+    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *REFUSED)}
+    return resolve_all(launches | {f"plain {line}": launch(line, plugin=False) for line in NOT_OURS})
 
 
 @pytest.mark.parametrize("line", NOT_OURS)
@@ -77,12 +75,19 @@ def test_with_none_of_our_flags_the_launch_is_plain_sglangs(resolved, line):
 
 
 @pytest.mark.parametrize("line", SERVED)
-def test_our_flags_choose_our_layer_and_keep_decodes_graphs_where_they_can(resolved, line):
-    launch, (mode, runner) = resolved[line], SERVED[line]
-    assert launch.get("layer") == "sglang_ep.layers.moe.gpu.layer.DeviceMoE", launch
-    arguments = launch["arguments"]
-    assert (arguments["deepep_mode"], arguments["moe_runner_backend"], launch["patched"]) == (mode, runner, True)
-    assert (arguments["cuda_graph_config"]["decode"]["backend"] == "disabled") == (mode == "normal")
+def test_the_balancer_runs_in_front_of_sglangs_layer_and_decode_keeps_its_graphs_where_it_can(resolved, line):
+    launch = resolved[line]
+    assert launch.get("patched"), launch
+    arguments, plan = launch["arguments"], launch["plan"]
+    assert (arguments["deepep_mode"], arguments["moe_runner_backend"], plan["carrier"], launch["layer"]) == SERVED[line]
+    assert plan["balanced"]
+    assert (arguments["cuda_graph_config"]["decode"]["backend"] == "disabled") == (arguments["deepep_mode"] == "normal")
+
+
+def test_the_default_gives_way_to_a_flag_that_balanced_refuses(resolved):
+    launch = resolved[NOT_BALANCED]
+    assert launch["plan"] == {"balanced": False, "moonep": False, "incremental": True, "carrier": "sglang"}
+    assert launch["arguments"]["ep_dispatch_algorithm"] == "static"
 
 
 @pytest.mark.parametrize("line", REFUSED)

@@ -3,6 +3,7 @@
 import json
 import pickle
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from sglang.srt.eplb.expert_distribution import _SelectExpertsSinglePassGatherer
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
-from sglang_ep.settings import LaunchError, Settings
+from sglang_ep.config import EpConfig, LaunchError, Plan
 from support.checkpoints import YARN, deepseek_v2_config, deepseek_v3_config, deepseek_v4_config, granite_config
 
 MOONEP = "--moe-a2a-backend moonep --tp 2"
@@ -43,7 +44,7 @@ def test_the_platform_needs_no_flag(resolve):
         "float32",
         "portable",
     )
-    assert resolved["disable_overlap_schedule"]
+    assert not resolved["disable_overlap_schedule"]
 
 
 def test_the_users_choices_win_over_the_defaults(resolve):
@@ -69,7 +70,7 @@ def test_a_huge_prefill_chunk_leaves_memory_for_the_cache(resolve):
         (f"{MOONEP} --pp-size 2 --nnodes 2 --dist-init-addr 127.0.0.1:5757", "Unix sockets"),
         (f"{MOONEP} --nnodes 2 --dist-init-addr 127.0.0.1:5757", "torch.distributed"),
         (f"{MOONEP} --ep-transport torch", "torch.distributed"),
-        ("--tp 2 --moe-a2a-backend deepep", "torch.distributed"),
+        ("--tp 2 --moe-a2a-backend deepep", "Unix sockets"),
     ],
 )
 def test_the_log_names_what_carries_the_tokens(resolve, capsys, flags, carrier):
@@ -82,7 +83,7 @@ def test_our_flags_reach_a_child_process(resolve):
         f"{MOONEP} --moonep-prefetch-slots 3 --moonep-tolerance 0.1 --moonep-copy-cost 7 --deepep-mode normal"
     )
     args = pickle.loads(pickle.dumps(args))
-    assert Settings.of(args) == Settings("auto", 3, 0.1, 7)
+    assert EpConfig.of(args) == EpConfig("auto", 3, 0.1, 7, plan=Plan(balanced=True, moonep=True, carrier="sockets"))
     resolved = args.resolved_dict()
     assert (resolved["moe_a2a_backend"], resolved["ep_size"], resolved["deepep_mode"]) == (
         "moonep",
@@ -96,7 +97,7 @@ def test_arguments_that_skip_the_parser_get_the_defaults(resolve, tmp_path):
     resolve("")
     args = ServerArgs(model_path=str(tmp_path), tp_size=2, moe_a2a_backend="moonep")
     args.resolve_once()
-    assert args.resolved_dict()["moonep_prefetch_slots"] == Settings.moonep_prefetch_slots
+    assert args.resolved_dict()["moonep_prefetch_slots"] == EpConfig.moonep_prefetch_slots
 
 
 @pytest.mark.parametrize(
@@ -187,10 +188,10 @@ INCREMENTAL = "--tp 2 --ep-size 2 --enable-eplb --eplb-algorithm incremental"
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (f"{BALANCED} --enable-two-batch-overlap", "balanced cannot run with --enable-two-batch-overlap"),
-        (f"{BALANCED} --moe-a2a-backend none", "balanced needs all-to-all"),
-        (f"{BALANCED} --moe-a2a-backend megamoe", "balanced cannot run with --moe-a2a-backend megamoe"),
-        (f"{INCREMENTAL} --moe-a2a-backend megamoe", "incremental cannot run with --moe-a2a-backend megamoe"),
+        (f"{BALANCED} --enable-two-batch-overlap", "--enable-two-batch-overlap: try --ep-model-files sglang"),
+        (f"{BALANCED} --enable-waterfill", "--enable-waterfill: it chooses where routes go"),
+        (f"{BALANCED} --expert-distribution-recorder-mode stat_approx", "stat_approx"),
+        (f"{INCREMENTAL} --ep-dispatch-algorithm lp", "incremental cannot run with --ep-dispatch-algorithm lp"),
         (f"{INCREMENTAL} --eplb-algorithm incremantal", "--eplb-algorithm incremantal"),
         (f"{INCREMENTAL} --eplb-max-moves-per-step 0", "--eplb-max-moves-per-step"),
         (f"{INCREMENTAL} --eplb-move-cost nan", "--eplb-move-cost"),
@@ -203,6 +204,42 @@ INCREMENTAL = "--tp 2 --ep-size 2 --enable-eplb --eplb-algorithm incremental"
 )
 def test_a_balancing_flag_that_cannot_work_is_refused_by_name(resolve, flags, named):
     assert named in refusal(resolve, flags)
+
+
+@pytest.mark.parametrize(
+    ("more", "algorithm"),
+    [
+        ("--ep-num-redundant-experts 2", "balanced"),
+        ("--ep-num-redundant-experts 2 --moe-a2a-backend deepep", "balanced"),
+        ("--ep-num-redundant-experts 2 --moe-a2a-backend deepep --ep-dispatch-algorithm static", "static"),
+        ("--ep-num-redundant-experts 2 --moe-a2a-backend deepep --eplb-algorithm deepseek", "static"),
+        ("--moe-a2a-backend deepep", "static"),
+    ],
+)
+def test_incremental_with_replicas_is_balanced_unless_the_user_chooses(resolve, more, algorithm):
+    args = resolve(f"{INCREMENTAL} {more}")
+    assert args.resolved_dict()["ep_dispatch_algorithm"] == algorithm
+    assert EpConfig.of(args).plan.balanced == (algorithm == "balanced")
+
+
+def test_an_engine_takes_our_flags_as_keywords(resolve, tmp_path):
+    from sglang.srt.entrypoints.engine import Engine
+
+    class Resolved(Exception):
+        pass
+
+    def stop(*_, server_args, **__):
+        server_args.resolve_once()
+        raise Resolved(server_args)
+
+    flags = resolve(f"{MOONEP} --moonep-prefetch-slots 3 --ep-transport torch")
+    keywords = {"model_path": str(tmp_path), "tp_size": 2, "moe_a2a_backend": "moonep"}
+    with mock.patch.object(Engine, "_launch_subprocesses", stop), mock.patch("atexit.register"):
+        with pytest.raises(Resolved) as raised:
+            Engine(**keywords, moonep_prefetch_slots=3, ep_transport="torch")
+        with pytest.raises(LaunchError, match="--ep-transport must be one of"):
+            Engine(**keywords, ep_transport="nccl")
+    assert EpConfig.of(raised.value.args[0]) == EpConfig.of(flags)
 
 
 @pytest.mark.parametrize(("more", "mode"), [("", "server_log"), ("--enable-metrics", "both")])

@@ -2,16 +2,18 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from sglang.srt.eplb import expert_location
 
-from sglang_ep.eplb.maps import slots_of_experts, static_targets
 from sglang_ep.eplb.migration import layer_moves
-from sglang_ep.eplb.observer import save_placement
+from sglang_ep.eplb.observer import Observer
 from sglang_ep.eplb.window import LoadWindow
+from sglang_ep.planning.metrics import balancedness, rank_loads
+from sglang_ep.planning.plain_dispatch import slots_of_experts, static_targets
 from sglang_ep.planning.rebalance import RebalancePolicy
 
 IN_ORDER = np.tile(np.arange(16), (2, 1))
@@ -48,13 +50,23 @@ def test_no_load_and_a_good_balance_are_skipped(rates, threshold, reason):
     assert policy.decide(*window([rates] * 2, 100), IN_ORDER).skipped == reason
 
 
-def test_the_window_counts_by_each_steps_own_placement_in_a_bounded_size():
-    counts = LoadWindow(1, 2, 5000, "cpu")
-    counts.add(torch.tensor([[5, 1, 2]]), torch.tensor([[0, 1, 0]]))
-    counts.add(torch.tensor([[5, 1, 2]]), torch.tensor([[1, 0, 1]]))
+def test_the_window_has_every_step_in_a_bounded_size():
+    counts = LoadWindow(1, 2, 5000, "cpu", SimpleNamespace(submit=lambda tensors, then: then(tensors[0].clone())))
+    for _ in range(700):
+        counts.add(torch.tensor([[7, 1]], dtype=torch.int32))
     taken, steps = counts.take()
-    assert (taken.shape, taken.sum(dim=0).tolist(), steps) == ((8, 1, 2), [[8, 8]], 2)
+    assert (taken.shape, taken[:3, 0].tolist(), steps) == ((8, 1, 2), [[4375, 625], [525, 75], [0, 0]], 700)
     assert not counts.take()[0].any()
+
+
+def test_under_static_dispatch_the_balance_is_the_one_that_static_has():
+    # Expert 0 is on two of three ranks. Even shares would be perfect, but the third rank sends to only one of them.
+    placement, load = np.array([[0, 1, 0, 2, 3, 4]]), np.array([[[600, 0, 0, 300, 0]]])
+    assert balancedness(rank_loads(load, placement, 3)) == 1
+    assert RebalancePolicy(3, 1e9).decide(load, 1, placement).skipped == "balanced"
+    decision = RebalancePolicy(3, 1e9, static=True).decide(load, 1, placement)
+    assert (decision.before, decision.skipped) == (0.75, "not_worth_it")
+    assert "at balancedness 0.750" in decision.why
 
 
 def test_the_maps_of_a_layer_are_those_that_sglang_builds():
@@ -67,7 +79,7 @@ def test_the_maps_of_a_layer_are_those_that_sglang_builds():
 
 def test_static_dispatch_takes_the_nearest_replica_and_shares_the_other_ranks_out():
     placement = np.array([0, 1, 0, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 1, 13])
-    targets = np.array([static_targets(slots_of_experts(placement, 14), rank, 8, 2) for rank in range(8)])
+    targets = static_targets(placement, 8, 2)
     assert (placement[targets] == np.arange(14)).all()
     assert targets[:2, 0].tolist() == [0, 2]
     assert np.bincount(targets[:, 0])[[0, 2]].tolist() == [4, 4]
@@ -79,15 +91,20 @@ def test_an_expert_comes_from_its_own_node_where_it_can():
     assert set(layer_moves(old, new, ranks=4, nodes=2)) == {(3, 1, 2, 1), (2, 1, 3, 1)}
 
 
-def test_a_failed_save_leaves_the_old_placement_whole(tmp_path, monkeypatch):
+def test_a_failed_save_leaves_the_old_placement_whole(tmp_path, monkeypatch, caplog):
     path = tmp_path / "placement.json"
-    save_placement(IN_ORDER, path)
+    observer = Observer(placement_file=path)
+
+    def save(placement):
+        observer.save(placement)
+        observer._writer.submit(int).result()
 
     def full_disk(_):
         raise OSError("No space left")
 
+    save(IN_ORDER)
     monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
-        save_placement(IN_ORDER[:, ::-1], path)
+    save(IN_ORDER[:, ::-1])
+    assert "No space left" in caplog.text
     assert json.loads(path.read_text()) == {"physical_to_logical_map": IN_ORDER.tolist()}
     assert list(tmp_path.iterdir()) == [path]

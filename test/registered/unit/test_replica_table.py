@@ -19,15 +19,15 @@ def test_a_route_stays_with_its_expert_and_every_rank_plans_the_same(ranks, widt
     load = rng.lognormal(sigma=2, size=(2, experts)) * scale
     table = plan_table(load, placements, ranks, expert_cost)
     for placement, entries in zip(placements, table, strict=True):
-        assert (placement[entries[:, :TURNS]] == placement[:, None]).all()
-        assert np.array_equal(entries[:, TURNS], placement)
+        assert entries.shape == (experts, TURNS)
+        assert (placement[entries] == np.arange(experts)[:, None]).all()
     assert np.array_equal(table, plan_table(load, placements, ranks, expert_cost))
 
 
 def test_a_light_expert_wakes_one_replica_and_a_heavy_one_is_split():
     placement = np.array([[0, 1, 0, 2]])
-    assert set(plan_table(np.array([[10, 30, 5]]), placement, 2, 150)[0, [0, 2], :TURNS].ravel()) == {2}
-    heavy = plan_table(np.array([[1600, 800, 5]]), placement, 2, 150)[0, 0, :TURNS]
+    assert set(plan_table(np.array([[10, 30, 5]]), placement, 2, 150)[0, 0]) == {2}
+    heavy = plan_table(np.array([[1600, 800, 5]]), placement, 2, 150)[0, 0]
     assert np.bincount(heavy).tolist() == [4, 0, 12]
 
 

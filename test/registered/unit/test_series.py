@@ -1,16 +1,17 @@
 """Which launches the patch series touches, and what happens when it cannot."""
 
-import pkgutil
+import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from devtools import patch_list
+from devtools import patch_list, refusals
 from sglang_ep import host, patches
+from sglang_ep.config import EpConfig, Plan
 from sglang_ep.patches import series
-from sglang_ep.settings import Settings
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def gpu_host(monkeypatch):
 @pytest.fixture
 def applied(monkeypatch):
     names = []
-    monkeypatch.setattr(series, "_apply", names.extend)
+    monkeypatch.setattr(series, "apply_patches", names.extend)
     return names
 
 
@@ -31,9 +32,23 @@ def other_sglang(monkeypatch):
 
 
 def test_every_patch_is_in_the_series_and_in_the_docs():
-    files = {module.name for module in pkgutil.iter_modules(patches.__path__)} - {"hooks", "series"}
-    assert files == {*series.ENTRY, *series.ANY_HOST, *series.GPU, *series.OUR_MODEL_FILES, *series.PORTABLE}
+    folder = Path(patches.__file__).parent
+    files = {f"{file.parent.name}.{file.stem}" for file in folder.glob("*/[!_]*.py")}
+    assert files == {*series.ENTRY, *series.ANY_HOST, *series.BALANCER, *series.OUR_MODEL_FILES, *series.PORTABLE}
     assert patch_list.PAGE.read_text() == patch_list.render(), "run python -m devtools.patch_list"
+
+
+def test_the_docs_list_every_launch_rule():
+    assert refusals.PAGE.read_text() == refusals.render(), "run python -m devtools.refusals"
+
+
+def test_only_the_patches_touch_private_state_that_is_not_ours():
+    # NamedTuple's method is public, and the forking is multiprocessing's own affair.
+    private = re.compile(r"(?<!\bself)(?<!\bcls)\._(?!replace\b|_)\w+|from \S+ import .*\b_\w")
+    package = Path(patches.__file__).parent.parent
+    files = [file for file in package.rglob("*.py") if "patches" not in file.parts and file.name != "forking.py"]
+    assert len(files) > 100
+    assert [(file.name, found) for file in files if (found := private.findall(file.read_text()))] == []
 
 
 @pytest.mark.usefixtures("gpu_host")
@@ -44,10 +59,12 @@ def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
     series.apply_for(SimpleNamespace(**vars(args) | {"eplb_algorithm": "incremental"}))
     assert applied == list(series.ANY_HOST)
     applied.clear()
-    series.apply_for(SimpleNamespace(**vars(args) | {"ep_dispatch_algorithm": "balanced"}))
-    assert applied == [*series.ANY_HOST, *series.GPU]
+    balanced = SimpleNamespace(**vars(args) | {"ep_dispatch_algorithm": "balanced"})
+    EpConfig(plan=Plan(balanced=True)).attach_to(balanced)
+    series.apply_for(balanced)
+    assert applied == [*series.ANY_HOST, *series.BALANCER]
     applied.clear()
-    Settings(ep_model_files="plugin").attach_to(args)
+    EpConfig(ep_model_files="plugin").attach_to(args)
     series.apply_for(args)
     assert applied == [*series.ANY_HOST, *series.OUR_MODEL_FILES]
 

@@ -5,8 +5,8 @@ import torch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
+from sglang_ep.config import LaunchError
 from sglang_ep.portable.draft_chain import accept_samples, keep_top_k, keep_top_p
-from sglang_ep.settings import LaunchError
 from support.checkpoints import deepseek_v2_config, deepseek_v3_config, deepseek_v4_config, granite_config
 
 
@@ -56,7 +56,7 @@ def test_a_flag_is_refused_by_name(tmp_path, flag):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        (deepseek_v4_config(), "DeepSeek-V4 with --speculative-algorithm"),
+        (deepseek_v4_config(), "DeepSeek-V4 file cannot run with --speculative-algorithm"),
         (deepseek_v2_config(), "not DeepseekV2ForCausalLM"),
         (granite_config(), "not GraniteMoeForCausalLM"),
         (deepseek_v3_config(num_nextn_predict_layers=0), "num_nextn_predict_layers"),

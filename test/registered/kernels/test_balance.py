@@ -1,0 +1,83 @@
+"""The balancer's Numba kernels, against `split_routes` and against what the rows hold."""
+
+import numpy as np
+import pytest
+import torch
+
+from sglang_ep import split_routes
+from sglang_ep.planning.plain_dispatch import static_targets
+from support.kernel_cases import CASES, Case, build, run
+
+
+def live_routes(case, ids):
+    return (
+        (ids >= 0)
+        & (ids < case.experts)
+        & (torch.arange(len(ids)) < (len(ids) if case.live is None else case.live))[:, None]
+    )
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["table", "split"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_route_goes_to_a_row_of_its_expert_and_is_counted_there(name, split):
+    case = CASES[name]
+    balancer, ids, tokens = build(case)
+    given, rows = ids.clone(), balancer.rewrite(1, ids, tokens, split=split)
+    assert torch.equal(ids, given)
+    assert (rows.shape, rows.dtype) == (ids.shape, ids.dtype)
+    live, real = live_routes(case, ids), case.tokens if case.live is None else case.live
+    assert balancer.held[1].ravel()[rows[live].numpy()].tolist() == ids[live].tolist()
+    assert torch.equal(rows[:real][~live[:real]], ids[:real][~live[:real]]), "an id that is no expert's has changed"
+    assert (rows[real:] == -1).all()
+
+    first, counted = case.counted or (0, case.tokens)
+    window, counts = slice(first, first + counted), balancer.step_counts()
+    assert torch.equal(counts.computed[1], rows[window][live[window]].bincount(minlength=balancer.rows.total).int())
+    assert torch.equal(counts.by_expert[1], ids[window][live[window]].bincount(minlength=case.experts).int())
+    assert not counts.computed[0].any()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_split_routes_states_what_the_kernel_does(name):
+    case = CASES[name]
+    balancer, ids, tokens = build(case)
+    rows, live = balancer.rewrite(1, ids, tokens, split=True), live_routes(case, ids)
+    done = np.zeros((case.experts, case.ranks), np.int64)
+    np.add.at(done, (ids[live].numpy(), rows[live].numpy() // balancer.rows.width), 1)
+    stated = split_routes(
+        done.sum(axis=1), balancer.held[1], rank=None if case.rank < 0 else case.rank, nodes=case.nodes
+    )
+    assert np.array_equal(done, stated)
+
+
+def test_as_routed_is_what_static_or_dynamic_dispatch_would_have_done():
+    for name in ("odd sizes", "the same tokens on every rank"):
+        case = CASES[name]
+        balancer, ids, tokens = build(case)
+        balancer.rewrite(1, ids, tokens, split=True)
+        by_expert, routed, _ = (part[1].numpy() for part in balancer.step_counts())
+        placement = balancer.placements[1]
+        assert np.array_equal(np.bincount(placement, routed), by_expert)
+        if case.rank < 0:
+            assert (np.abs(routed - (by_expert / np.bincount(placement))[placement]) < 1).all()
+        else:
+            assert np.array_equal(routed[static_targets(placement, case.ranks, case.nodes)[case.rank]], by_expert)
+
+
+def test_a_move_and_a_new_table_are_written_where_a_graph_reads():
+    balancer, ids, tokens = build(CASES["padding"])
+    addresses = [tensor.data_ptr() for tensor in balancer._layers[1]]
+    moved = balancer.placements[1, ::-1].copy()
+    balancer.place(np.array([1]), moved[None])
+    live = live_routes(CASES["padding"], ids)
+    for split in (True, False):
+        assert moved[balancer.rewrite(1, ids, tokens, split=split)[live]].tolist() == ids[live].tolist()
+    first_slots = np.unique(moved, return_index=True)[1]
+    balancer.set_turns(np.array([1]), first_slots[None, :, None].repeat(16, axis=2))
+    assert balancer.rewrite(1, ids, tokens, split=False)[live].tolist() == first_slots[ids[live]].tolist()
+    assert addresses == [tensor.data_ptr() for tensor in balancer._layers[1]]
+
+
+@pytest.mark.parametrize("case", [Case(9, 2, 8, 2, 0), Case(9, 2, 256, 160, 224)], ids=["no replicas", "too wide"])
+def test_where_the_split_cannot_run_the_table_serves(case):
+    torch.testing.assert_close(run(case, split=True), run(case, split=False))

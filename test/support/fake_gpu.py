@@ -1,0 +1,63 @@
+"""Make a rank of the portable platform build and run SGLang's MoE block as a GPU's would."""
+
+import contextlib
+import functools
+import inspect
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import torch
+from sglang.srt.batch_overlap import single_batch_overlap
+from sglang.srt.layers.moe import mega_gate, mega_moe, mega_moe_sm90
+from sglang.srt.layers.moe.token_dispatcher import deepep
+from sglang.srt.layers.moe.utils import DeepEPMode, MoeA2ABackend, MoeRunnerBackend
+from sglang.srt.models import deepseek_v2
+from sglang.srt.runtime_context import get_flags, get_resources, get_server_args, override_platform
+
+from sglang_ep.config import EpConfig
+from sglang_ep.patches.core import moe_layer
+from support import fake_deepep, fake_flashinfer, fake_gemms, fake_megamoe, fake_permutes, fake_routers
+
+
+def install():
+    """For good: the CPU's experts cannot be built afterwards."""
+    for kernels in (fake_gemms, fake_permutes, fake_deepep, fake_routers, fake_flashinfer, fake_megamoe):
+        kernels.install()
+    sglangs = inspect.unwrap(deepseek_v2.get_moe_impl_class)
+    deepseek_v2.get_moe_impl_class, deepseek_v2._is_cuda = functools.partial(moe_layer._layer_class, sglangs), True
+    # For single-batch overlap. Here all work is done at once, in the order given.
+    for name in ("Event", "stream", "current_stream"):
+        setattr(torch.cuda, name, mock.MagicMock())
+    torch.compiler.set_stance("force_eager")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What the portable platform's launcher would refuse to set. overlap: `single` or `two`."""
+
+    runner: str
+    a2a: str = "deepep"
+    mode: str = "normal"
+    carrier: str = "sglang"
+    sm: int = 90
+    overlap: str | None = None
+
+    @contextlib.contextmanager
+    def scope(self):
+        config, blackwell = EpConfig.of(get_server_args()), self.sm == 100
+        replace(config, plan=replace(config.plan, carrier=self.carrier)).attach_to(get_server_args())
+        mega_moe._device_sm = mega_moe_sm90._device_sm = mega_gate._device_sm = self.sm
+        single_batch_overlap.is_blackwell = deepep.is_blackwell = lambda: blackwell
+        get_resources().buffers.pop("deepep_ep_state", None)
+        fake_deepep.Buffer.calls, fake_routers.mega_gate_batches[:] = [], []
+        with (
+            override_platform(is_sm90=not blackwell, is_sm100=blackwell, is_blackwell=blackwell),
+            get_flags().moe.override(
+                runner_backend=MoeRunnerBackend(self.runner),
+                a2a_backend=MoeA2ABackend(self.a2a),
+                deepep_mode=DeepEPMode(self.mode),
+                tbo_enabled=self.overlap == "two",
+                sbo_enabled=self.overlap == "single",
+            ),
+        ):
+            yield

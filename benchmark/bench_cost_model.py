@@ -12,22 +12,13 @@ import time
 from dataclasses import replace
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from scipy.optimize import nnls
 
-from benchmark.bench_layer import EXPERTS, HIDDEN, HOMES, RANKS, TOP_K, WIDTH, draw_routes
+from benchmark.bench_layer import IN_ORDER, RANKS, draw_routes, prepare_rank
+from devtools.layer import RankLayer
 from devtools.ranks import run_ranks
-from sglang_ep.layers.moe.costs import CPU_COSTS
-from sglang_ep.layers.moe.dispatch import AllToAllDispatcher, Routes
-from sglang_ep.layers.moe.host_transport import HostTransport
-from sglang_ep.layers.moe.moonep.dispatcher import MoonEPDispatcher
-from sglang_ep.layers.moe.moonep.slots import PrefetchSlots
-from sglang_ep.layers.moe.runner import run_experts
-from sglang_ep.layers.moe.warm_up import warm_up_dispatch
 from sglang_ep.planning.cost_model import PRESETS, CostModel
-from sglang_ep.portable.cores import take_share
-from sglang_ep.portable.memory import keep_freed_memory
 
 SLOTS = 6
 FITTED_TOKENS, JUDGED_TOKENS = (1, 16, 128, 512), (4, 48, 256)
@@ -40,38 +31,27 @@ CONSTANTS = ("route_us", "read_us", "copy_us", "plan_us", "layer_us")
 
 def measure(steps: int) -> np.ndarray:
     """[settings, steps, 4] this rank's microseconds, routes, active experts and arrivals."""
-    rank = dist.get_rank()
-    take_share(rank, RANKS)
-    keep_freed_memory()
-    warm_up_dispatch(torch.bfloat16, moonep=True)
-    rows = [(torch.randn(HOMES + SLOTS, *shape) / 32).bfloat16() for shape in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))]
-    transport, rng = HostTransport(dist.group.WORLD), np.random.default_rng(rank)
-    slots = [PrefetchSlots(transport, rows, SLOTS) for _ in SETTINGS]
-    planners = [
-        MoonEPDispatcher(transport, own, tolerance=0.02, copy_cost=8, expert_cost=CPU_COSTS.read) for own in slots
-    ]
-
+    (transport, weights), rank = prepare_rank(), dist.get_rank()
+    rng = np.random.default_rng(rank)
+    layers = {
+        (share, dispatch): RankLayer(transport, method, IN_ORDER, weights, slots=SLOTS, copy_cost=8)
+        for share in SHARES
+        for dispatch, method in zip(DISPATCH, ("plain", "moonep", "moonep"), strict=True)
+    }
     results = np.zeros((len(SETTINGS), steps, 4))
     # The settings take turns, so that a busy spell falls on all alike.
     for step, (index, (tokens, share, dispatch)) in itertools.product(range(steps), enumerate(SETTINGS)):
-        routes = Routes(
-            torch.randn(tokens, HIDDEN), draw_routes(rng, tokens, share), rng.random((tokens, TOP_K), np.float32)
-        )
-        dispatcher = AllToAllDispatcher(transport) if dispatch == "plain" else planners[index]
+        routes, layer = draw_routes(rng, tokens, share), layers[share, dispatch]
         if dispatch == "cold":
-            slots[index].drop()
-        held = slots[index].table[rank].copy()
+            layer.moonep.weights_changed()
+            layer.balancer.set_prefetched(0, np.full((RANKS, SLOTS), -1))
+        held = layer.balancer.held[0, rank].copy()
         dist.barrier()
         start = time.perf_counter()
-        layout, combine = dispatcher.dispatch(routes, np.arange(EXPERTS))
-        combine(run_experts(layout, *(tensor[: len(layout.expert_ids)] for tensor in rows)))
-        seconds, sizes = time.perf_counter() - start, np.diff(layout.cu_seqlens, prepend=0)
-        results[index, step] = (
-            seconds * 1e6,
-            sizes.sum(),
-            np.count_nonzero(sizes),
-            (slots[index].table[rank] != held).sum(),
-        )
+        layer(routes)
+        seconds, sizes = time.perf_counter() - start, np.diff(layer.layout.cu_seqlens, prepend=0)
+        arrivals = (layer.balancer.held[0, rank] != held).sum()
+        results[index, step] = seconds * 1e6, sizes.sum(), np.count_nonzero(sizes), arrivals
     return results
 
 

@@ -2,8 +2,10 @@
 
     torchrun --standalone --nproc-per-node 8 -m benchmark.bench_dispatch
 
-On GPUs the layer is DeepSeek-V3's, in FP8. With none it is a small one on the portable platform, over gloo, and has
-no `lp`. Expert popularity is lognormal, and maxvio is the hottest expert's load over the mean, less one. The placement
+On GPUs the layer is DeepSeek-V3's, in FP8. With none it is a small one on the portable platform, and has no `lp`.
+Plain dispatch is SGLang's `dynamic`.
+
+Expert popularity is lognormal, and maxvio is the hottest expert's load over the mean, less one. The placement
 is fitted to the same popularity with `--drift` of it redrawn. The contenders take turns on each step's routes.
 """
 
@@ -13,7 +15,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from transformers import DeepseekV3Config
 
 from devtools.runtime import enter_runtime, model_config
 from sglang_ep import plan_placement
-from sglang_ep.settings import Settings
+from sglang_ep.config import EpConfig
 
 MAXVIOS, WARM_UP = (0.2, 1, 10, 20), 3
 ON_GPU = torch.cuda.is_available()
@@ -51,69 +52,74 @@ def draw_routes(rng: np.random.Generator, chances: np.ndarray, tokens: int) -> n
     return np.take_along_axis(order, picks, axis=1)
 
 
-def build_layer(kind: type, placement: np.ndarray, device: torch.device) -> Any:
-    """An expert has the same random weights in every slot and every contender, so that outputs can be compared."""
+def build_layer(placement: np.ndarray, device: torch.device) -> torch.nn.Module:
+    """An expert has the same random weights in every slot, so that outputs can be compared."""
+    from sglang.srt.layers.moe.ep_moe.layer import get_moe_impl_class
     from sglang.srt.layers.quantization.fp8 import Fp8Config
 
+    from sglang_ep.layers.moe.layout import loaded_experts
+
     with device:
-        layer = kind(
+        layer = get_moe_impl_class(None)(
             **{"num_experts": len(placement), "top_k": TOP_K, "hidden_size": HIDDEN, "intermediate_size": WIDTH},
             layer_id=0,
             params_dtype=torch.bfloat16 if ON_GPU else torch.float32,
             quant_config=Fp8Config(True, weight_block_size=[128, 128]) if ON_GPU else None,
         )
-    for row, expert in enumerate(placement.reshape(dist.get_world_size(), -1)[dist.get_rank()]):
+    for row, expert in enumerate(loaded_experts(layer)[dist.get_rank()]):
         torch.manual_seed(expert)
         for name, parameter in layer.named_parameters():
             parameter.data[row] = 1 if "scale" in name else torch.randn(parameter.shape[1:], device=device) / 32
     layer.quant_method.process_weights_after_loading(layer)
-    if hasattr(layer, "weights_changed"):
-        layer.weights_changed()
     return layer
 
 
-def contenders(placement: np.ndarray, slots: int, device: torch.device) -> dict[str, tuple[Any, Callable]]:
-    """Each one's layer, and how it turns logical experts into placed slots."""
+def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.device) -> dict[str, Callable]:
+    """Each takes tokens, their experts and their weights, and gives the layer's output."""
     from sglang.srt.eplb import expert_location_dispatch as dispatch
     from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
     from sglang.srt.eplb.lplb_solver import LPLBSolver
-    from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE, get_moe_impl_class
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
     from sglang.srt.runtime_context import get_parallel, get_server_args
 
     from sglang_ep.eplb.maps import switch_layer
-    from sglang_ep.layers.moe.balanced_layer import dispatch_nodes
+    from sglang_ep.kernels.balance import Tokens
+    from sglang_ep.runtime import EpRuntime
 
-    metadata = get_global_expert_location_metadata()
-    switch_layer(metadata, 0, placement, rank=dist.get_rank(), nodes=dispatch_nodes())
+    metadata, config = get_global_expert_location_metadata(), EpConfig.of(get_server_args())
+    switch_layer(metadata, 0, placement, rank=dist.get_rank(), nodes=nodes)
     info = dispatch.ExpertLocationDispatchInfo.init_new(0)
 
-    def remap(algorithm: str) -> Callable:
-        return lambda *ids: dispatch.topk_ids_logical_to_physical(
-            ids[0], replace(info, ep_dispatch_algorithm=algorithm), *ids[1:]
+    def run(layer: torch.nn.Module, place: Callable) -> Callable:
+        return lambda hidden, ids, weights: layer(hidden, StandardTopKOutput(weights, place(ids), None))
+
+    def sglangs(algorithm: str, solve: Callable = lambda _: None) -> Callable:
+        chosen = replace(info, ep_dispatch_algorithm=algorithm)
+        return run(plain, lambda ids: dispatch.topk_ids_logical_to_physical(ids, chosen, solve(ids)))
+
+    def ours(moonep: bool) -> tuple[torch.nn.Module, Callable]:
+        replace(config, moonep_prefetch_slots=slots, plan=replace(config.plan, moonep=moonep)).attach_to(
+            get_server_args()
         )
+        layer = build_layer(placement, device)
+        balancer = EpRuntime(layer, model_config()).balancer
+        return layer, run(layer, lambda ids: balancer.rewrite(0, ids, Tokens(), split=not moonep))
 
-    def ours(prefetch_slots: int) -> Any:
-        Settings(moonep_prefetch_slots=prefetch_slots).attach_to(get_server_args())
-        return build_layer(get_moe_impl_class(None), placement, device)
-
-    plain = build_layer(DeepEPMoE, placement, device) if ON_GPU else ours(0)
-    plain.planner = None
-    entries = {"plain": (plain, remap("dynamic"))}
+    plain, balanced = ours(moonep=False)
+    entries = {"plain": sglangs("dynamic")}
     if ON_GPU:
         maps = metadata.physical_to_logical_map, metadata.logical_to_all_physical_map
         replicas = metadata.logical_to_all_physical_map_num_valid[0]
         solver = LPLBSolver(maps[0][0], maps[1][0], metadata.ep_size, get_parallel().moe_ep_group, replicas)
-        entries["lp"] = (plain, lambda ids: remap("lp")(ids, solver.solve(ids)))
-    return entries | {"balanced": (ours(0), remap("static")), "moonep": (ours(slots), remap("static"))}
+        entries["lp"] = sglangs("lp", solver.solve)
+    return entries | {"balanced": balanced, "moonep": ours(moonep=True)[1]}
 
 
-def measure(maxvio: float, args: argparse.Namespace, device: torch.device) -> str:
-    from sglang.srt.layers.moe.topk import StandardTopKOutput
-
+def measure(maxvio: float, args: argparse.Namespace, nodes: int, device: torch.device) -> str:
     earlier, noise = np.random.default_rng(0).standard_normal((2, EXPERTS))
     chances = popularity((1 - args.drift) ** 0.5 * earlier + args.drift**0.5 * noise, maxvio)
     (placement,) = plan_placement(popularity(earlier, maxvio)[None], ranks=dist.get_world_size(), redundant=REDUNDANT)
-    entries, rng = contenders(placement, args.slots, device), np.random.default_rng(dist.get_rank())
+    entries, rng = contenders(placement, args.slots, nodes, device), np.random.default_rng(dist.get_rank())
     seconds = dict.fromkeys(entries, 0.0)
 
     def now() -> float:
@@ -123,24 +129,18 @@ def measure(maxvio: float, args: argparse.Namespace, device: torch.device) -> st
 
     for step in range(-WARM_UP, args.steps):
         ids = torch.from_numpy(draw_routes(rng, chances, args.tokens)).int().to(device)
-        hidden = torch.randn(args.tokens, HIDDEN, dtype=entries["plain"][0].params_dtype, device=device)
+        hidden = torch.randn(args.tokens, HIDDEN, dtype=torch.bfloat16 if ON_GPU else torch.float32, device=device)
         weights, outputs = torch.rand(ids.shape, device=device), {}
         for name in np.roll(list(entries), step):
-            (layer, place), tokens, started = entries[name], hidden.clone(), now()
-            outputs[name] = layer(tokens, StandardTopKOutput(weights, place(ids), None)).float()
+            tokens, started = hidden.clone(), now()
+            outputs[name] = entries[name](tokens, ids, weights).float()
             seconds[name] += (now() - started) * (step >= 0)
         for name, output in outputs.items():
             if not (output - outputs["plain"]).norm() < 0.02 * output.norm():
                 raise RuntimeError(f"{name} and plain dispatch give different results")
 
-    parts = [f"maxvio {maxvio:4}: plain {seconds['plain'] / args.steps * 1e3:.2f} ms"]
-    for name, (layer, _) in list(entries.items())[1:]:
-        stats = layer.planner and layer.planner.stats
-        balance = (
-            f" (balancedness {stats.mean_load / stats.peak_as_computed:.3f}, {stats.copies} copies)" if stats else ""
-        )
-        parts.append(f"{name} {seconds['plain'] / seconds[name]:.2f}x{balance}")
-    return "; ".join(parts)
+    ratios = (f"{name} {seconds['plain'] / seconds[name]:.2f}x" for name in list(entries)[1:])
+    return f"maxvio {maxvio:4}: plain {seconds['plain'] / args.steps * 1e3:.2f} ms; {'; '.join(ratios)}"
 
 
 @torch.no_grad()
@@ -148,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tokens", type=int, default=TOKENS, help="a step, on each rank")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--slots", type=int, default=Settings.moonep_prefetch_slots)
+    parser.add_argument("--slots", type=int, default=EpConfig.moonep_prefetch_slots)
     parser.add_argument("--drift", type=float, default=0.5, help="from 0, a perfect placement, to 1, a blind one")
     args = parser.parse_args()
     if "RANK" not in os.environ:
@@ -157,7 +157,7 @@ def main() -> None:
         int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     )
     flags = (
-        f"--tp {ranks} --moe-a2a-backend moonep --deepep-mode normal --ep-dispatch-algorithm static "
+        f"--tp {ranks} --moe-a2a-backend moonep --deepep-mode normal --ep-dispatch-algorithm dynamic "
         f"--ep-num-redundant-experts {REDUNDANT} --nnodes {ranks // local_ranks} --node-rank {rank // local_ranks} "
         f"--dist-init-addr {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
     )
@@ -173,7 +173,9 @@ def main() -> None:
         expert_location.set_global_expert_location_metadata(metadata)
         set_is_extend_in_batch(True)
         for maxvio in MAXVIOS:
-            line = measure(maxvio, args, torch.device("cuda", local_rank) if ON_GPU else torch.device("cpu"))
+            line = measure(
+                maxvio, args, ranks // local_ranks, torch.device("cuda", local_rank) if ON_GPU else torch.device("cpu")
+            )
             if rank == 0:
                 print(line, flush=True)
     dist.destroy_process_group()

@@ -1,8 +1,9 @@
 """Tokens a second on Granite: the tuned two-rank server, beside SGLang's torch fallbacks and transformers.
 
-    python -m benchmark.bench_serving GSM8K_JSONL
+    python -m benchmark.bench_serving GSM8K_JSONL [--against CHECKOUT]
 
 All three get the same chat prompts at once, decode greedily in float32, and have all the cores. Prefill is timed.
+With --against, the contenders are instead another checkout of sglang-ep, and this one over gloo, in two rounds.
 """
 
 import argparse
@@ -36,9 +37,9 @@ def timed(generate: Callable[[Tokens], Tokens], batches: list[Tokens]) -> tuple[
     return rates, outputs
 
 
-def run_server(model: str, flags: tuple[str, ...], batches: list[Tokens], new_tokens: int):
+def run_server(model: str, flags: tuple[str, ...], batches: list[Tokens], new_tokens: int, **options):
     sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-    with serve(model, flags) as server:
+    with serve(model, flags, **options) as server:
 
         def generate(prompts: Tokens) -> Tokens:
             # No batch may profit from the system prompt that an earlier one left in the radix cache.
@@ -61,6 +62,28 @@ def run_transformers(model: str, batches: list[Tokens], new_tokens: int):
     return timed(generate, batches)
 
 
+def compare_checkouts(args: argparse.Namespace, batches: list[Tokens]) -> None:
+    contenders = [
+        ("this checkout", MOONEP_WITH_EPLB, {}),
+        ("the other", MOONEP_WITH_EPLB, {"PYTHONPATH": str(args.against.resolve() / "python")}),
+        ("this checkout over gloo", (*MOONEP_WITH_EPLB, "--ep-transport", "torch"), {}),
+    ]
+    rates, outputs = {name: [] for name, *_ in contenders}, {}
+    # The second round is in reverse, so that a drift in the host's speed falls on all alike.
+    for name, flags, env in contenders + contenders[::-1]:
+        measured, outputs[name] = run_server(args.model, flags, batches, args.new_tokens, env=env)
+        rates[name] += measured
+    for name, each in rates.items():
+        same = sum(ours == theirs for ours, theirs in zip(outputs[name], outputs["the other"], strict=True))
+        ratio, listed = (
+            statistics.median(each) / statistics.median(rates["the other"]),
+            ", ".join(f"{r:.1f}" for r in each),
+        )
+        print(
+            f"{name:24} {statistics.median(each):5.1f} tok/s, {ratio:.2f}x ({listed}); {same} answers equal the other's"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("questions", type=Path, help="JSON lines, each with a `question`")
@@ -68,6 +91,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=16, help="prompts at once")
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--batches", type=int, default=3, help="each has prompts of its own")
+    parser.add_argument("--against", type=Path, help="a checkout with its kernels compiled")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -79,6 +103,9 @@ def main() -> None:
     print(
         f"{len(batches)} batches of {args.prompts} prompts, {statistics.mean(map(len, prompts)):.0f} tokens on average"
     )
+    if args.against:
+        compare_checkouts(args, batches)
+        return
 
     results = {
         "sglang-ep": run_server(args.model, MOONEP_WITH_EPLB, batches, args.new_tokens),

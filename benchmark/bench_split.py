@@ -1,4 +1,4 @@
-"""`balanced` dispatch on recorded loads: against the linear program, under drift, and in decode.
+"""`balanced` dispatch on recorded loads: the local split against the linear program, under drift; and decode.
 
     python -m benchmark.bench_split FOLDER
 
@@ -13,13 +13,14 @@ import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import coo_array
 
-from benchmark.loads import PAIRS, REDUNDANT, read_load, sglang_placement, timed
-from sglang_ep import plan_placement, plan_step
+from benchmark.loads import PAIRS, REDUNDANT, read_load, sglang_placement
+from sglang_ep import plan_placement, plan_step, split_routes
 from sglang_ep.planning.metrics import balancedness, rank_loads
+from sglang_ep.planning.plain_dispatch import static_rank_loads
 from sglang_ep.planning.replica_table import TURNS, plan_table
 
 RANKS = (8, 16, 32)
-TOP_K = 8
+TOKENS, TOP_K, NODE_SIZE = 4096, 8, 8
 # Estimates for DeepSeek-V3 in FP8 on Hopper, in microseconds.
 EXPERT_READ, ROUTE = 15, 0.1
 EARLIER_STEPS = 32
@@ -35,19 +36,19 @@ def linear_program(load: np.ndarray, placement: np.ndarray, ranks: int) -> dict:
     return {"c": peak, "A_ub": coo_array(on_rank), "b_ub": np.zeros(ranks), "A_eq": of_expert, "b_eq": load}
 
 
-def against_highs(load: np.ndarray, placements: np.ndarray, ranks: int) -> str:
-    rng, no_slots = np.random.default_rng(0), np.empty((ranks, 0), np.int64)
-    loads, equal, ours, theirs = [], 0, 0.0, 0.0
+def against_optimum(load: np.ndarray, placements: np.ndarray, ranks: int) -> str:
+    """One prefill step, in which each rank's routes are drawn from the load."""
+    rng, nodes, loads, optimum = np.random.default_rng(0), max(ranks // NODE_SIZE, 1), [], 0
     for totals, placement in zip(load, placements, strict=True):
-        counts = np.ascontiguousarray(rng.multinomial(totals, np.full(ranks, 1 / ranks)).T)
-        plan, seconds = timed(plan_step, counts, placement.reshape(ranks, -1), no_slots)
-        optimum, highs_seconds = timed(linprog, **linear_program(totals, placement, ranks), method="highs")
-        loads.append(plan.routes.sum(axis=0))
-        equal += loads[-1].max() == math.ceil(optimum.fun - 1e-6)
-        ours, theirs = ours + seconds, theirs + highs_seconds
+        counts, resident = rng.multinomial(TOKENS * TOP_K, totals / totals.sum(), ranks), placement.reshape(ranks, -1)
+        splits = (split_routes(own, resident, rank=rank, nodes=nodes) for rank, own in enumerate(counts))
+        loads.append(sum(splits).sum(axis=0))
+        optimum += math.ceil(linprog(**linear_program(counts.sum(axis=0), placement, ranks)).fun - 1e-6)
+    static, even = static_rank_loads(load, placements, ranks, nodes), rank_loads(load, placements, ranks)
+    ours, best = balancedness(loads), len(load) * TOKENS * TOP_K / optimum
     return (
-        f"{balancedness(rank_loads(load, placements, ranks)):.4f} -> {balancedness(loads):.4f}; "
-        f"the optimum in {equal} of {len(load)} layers; {ours / len(load) * 1e6:.0f} us, {theirs / ours:.0f}x HiGHS"
+        f"static {balancedness(static):.4f}, even shares {balancedness(even):.4f}, local split {ours:.4f}, "
+        f"optimum {best:.4f}, short by {best - ours:.4f}"
     )
 
 
@@ -70,7 +71,7 @@ def decode_times(load: np.ndarray, placements: np.ndarray, ranks: int, tokens: i
             slots = np.argsort(placement)[(replicas.cumsum() - replicas)[chosen] + rng.integers(replicas[chosen])]
             dynamic, looked_up = (
                 np.bincount(each.ravel(), minlength=len(placement)).reshape(ranks, -1)
-                for each in (slots, table[slots, turns])
+                for each in (slots, table[chosen, turns])
             )
             times += [
                 (routes * ROUTE + (routes > 0) * EXPERT_READ).sum(axis=1).max()
@@ -91,7 +92,7 @@ def main() -> None:
         for ranks in RANKS:
             for whose, plan in planners.items():
                 placements = plan(first, ranks=ranks, redundant=REDUNDANT)
-                print(f"  {ranks:2} ranks, {whose:8} placement: {against_highs(second, placements, ranks)}")
+                print(f"  {ranks:2} ranks, {whose:8} placement: {against_optimum(second, placements, ranks)}")
 
     print(f"\nDecode, fitted on {DECODE_LOADS[0]}: modelled time saved over `dynamic`, on all three decode loads")
     loads = [read_load(args.folder, name) for name in DECODE_LOADS]

@@ -2,7 +2,7 @@
 
     python -m benchmark.bench_start
 
-The baseline is the same launch without the `cpu_forked_start` patch. The two take turns, and the order alternates.
+The baseline is the same launch without the `cpu.forked_start` patch. The two take turns, and the order alternates.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from devtools.server import LOOPBACK, MOONEP_WITH_EPLB, free_port
 WITHOUT_THE_PATCH = """
 import runpy
 from sglang_ep.patches import series
-series._applied.add("cpu_forked_start")
+series._applied.add("cpu.forked_start")
 runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
 """
 ENTRIES = {"spawned": ("-c", WITHOUT_THE_PATCH), "forked": ("-m", "sglang.launch_server")}

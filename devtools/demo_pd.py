@@ -12,8 +12,8 @@ from devtools.cluster import serve_pair
 from devtools.demo import PROMPTS
 from devtools.reference import NEAR_TIE, Reference
 from devtools.server import DP_ATTENTION, GRANITE, Server
+from sglang_ep.config import LaunchError
 from sglang_ep.launch.disaggregation import require_mooncake
-from sglang_ep.settings import LaunchError
 
 BOTH = shlex.split(
     "--disaggregation-transfer-backend mooncake_tcp --deepep-mode normal --max-total-tokens 2048 "

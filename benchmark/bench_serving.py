@@ -3,21 +3,29 @@
     python -m benchmark.bench_serving GSM8K_JSONL [--against CHECKOUT]
 
 All three get the same chat prompts at once, decode greedily in float32, and have all the cores. Prefill is timed.
-With --against, the contenders are instead another checkout of sglang-ep, and this one over gloo, in two rounds.
+With --against, the contenders are instead another checkout of sglang-ep, and this one over gloo. Those differ by less
+than the host's speed drifts, so all three servers stay up and take each batch in turn. To fit, they serve only the
+model's first --layers.
 """
 
 import argparse
 import json
+import os
+import signal
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from devtools.server import GRANITE, MOONEP_WITH_EPLB, serve
+from devtools.server import GRANITE, MOONEP_WITH_EPLB, Server, serve
 
 Tokens = list[list[int]]
 
@@ -37,17 +45,16 @@ def timed(generate: Callable[[Tokens], Tokens], batches: list[Tokens]) -> tuple[
     return rates, outputs
 
 
-def run_server(model: str, flags: tuple[str, ...], batches: list[Tokens], new_tokens: int, **options):
+def ask(server: Server, new_tokens: int, prompts: Tokens) -> Tokens:
+    # No batch may profit from the system prompt that an earlier one left in the radix cache.
+    server.post("/flush_cache?timeout=30")
     sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-    with serve(model, flags, **options) as server:
+    return [reply["output_ids"] for reply in server.post("/generate", input_ids=prompts, sampling_params=sampling)]
 
-        def generate(prompts: Tokens) -> Tokens:
-            # No batch may profit from the system prompt that an earlier one left in the radix cache.
-            server.post("/flush_cache?timeout=30")
-            replies = server.post("/generate", input_ids=prompts, sampling_params=sampling)
-            return [reply["output_ids"] for reply in replies]
 
-        return timed(generate, batches)
+def run_server(model: str, flags: tuple[str, ...], batches: list[Tokens], new_tokens: int):
+    with serve(model, flags) as server:
+        return timed(partial(ask, server, new_tokens), batches)
 
 
 def run_transformers(model: str, batches: list[Tokens], new_tokens: int):
@@ -63,25 +70,35 @@ def run_transformers(model: str, batches: list[Tokens], new_tokens: int):
 
 
 def compare_checkouts(args: argparse.Namespace, batches: list[Tokens]) -> None:
-    contenders = [
-        ("this checkout", MOONEP_WITH_EPLB, {}),
-        ("the other", MOONEP_WITH_EPLB, {"PYTHONPATH": str(args.against.resolve() / "python")}),
-        ("this checkout over gloo", (*MOONEP_WITH_EPLB, "--ep-transport", "torch"), {}),
-    ]
-    rates, outputs = {name: [] for name, *_ in contenders}, {}
-    # The second round is in reverse, so that a drift in the host's speed falls on all alike.
-    for name, flags, env in contenders + contenders[::-1]:
-        measured, outputs[name] = run_server(args.model, flags, batches, args.new_tokens, env=env)
-        rates[name] += measured
-    for name, each in rates.items():
-        same = sum(ours == theirs for ours, theirs in zip(outputs[name], outputs["the other"], strict=True))
-        ratio, listed = (
-            statistics.median(each) / statistics.median(rates["the other"]),
-            ", ".join(f"{r:.1f}" for r in each),
-        )
-        print(
-            f"{name:24} {statistics.median(each):5.1f} tok/s, {ratio:.2f}x ({listed}); {same} answers equal the other's"
-        )
+    flags = (*MOONEP_WITH_EPLB, "--max-total-tokens", "8192", "--watchdog-timeout", "3600")
+    contenders = {
+        "this checkout": (flags, {}),
+        "the other": (flags, {"PYTHONPATH": str(args.against.resolve() / "python")}),
+        "gloo": ((*flags, "--ep-transport", "torch"), {}),
+    }
+    servers, seconds, outputs = {}, {name: [] for name in contenders}, {name: [] for name in contenders}
+    with TemporaryDirectory() as model, ExitStack() as stack:
+        AutoModelForCausalLM.from_pretrained(args.model, num_hidden_layers=args.layers).save_pretrained(model)
+        AutoTokenizer.from_pretrained(args.model).save_pretrained(model)
+        for name, (own_flags, env) in contenders.items():
+            servers[name] = stack.enter_context(serve(model, own_flags, env=env))
+            ask(servers[name], 4, batches[0])
+            # An idle server still polls, and would take time from the one that is measured.
+            os.killpg(servers[name].process.pid, signal.SIGSTOP)
+        for index, prompts in enumerate(batches):
+            for name in np.roll(list(servers), index):
+                os.killpg(servers[name].process.pid, signal.SIGCONT)
+                start = time.perf_counter()
+                outputs[name] += ask(servers[name], args.new_tokens, prompts)
+                seconds[name].append(time.perf_counter() - start)
+                os.killpg(servers[name].process.pid, signal.SIGSTOP)
+
+    ours = np.array(seconds.pop("this checkout"))
+    draws = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
+    for name, theirs in seconds.items():
+        low, high = np.percentile(np.array(theirs)[draws].sum(axis=1) / ours[draws].sum(axis=1), [2.5, 97.5])
+        same = sum(a == b for a, b in zip(outputs["this checkout"], outputs[name], strict=True))
+        print(f"Speed over {name}: {sum(theirs) / ours.sum():.3f}x ({low:.3f} to {high:.3f}); {same} answers are equal")
 
 
 def main() -> None:
@@ -92,6 +109,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--batches", type=int, default=3, help="each has prompts of its own")
     parser.add_argument("--against", type=Path, help="a checkout with its kernels compiled")
+    parser.add_argument("--layers", type=int, default=6, help="with --against")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -21,8 +21,7 @@ from sglang_ep.eplb.background import PlannerThread, RankSum
 from sglang_ep.eplb.decode_tables import DecodeTables
 from sglang_ep.eplb.maps import switch_layer
 from sglang_ep.eplb.meter import DECODE, PREFILL, BalanceMeter
-from sglang_ep.eplb.metrics import Metrics
-from sglang_ep.eplb.observer import Observer
+from sglang_ep.eplb.observer import Metrics, Observer
 from sglang_ep.eplb.rebalancer import Rebalancer
 from sglang_ep.eplb.staging import Staging
 from sglang_ep.eplb.window import LoadWindow, logical_counts

@@ -16,14 +16,8 @@ from sglang_ep.traces.placement import SGLANG_KEY, checked_placement
 TRIVIAL = "trivial"
 
 
-def check_initial_location(value: str, *, layers: int, experts: int, slots: int) -> None:
-    """value: the flag's, which is `trivial`, a file's path, or JSON text."""
-    if value != TRIVIAL:
-        read_initial_location(value, layers=layers, experts=experts, slots=slots)
-
-
 def read_initial_location(value: str, *, layers: int, experts: int, slots: int) -> tuple[str, np.ndarray]:
-    """Returns SGLang's key for what it is, a placement or a load, and its array."""
+    """value: a file's path, or JSON text. Returns SGLang's key for what it is, a placement or a load, and its array."""
     shown = " ".join((value if len(value) <= 200 else value[:200] + "...").split())
     model = f"the model has {layers} layers of {experts} experts"
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sglang.srt.utils.hf_transformers_utils import get_config
 
-from sglang_ep.eplb.initial_location import check_initial_location
+from sglang_ep.eplb.initial_location import TRIVIAL, read_initial_location
 from sglang_ep.launch.request import Launch
 from sglang_ep.models.loading.formats import QUANT_METHODS
 
@@ -95,7 +95,8 @@ def kv_head_sizes(launch: Launch) -> tuple[int, int]:
 def initial_location(launch: Launch) -> None:
     """Raises by itself, since the file's reader words the cause."""
     layers, experts = launch.layout.num_layers, launch.layout.num_logical_experts
-    check_initial_location(launch.args.init_expert_location, layers=layers, experts=experts, slots=launch.slots)
+    if launch.args.init_expert_location != TRIVIAL:
+        read_initial_location(launch.args.init_expert_location, layers=layers, experts=experts, slots=launch.slots)
 
 
 def deepep_rows(launch: Launch) -> str | None:

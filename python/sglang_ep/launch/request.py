@@ -23,6 +23,10 @@ class Launch:
     server_args: ServerArgs
     config: EpConfig
 
+    def __getitem__(self, name: str) -> object:
+        """For `str.format_map`, which then computes only the fields that a message names."""
+        return getattr(self, name)
+
     @property
     def args(self) -> ServerArgs:
         """The arguments as resolved so far."""

@@ -41,7 +41,7 @@ class Scope(NamedTuple):
 
 def when(refuses: str, test: Callable[[Launch], object], message: str) -> Rule:
     """message: may name the launch's fields, as in `{args.tp_size}` or `{model.num_hidden_layers}`."""
-    return Rule(refuses, lambda launch: message.format_map(_Fields(launch)) if test(launch) else None)
+    return Rule(refuses, lambda launch: message.format_map(launch) if test(launch) else None)
 
 
 def switched_on(*names: str, why: str = "", off: Collection[object] = ()) -> list[Rule]:
@@ -102,13 +102,3 @@ def divides(name: str, of: str, sizes: Callable[[Launch], tuple[int, int]]) -> R
 
 def _either(values: Collection[object], quote: str = "") -> str:
     return " or ".join(f"{quote}{value}{quote}" for value in values if value is not None)
-
-
-class _Fields:
-    """A launch's fields for `str.format_map`. Only those that a message names are computed."""
-
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
-
-    def __getitem__(self, name: str) -> object:
-        return getattr(self._launch, name)

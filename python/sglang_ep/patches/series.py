@@ -22,7 +22,7 @@ ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry")
 ANY_HOST = _in(
     "core",
     """model_registry runtime server_info moe_layer expert_slots standard_routes initial_location eplb_algorithm
-    recorder_counts recorder_logical_counts recorder_sharing recorder_skips_draft""",
+    recorder_counts recorder_rings""",
 )
 # Under `balanced` or `moonep`, on any host.
 BALANCER = _in("core", "balancer direct_updates")
@@ -32,9 +32,8 @@ OUR_MODEL_FILES = _in("models", "checkpoint_reader checkpoint_update v4_config v
 _PORTABLE_CONTROLLER = _in("cpu", "idle_waits")
 PORTABLE = _PORTABLE_CONTROLLER + _in(
     "cpu",
-    """branches device_module cores memory rope unpadded_config reduce_scatter attention draft_chain weights
-    forked_start all_to_all kv_transfer kv_layout prefill_delayer node_ports lost_rank token_ids expert_method
-    two_batch_overlap overlap_events recorder_utilisation""",
+    """branches device_module cores memory rope unpadded_config collectives attention draft_chain weights forked_start
+    kv_transfer prefill_delayer node_ports lost_rank token_ids expert_method overlap recorder_utilisation""",
 )
 
 

@@ -102,10 +102,10 @@ def test_caches_of_two_precisions_have_two_layouts(resolve):
     resolve()
     from sglang.srt.disaggregation.prefill import get_pd_kv_layout
 
-    from sglang_ep.layers.compressed.pool import CompressedPool
+    from sglang_ep.patches.models.v4_cache import PlainRowsPool
 
     def v4_pool(dtype):
-        pool = object.__new__(CompressedPool)
+        pool = object.__new__(PlainRowsPool)
         vars(pool).update(dtype=dtype, qk_nope_head_dim=24, qk_rope_head_dim=8, indexer_head_dim=16)
         return pool
 

@@ -79,21 +79,11 @@ def _add_counts(
 
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_BY_LAYER)
 def _look_up(
-    ids: tl.tensor,
-    rows: tl.tensor,
-    routes: tl.tensor,
-    stride: tl.tensor,
-    live: tl.tensor,
-    first_counted: tl.tensor,
-    counted: tl.tensor,
-    turns: tl.tensor,
-    counts: tl.tensor,
-    source: tl.tensor,
-    TOP_K: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    TURNS: tl.constexpr,
-    ROUTES: tl.constexpr,
-) -> None:
+    ids: tl.tensor, rows: tl.tensor, routes: tl.tensor, stride: tl.tensor,
+    live: tl.tensor, first_counted: tl.tensor, counted: tl.tensor,
+    turns: tl.tensor, counts: tl.tensor, source: tl.tensor,
+    TOP_K: tl.constexpr, EXPERTS: tl.constexpr, TURNS: tl.constexpr, ROUTES: tl.constexpr,
+) -> None:  # fmt: skip
     route = tl.program_id(0) * ROUTES + tl.arange(0, ROUTES)
     expert = _load_ids(ids, route, routes, stride, live, TOP_K)
     routed = (expert >= 0) & (expert < EXPERTS)
@@ -104,21 +94,11 @@ def _look_up(
 
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_BY_LAYER)
 def _count(
-    ids: tl.tensor,
-    rows: tl.tensor,
-    routes: tl.tensor,
-    stride: tl.tensor,
-    span: tl.tensor,
-    partial: tl.tensor,
-    live: tl.tensor,
-    bins: tl.tensor,
-    TOP_K: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    SHARED: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> None:
+    ids: tl.tensor, rows: tl.tensor, routes: tl.tensor, stride: tl.tensor, span: tl.tensor, partial: tl.tensor,
+    live: tl.tensor, bins: tl.tensor,
+    TOP_K: tl.constexpr, EXPERTS: tl.constexpr, SHARED: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
     """Leaves in `rows`, for now, how many routes of the span went to each route's expert before it."""
     program, index, rank = tl.program_id(0), tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
     by_expert, by_rank = tl.zeros((HEIGHT,), tl.int32), tl.zeros((WIDTH,), tl.int32)
@@ -137,32 +117,13 @@ def _count(
 
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_BY_LAYER)
 def _split(
-    ids: tl.tensor,
-    rows: tl.tensor,
-    routes: tl.tensor,
-    stride: tl.tensor,
-    span: tl.tensor,
-    partial: tl.tensor,
-    programs: tl.tensor,
-    live: tl.tensor,
-    first_counted: tl.tensor,
-    counted: tl.tensor,
-    turns: tl.tensor,
-    bins: tl.tensor,
-    replicas: tl.tensor,
-    counts: tl.tensor,
-    source: tl.tensor,
-    TOP_K: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    SHARED: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
-    RANKS: tl.constexpr,
-    NODE_SIZE: tl.constexpr,
-    TURNS: tl.constexpr,
-    PROGRAMS: tl.constexpr,
-) -> None:
+    ids: tl.tensor, rows: tl.tensor, routes: tl.tensor, stride: tl.tensor, span: tl.tensor, partial: tl.tensor,
+    programs: tl.tensor, live: tl.tensor, first_counted: tl.tensor, counted: tl.tensor,
+    turns: tl.tensor, bins: tl.tensor, replicas: tl.tensor, counts: tl.tensor, source: tl.tensor,
+    TOP_K: tl.constexpr, EXPERTS: tl.constexpr, SHARED: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    RANKS: tl.constexpr, NODE_SIZE: tl.constexpr, TURNS: tl.constexpr, PROGRAMS: tl.constexpr,
+) -> None:  # fmt: skip
     program, index, rank = tl.program_id(0), tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
     other = tl.arange(0, PROGRAMS)[:, None]
     each = tl.load(partial + other * (HEIGHT + WIDTH) + index[None, :], other < programs, other=0)
@@ -212,15 +173,9 @@ def _share_out(routes: tl.tensor, fixed: tl.tensor, holds: tl.tensor, RANKS: tl.
 
 @triton.jit
 def _round(
-    routes: tl.tensor,
-    shares: tl.tensor,
-    holds: tl.tensor,
-    index: tl.tensor,
-    rank: tl.tensor,
-    source: tl.tensor,
-    RANKS: tl.constexpr,
-    NODE_SIZE: tl.constexpr,
-) -> tl.tensor:
+    routes: tl.tensor, shares: tl.tensor, holds: tl.tensor, index: tl.tensor, rank: tl.tensor, source: tl.tensor,
+    RANKS: tl.constexpr, NODE_SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The rounding of `local_split.share_out`, for all the experts at once."""
     shares += holds.to(tl.int32)
     parts = shares.to(tl.int64) * routes[:, None] * _PARTS // tl.maximum(tl.sum(shares, axis=1), 1)[:, None]

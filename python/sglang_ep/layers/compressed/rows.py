@@ -1,15 +1,12 @@
 """Which cache rows a batch writes and reads. They depend on the batch alone, so all layers share them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from sglang_ep.layers.compressed.inputs import blocks_pooled
-
-if TYPE_CHECKING:
-    from sglang_ep.layers.compressed.pool import CompressedPool
+from sglang_ep.layers.compressed.pool import CompressedPool
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class BatchRows:
 
     @classmethod
     def plan(
-        cls, pool: "CompressedPool", req_to_token: Tensor, requests: Tensor, lengths: Tensor, new: Tensor
+        cls, pool: CompressedPool, req_to_token: Tensor, requests: Tensor, lengths: Tensor, new: Tensor
     ) -> "BatchRows":
         """requests: [batch] rows of `req_to_token`; lengths: [batch], the `new` [batch] tokens included."""
         request_of = torch.repeat_interleave(new)

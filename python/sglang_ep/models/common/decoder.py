@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from sglang.srt.distributed import get_pp_indices
+from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
 from sglang.srt.layers.moe import get_moe_a2a_backend
@@ -15,7 +16,6 @@ from sglang.srt.runtime_context import get_parallel
 from torch import nn
 from transformers import PretrainedConfig
 
-from sglang_ep.eplb.layer_context import layer_context
 from sglang_ep.layers.communicator import LayerCommunicator, LayerScatterModes
 from sglang_ep.layers.residual import Connection
 from sglang_ep.models.common.sparse import SparseBlock
@@ -92,7 +92,7 @@ class DecoderStack(nn.Module):
         if self.is_first:
             stream = self.start_stream(stream)
         for index in self.stage:
-            with layer_context(index):
+            with get_global_expert_distribution_recorder().with_current_layer(index):
                 stream = self.layers[index](input_ids, positions, stream, forward_batch)
         if not self.is_last:
             return stream

@@ -6,13 +6,11 @@ import torch
 from sglang.srt.configs.shared_experts import SharedExpertsConfig
 from sglang.srt.layers.moe.ep_moe import layer as ep_moe
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
-from sglang.srt.layers.moe.utils import (
-    filter_moe_weight_param_global_expert,
-    get_num_fused_shared_experts,
-    has_per_rank_fused_shared_slots,
-)
+from sglang.srt.layers.moe.utils import get_num_fused_shared_experts, has_per_rank_fused_shared_slots
 from sglang.srt.runtime_context import get_exec, get_flags, get_model, get_parallel
 from torch import nn
+
+from sglang_ep.layers.moe.expert_tensors import expert_tensors
 
 
 class SparseBlock(nn.Module):
@@ -71,12 +69,8 @@ class SparseBlock(nn.Module):
         return self.experts(hidden, self._with_shared(routes) if self.experts.num_fused_shared_experts else routes)
 
     def expert_tensors(self) -> list[torch.Tensor]:
-        rows = self.experts.num_local_experts
-        return [
-            parameter.data[: rows - self.experts.num_fused_shared_experts]
-            for name, parameter in self.experts.named_parameters()
-            if filter_moe_weight_param_global_expert(name, parameter, rows)
-        ]
+        routed = self.experts.num_local_experts - self.experts.num_fused_shared_experts
+        return [tensor[:routed] for tensor in expert_tensors(self.experts).values()]
 
     def _with_shared(self, routes: Any) -> Any:
         """Added after the remap and the recorder. Its slot follows all placed ones, or each rank's own."""

@@ -6,11 +6,38 @@ Drop when: SGLang lets a plugin register an all-to-all backend and arguments of 
 """
 
 import argparse
+from typing import Any
 
 from sglang.srt.server_args import ServerArgs
 
-from sglang_ep.config import BALANCED, CHOICES, INCREMENTAL_ALGORITHMS, MOONEP, OPTIONS, EpConfig
+from sglang_ep.config import BALANCED, CHOICES, INCREMENTAL_ALGORITHMS, MOONEP, OPTIONS, EpConfig, flag
 from sglang_ep.patches import hooks
+
+_HELP = {
+    "ep_model_files": "Whose model files run. auto: sglang-ep's on the portable platform, where it has one; else "
+    "SGLang's.",
+    "moonep_prefetch_slots": "Spare expert rows on each rank, in each MoE layer, for copies of hot experts. "
+    "Default: %(default)s.",
+    "moonep_tolerance": "No copy is made once the busiest rank is within this fraction of the mean. "
+    "Default: %(default)s.",
+    "moonep_copy_cost": "The routes that a copy must take off the busiest rank, over the steps that it is expected to "
+    "serve. Default: 64 on a CPU, 1000 on a GPU.",
+    "ep_transport": "What carries tokens under deepep and moonep. torch: torch.distributed. auto: on a GPU, DeepEP if "
+    "it is there; on the CPU, Unix sockets if the ranks share a host; otherwise torch.",
+    "eplb_max_moves_per_step": "Under incremental EPLB, the most experts sent between two steps, over all ranks. "
+    "Default: %(default)s.",
+    "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU, 1000 on "
+    "a GPU.",
+    "eplb_save_placement": "Keep the live placement in this .json file, which --init-expert-location takes.",
+    "enable_expert_distribution_metrics": "Log each step's balancedness, and export it if --enable-metrics is given.",
+}
+_PARSING: dict[str, dict[str, Any]] = {
+    **{name: {"choices": choices} for name, choices in CHOICES.items()},
+    **{name: {"type": int} for name in ("moonep_prefetch_slots", "eplb_max_moves_per_step")},
+    **{name: {"type": float} for name in ("moonep_tolerance", "moonep_copy_cost", "eplb_move_cost")},
+    "eplb_save_placement": {"metavar": "PATH"},
+    "enable_expert_distribution_metrics": {"action": "store_true"},
+}
 
 
 def apply() -> None:
@@ -25,58 +52,8 @@ def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
     algorithm = parser._option_string_actions["--eplb-algorithm"]
     algorithm.help = f"{algorithm.help}. sglang-ep adds {' and '.join(INCREMENTAL_ALGORITHMS)}, which move few weights."
     group = parser.add_argument_group("sglang-ep")
-    group.add_argument(
-        "--ep-model-files",
-        choices=CHOICES["ep_model_files"],
-        default=EpConfig.ep_model_files,
-        help="Whose model files run. auto: sglang-ep's on the portable platform, where it has one; else SGLang's.",
-    )
-    group.add_argument(
-        "--moonep-prefetch-slots",
-        type=int,
-        default=EpConfig.moonep_prefetch_slots,
-        help="Spare expert rows on each rank, in each MoE layer, for copies of hot experts. Default: %(default)s.",
-    )
-    group.add_argument(
-        "--moonep-tolerance",
-        type=float,
-        default=EpConfig.moonep_tolerance,
-        help="No copy is made once the busiest rank is within this fraction of the mean. Default: %(default)s.",
-    )
-    group.add_argument(
-        "--moonep-copy-cost",
-        type=float,
-        help="The routes that a copy must take off the busiest rank, over the steps that it is expected to serve. "
-        "Default: 64 on a CPU, 1000 on a GPU.",
-    )
-    group.add_argument(
-        "--ep-transport",
-        choices=CHOICES["ep_transport"],
-        default=EpConfig.ep_transport,
-        help="What carries tokens under deepep and moonep. torch: torch.distributed. auto: on a GPU, DeepEP if it is "
-        "there; on the CPU, Unix sockets if the ranks share a host; otherwise torch.",
-    )
-    group.add_argument(
-        "--eplb-max-moves-per-step",
-        type=int,
-        default=EpConfig.eplb_max_moves_per_step,
-        help="Under incremental EPLB, the most experts sent between two steps, over all ranks. Default: %(default)s.",
-    )
-    group.add_argument(
-        "--eplb-move-cost",
-        type=float,
-        help="Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU, 1000 on a GPU.",
-    )
-    group.add_argument(
-        "--eplb-save-placement",
-        metavar="PATH",
-        help="Keep the live placement in this .json file, which --init-expert-location takes.",
-    )
-    group.add_argument(
-        "--enable-expert-distribution-metrics",
-        action="store_true",
-        help="Log each step's balancedness, and export it if --enable-metrics is given.",
-    )
+    for name in OPTIONS:
+        group.add_argument(flag(name), default=getattr(EpConfig, name), help=_HELP[name], **_PARSING[name])
 
 
 def _keep_flags(server_args: ServerArgs, _: type, args: argparse.Namespace) -> None:

@@ -1,10 +1,11 @@
 """Has the recorder take its counts from the balancer's kernel. With no balancer, has it count each route once, at the
-router under `--deepep-mode auto`, and raise a clear error for routes that come with no layer index.
+router under `--deepep-mode auto`. Keeps a draft model's passes and routes out of it.
 
 Why: its own counting is eight more kernels a layer, and raises in `auto` mode. With no all-to-all, every rank routes
-every token, padding too, and the recorder sums over ranks.
+every token, padding too, and the recorder sums over ranks. Each of a draft's passes would take a step of EPLB's
+window, and V4's draft gives routes with no layer index, which raises.
 
-Drop when: SGLang counts each route once in the kernel that maps it, in every mode.
+Drop when: SGLang counts each route once in the kernel that maps it, in every mode, and ignores the draft's runner.
 """
 
 from collections.abc import Callable
@@ -12,10 +13,9 @@ from collections.abc import Callable
 import torch
 from sglang.srt.eplb import expert_distribution
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
-from sglang.srt.runtime_context import get_exec, get_server_args
+from sglang.srt.runtime_context import get_exec, get_flags, get_server_args
 
 from sglang_ep.config import EpConfig
-from sglang_ep.eplb.layer_context import require_layer_index
 from sglang_ep.patches import hooks
 from sglang_ep.patches.batches import router_tokens
 from sglang_ep.runtime import EpRuntime
@@ -37,6 +37,17 @@ def apply() -> None:
     hooks.around(f"{_RECORDER}._SinglePassGatherer.init_new", _gatherer)
     for name in ("_SelectExpertsSinglePassGatherer", "_DetailSinglePassGatherer"):
         hooks.around(f"{_RECORDER}.{name}.on_select_experts", _record_own_routes)
+    hooks.after(f"{_RECORDER}.should_record_forward_pass", lambda wanted, _: wanted and not _is_draft())
+    hooks.around(f"{_RECORDER}._ExpertDistributionRecorderReal._on_hook", _unless_draft)
+
+
+def _is_draft() -> bool:
+    return bool(get_flags().moe.speculative_context)
+
+
+def _unless_draft(record: Callable[..., None], *args: object, **kwargs: object) -> None:
+    if not _is_draft():
+        record(*args, **kwargs)
 
 
 def _gatherer(sglangs: Callable[..., object], metadata: ExpertLocationMetadata, rank: int) -> object:
@@ -50,7 +61,8 @@ def _gatherer(sglangs: Callable[..., object], metadata: ExpertLocationMetadata, 
 
 
 def _record_own_routes(record: Callable[..., None], gatherer: object, layer_idx: int, topk_ids: torch.Tensor) -> None:
-    require_layer_index(layer_idx)
+    if layer_idx is None:
+        raise RuntimeError("Expert routes came with no layer index. Run each layer inside `with_current_layer`.")
     if runtime := EpRuntime.current:
         if runtime.balancer:
             topk_ids = runtime.balancer.as_routed(layer_idx, topk_ids)

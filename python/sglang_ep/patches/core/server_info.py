@@ -1,13 +1,16 @@
-"""Makes `/server_info` report `moonep`, `balanced` and our flags, and adds the balance so far to each scheduler's
-state.
+"""Makes `/server_info` report `moonep`, `balanced` and our flags, and adds to each scheduler's state the balance so
+far, and the folder that the recorder dumps to.
 
-Why: they resolve to `deepep` and `dynamic`, which is not what runs, and our flags are not fields of `ServerArgs`.
+Why: they resolve to `deepep` and `dynamic`, which is not what runs, and our flags are not fields of `ServerArgs`. No
+reply says where a dump went.
 
 Drop when: SGLang knows `moonep`, and lets a plugin add to `/server_info`.
 """
 
 from dataclasses import asdict
+from pathlib import Path
 
+from sglang.srt.environ import envs
 from sglang.srt.managers.io_struct import GetInternalStateReqOutput
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.server_args import ServerArgs
@@ -23,7 +26,7 @@ def apply() -> None:
     hooks.after("sglang.srt.server_args.ServerArgs.resolved_dict", _add_flags)
     hooks.after(
         "sglang.srt.managers.scheduler_components.internal_state.SchedulerInternalStateController.get_internal_state",
-        _add_totals,
+        _add_state,
     )
 
 
@@ -36,10 +39,12 @@ def _add_flags(resolved: dict[str, object], server_args: ServerArgs) -> None:
         resolved["ep_dispatch_algorithm"] = BALANCED
 
 
-def _add_totals(reply: GetInternalStateReqOutput, *_: object) -> None:
+def _add_state(reply: GetInternalStateReqOutput, *_: object) -> None:
+    state, folder = reply.internal_state, Path(envs.SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR.get())
+    state["expert_distribution_recorder_dir"] = str(folder.absolute())
     if not (runtime := EpRuntime.current) or not runtime.meter:
         return
-    state, totals = reply.internal_state, runtime.meter.totals()
+    totals = runtime.meter.totals()
     state["balance"] = {phase: asdict(balance) for phase, balance in totals.items()}
     if runtime.balancer:
         # This key has the steps that DeepEP runs in normal mode.

@@ -1,10 +1,11 @@
 """Lets Mooncake carry a cache that is in host memory: over TCP on a host with no RDMA device, and with page indices as
-plain arrays. Names what is missing if it does not import.
+plain arrays. Names what is missing if it does not import. Has a decode server refuse a cache of another precision.
 
 Why: SGLang stops at a `--disaggregation-ib-device` on such a host, and stages each chunk's indices in pinned memory,
-behind a CUDA event.
+behind a CUDA event. It compares the servers' `--kv-cache-dtype`, where `auto` may be float32 or 16 bits; pages are
+copied as bytes, so the answers would be wrong.
 
-Drop when: SGLang does that only for a cache that is on a GPU.
+Drop when: SGLang does that only for a cache that is on a GPU, and compares the pools' dtypes.
 """
 
 from collections.abc import Callable
@@ -22,6 +23,7 @@ _ENGINE = "sglang.srt.distributed.device_communicators.mooncake_transfer_engine.
 def apply() -> None:
     register_resolution_hook("handle_pd_disaggregation")(_resolve)
     hooks.before(f"{_ENGINE}.__init__", _prepare)
+    hooks.after("sglang.srt.disaggregation.utils.get_pd_kv_layout", lambda layout, pool: layout or str(pool.dtype))
 
 
 def _prepare(*_: Any, **__: Any) -> None:

@@ -1,17 +1,41 @@
-"""SGLang's recorder, made safe to use while experts move."""
+"""Has the recorder file each step's counts under the experts that its slots held at that step. Under EPLB, keeps what
+the recorder's HTTP endpoints record apart from what EPLB counts.
+
+Why: it converts all steps by the placement at the time of the dump, which is wrong if any layer has changed since. And
+the endpoints and EPLB share one ring, so a start or a dump discards what the next rebalance would have seen, and a
+stop leaves it blind.
+
+Drop when: SGLang converts each step as it records it, and keeps EPLB's counts apart.
+"""
 
 import copy
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from sglang.srt.eplb import expert_distribution
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_server_args
 
-from sglang_ep.config import LEAST_RECORDED_STEPS
+from sglang_ep.config import LEAST_RECORDED_STEPS, EpConfig
 from sglang_ep.eplb.window import logical_counts
+from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
+
+
+def apply() -> None:
+    hooks.assign("sglang.srt.eplb.expert_distribution._StatAccumulator", LogicalStatAccumulator)
+    hooks.around("sglang.srt.eplb.expert_distribution.ExpertDistributionRecorder.init_new", _recorder)
+
+
+def _recorder(sglangs: Callable[..., object], metadata: ExpertLocationMetadata, rank: int) -> object:
+    moe = get_exec().moe
+    if EpConfig.of(get_server_args()).plan.incremental:
+        return AlwaysCountingRecorder(metadata, rank)
+    if moe.enable_eplb and moe.expert_distribution_recorder_mode in ("stat", "stat_approx"):
+        return SharedRecorder(metadata, rank)
+    return sglangs(metadata, rank)
 
 
 class LogicalStatAccumulator(expert_distribution._StatAccumulator):

@@ -33,11 +33,14 @@ Tokens = list[list[int]]
 FALLBACKS = ("--ep-model-files", "sglang", "--attention-backend", "torch_native", "--dtype", "float32")
 
 
-def timed(generate: Callable[[Tokens], Tokens], batches: list[Tokens]) -> tuple[list[float], Tokens]:
+def timed(
+    generate: Callable[[Tokens], Tokens], batches: list[Tokens], prepare: Callable[[], None] = lambda: None
+) -> tuple[list[float], Tokens]:
     """Each batch's tokens a second, and all the outputs."""
     generate([batches[0][0][:8]])
     rates, outputs = [], []
     for prompts in batches:
+        prepare()
         start = time.perf_counter()
         answers = generate(prompts)
         rates.append(sum(map(len, answers)) / (time.perf_counter() - start))
@@ -46,15 +49,18 @@ def timed(generate: Callable[[Tokens], Tokens], batches: list[Tokens]) -> tuple[
 
 
 def ask(server: Server, new_tokens: int, prompts: Tokens) -> Tokens:
-    # No batch may profit from the system prompt that an earlier one left in the radix cache.
-    server.post("/flush_cache?timeout=30")
     sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
     return [reply["output_ids"] for reply in server.post("/generate", input_ids=prompts, sampling_params=sampling)]
 
 
+def flush(server: Server) -> None:
+    """No batch may profit from the system prompt that an earlier one left in the radix cache."""
+    server.post("/flush_cache?timeout=30")
+
+
 def run_server(model: str, flags: tuple[str, ...], batches: list[Tokens], new_tokens: int):
     with serve(model, flags) as server:
-        return timed(partial(ask, server, new_tokens), batches)
+        return timed(partial(ask, server, new_tokens), batches, partial(flush, server))
 
 
 def run_transformers(model: str, batches: list[Tokens], new_tokens: int):
@@ -83,6 +89,7 @@ def compare_checkouts(args: argparse.Namespace, batches: list[Tokens]) -> None:
         for name, (own_flags, env) in contenders.items():
             servers[name] = stack.enter_context(serve(model, own_flags, env=env))
             ask(servers[name], 4, batches[0])
+            flush(servers[name])
             # An idle server still polls, and would take time from the one that is measured.
             os.killpg(servers[name].process.pid, signal.SIGSTOP)
         for index, prompts in enumerate(batches):
@@ -91,6 +98,7 @@ def compare_checkouts(args: argparse.Namespace, batches: list[Tokens]) -> None:
                 start = time.perf_counter()
                 outputs[name] += ask(servers[name], args.new_tokens, prompts)
                 seconds[name].append(time.perf_counter() - start)
+                flush(servers[name])
                 os.killpg(servers[name].process.pid, signal.SIGSTOP)
 
     ours = np.array(seconds.pop("this checkout"))

@@ -27,10 +27,13 @@ class Transport:
 
     def all_to_all(self, tensors: Sequence[torch.Tensor], sent: list[int], received: list[int]) -> list[torch.Tensor]:
         """Deal out each matrix's rows, so many to each rank in turn. Returns what arrives, in rank order too."""
-        arrived = [tensor.new_empty((sum(received), tensor.shape[1])) for tensor in tensors]
-        for source, target in zip(tensors, arrived, strict=True):
-            dist.all_to_all_single(target.view(torch.uint8), source.view(torch.uint8), received, sent, self._group)
-        return arrived
+        # Side by side, since a collective costs more than a copy.
+        parts = [tensor.view(torch.uint8) for tensor in tensors]
+        outgoing = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        incoming = outgoing.new_empty((sum(received), outgoing.shape[1]))
+        dist.all_to_all_single(incoming, outgoing, received, sent, self._group)
+        arrived = incoming.split_with_sizes([part.shape[1] for part in parts], dim=1)
+        return [part.contiguous().view(like.dtype) for part, like in zip(arrived, tensors, strict=True)]
 
     def copy(self, sends: Sequence[Transfer], receives: Sequence[Transfer], timeout: timedelta | None = None) -> None:
         """Send and receive tensors of any strides. Two peers must list theirs in the same order.

@@ -19,7 +19,7 @@ from devtools.layer import RankLayer
 from devtools.ranks import run_ranks
 from sglang_ep.config import EpConfig
 from sglang_ep.layers.moe.all_to_all import Routes
-from sglang_ep.layers.moe.host_transport import HostTransport
+from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.planning.metrics import balancedness
 from sglang_ep.portable.cores import take_share
 from sglang_ep.portable.memory import keep_freed_memory
@@ -38,13 +38,13 @@ def draw_routes(rng: np.random.Generator, tokens: int, first_rank_share: float) 
     return Routes(torch.randn(tokens, HIDDEN), torch.from_numpy(experts), torch.rand(tokens, TOP_K))
 
 
-def prepare_rank() -> tuple[HostTransport, list[torch.Tensor]]:
+def prepare_rank() -> tuple[Transport, list[torch.Tensor]]:
     """Returns the transport, and every expert's weights."""
     take_share(dist.get_rank(), RANKS)
     keep_freed_memory()
     torch.manual_seed(0)
     weights = [(torch.randn(EXPERTS, *shape) / 32).bfloat16() for shape in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))]
-    return HostTransport(dist.group.WORLD), weights
+    return Transport(dist.group.WORLD), weights
 
 
 def measure(method: str, share: float, tokens: int, steps: int, slots: int) -> tuple[np.ndarray, int]:

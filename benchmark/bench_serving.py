@@ -3,9 +3,8 @@
     python -m benchmark.bench_serving GSM8K_JSONL [--against CHECKOUT]
 
 All three get the same chat prompts at once, decode greedily in float32, and have all the cores. Prefill is timed.
-With --against, the contenders are instead another checkout of sglang-ep, and this one over gloo. Those differ by less
-than the host's speed drifts, so all three servers stay up and take each batch in turn. To fit, they serve only the
-model's first --layers.
+With --against, the contender is instead another checkout of sglang-ep. Two checkouts differ by less than the host's
+speed drifts, so both servers stay up and take each batch in turn. To fit, they serve only the model's first --layers.
 """
 
 import argparse
@@ -77,17 +76,13 @@ def run_transformers(model: str, batches: list[Tokens], new_tokens: int):
 
 def compare_checkouts(args: argparse.Namespace, batches: list[Tokens]) -> None:
     flags = (*MOONEP_WITH_EPLB, "--max-total-tokens", "8192", "--watchdog-timeout", "3600")
-    contenders = {
-        "this checkout": (flags, {}),
-        "the other": (flags, {"PYTHONPATH": str(args.against.resolve() / "python")}),
-        "gloo": ((*flags, "--ep-transport", "torch"), {}),
-    }
+    contenders = {"this checkout": {}, "the other": {"PYTHONPATH": str(args.against.resolve() / "python")}}
     servers, seconds, outputs = {}, {name: [] for name in contenders}, {name: [] for name in contenders}
     with TemporaryDirectory() as model, ExitStack() as stack:
         AutoModelForCausalLM.from_pretrained(args.model, num_hidden_layers=args.layers).save_pretrained(model)
         AutoTokenizer.from_pretrained(args.model).save_pretrained(model)
-        for name, (own_flags, env) in contenders.items():
-            servers[name] = stack.enter_context(serve(model, own_flags, env=env))
+        for name, env in contenders.items():
+            servers[name] = stack.enter_context(serve(model, flags, env=env))
             ask(servers[name], 4, batches[0])
             flush(servers[name])
             # An idle server still polls, and would take time from the one that is measured.

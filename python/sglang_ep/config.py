@@ -28,8 +28,7 @@ class Plan:
 
     balanced: the balancer chooses each route's replica. It does so under `moonep` too.
     incremental: our rebalancer runs in place of SGLang's.
-    carrier: what carries tokens under `deepep`: `sglang` for SGLang's own dispatcher, or ours over `torch` or
-    `sockets`.
+    carrier: what carries tokens under `deepep`: `sglang` for SGLang's own dispatcher, or `torch` for ours.
     """
 
     balanced: bool = False

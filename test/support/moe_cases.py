@@ -10,7 +10,6 @@ from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.layers.moe.all_to_all import Routes
 from sglang_ep.layers.moe.balancer import Balancer
 from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
-from sglang_ep.layers.moe.host_transport import host_transport
 from sglang_ep.layers.moe.moonep.slots import fill_slots
 from sglang_ep.layers.moe.transport import Transport
 
@@ -43,9 +42,9 @@ def draw_routes(seed, tokens, hot=(), dead=0.0):
 
 
 class Layer(RankLayer):
-    def __init__(self, placement, method="moonep", carrier=Transport, **options):
+    def __init__(self, placement, method="moonep", **options):
         eager = {"tolerance": 0, "copy_cost": 0, "expert_cost": 0}
-        super().__init__(carrier(dist.group.WORLD), method, placement, expert_weights(), **eager | options)
+        super().__init__(Transport(dist.group.WORLD), method, placement, expert_weights(), **eager | options)
 
     def step(self, seed, tokens, **routing):
         routes = draw_routes((seed, self.rank), tokens, **routing)
@@ -150,7 +149,6 @@ def run_all():
             "one slot": {"slots": 1},
             "enough slots": {"slots": len(placement) // ranks},
             "costs and nodes": {"slots": 2, "nodes": 2, "copy_cost": 3, "expert_cost": 2, "tolerance": 0.1},
-            "Unix sockets": {"slots": 1, "carrier": host_transport},
         }.items():
             layer = Layer(placement, **options)
             traffic[name, label] = {"steps": hard_traffic(layer), "totals": layer.moonep.totals}

@@ -43,10 +43,8 @@ def _carrier(launch: Launch, plan: Plan) -> str:
     args, transport = launch.args, launch.config.ep_transport
     if args.moe_a2a_backend not in ("deepep", MOONEP):
         return "sglang"
-    if launch.portable:
-        # Each pipeline stage dispatches among its own ranks.
-        return "sockets" if transport == "auto" and args.nnodes <= args.pp_size else "torch"
-    return "torch" if plan.balanced and (transport == "torch" or gpu.why_not_deepep(launch)) else "sglang"
+    ours = launch.portable or (plan.balanced and (transport == "torch" or gpu.why_not_deepep(launch)))
+    return "torch" if ours else "sglang"
 
 
 def declare_flags(launch: Launch) -> Declared:
@@ -109,8 +107,7 @@ def _declare_portable(launch: Launch) -> Declared:
     args, declared = launch.args, portable_defaults(launch.args)
     logger.info("No accelerator found: serving on sglang-ep's portable CPU platform")
     if launch.all_to_all:
-        carrier = "Unix sockets" if launch.plan.carrier == "sockets" else "torch.distributed (gloo)"
-        logger.info("DeepEP needs a GPU: dispatch and combine run over %s", carrier)
+        logger.info("DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo)")
         if not launch.plan.balanced:
             declared["deepep_mode"] = "normal"
     if args.speculative_algorithm:

@@ -9,8 +9,6 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from sglang_ep.layers.moe.host_transport import LostPeerError
-
 # A process's sockets close a little before it is seen to have ended.
 _ENDING_SECONDS = 1.0
 _POLL_SECONDS = 0.01
@@ -24,7 +22,7 @@ def naming_lost_ranks(node: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, LostPeerError) and "gloo" not in str(error):
+        if "gloo" not in str(error):
             raise
         raise RuntimeError(f"Rank {dist.get_rank()} stops the server: {_cause(ranks, node)}") from error
 

@@ -70,7 +70,8 @@ LEFT_BEHIND = {"FP4, MegaMoE, hashed": "mega_l2_weights[1]", "NVFP4, TRT-LLM": "
 def serve_on_cpu(model):
     with model.scope():
         block = Block(model)
-        return block.serve(reload=True) | {"timeout": block.experts.dispatcher.transport.timeout}
+        gloo = block.experts.dispatcher.transport._group._get_backend(torch.device("cpu"))
+        return block.serve(reload=True) | {"timeout": gloo.options._timeout.total_seconds()}
 
 
 def serve(model, backend):

@@ -62,20 +62,10 @@ def test_a_huge_prefill_chunk_leaves_memory_for_the_cache(resolve):
     assert args.mem_fraction_static is None, "the cache would be sized as if the user had asked for that fraction"
 
 
-@pytest.mark.parametrize(
-    ("flags", "carrier"),
-    [
-        (MOONEP, "Unix sockets"),
-        ("--tp 2 --moe-a2a-backend deepep --ep-dispatch-algorithm balanced", "Unix sockets"),
-        (f"{MOONEP} --pp-size 2 --nnodes 2 --dist-init-addr 127.0.0.1:5757", "Unix sockets"),
-        (f"{MOONEP} --nnodes 2 --dist-init-addr 127.0.0.1:5757", "torch.distributed"),
-        (f"{MOONEP} --ep-transport torch", "torch.distributed"),
-        ("--tp 2 --moe-a2a-backend deepep", "Unix sockets"),
-    ],
-)
-def test_the_log_names_what_carries_the_tokens(resolve, capsys, flags, carrier):
+@pytest.mark.parametrize("flags", [MOONEP, f"{MOONEP} --ep-transport torch", "--tp 2 --moe-a2a-backend deepep"])
+def test_the_log_names_what_carries_the_tokens(resolve, capsys, flags):
     resolve(flags)
-    assert f"dispatch and combine run over {carrier}" in capsys.readouterr().err
+    assert "dispatch and combine run over torch.distributed" in capsys.readouterr().err
 
 
 def test_our_flags_reach_a_child_process(resolve):
@@ -83,7 +73,7 @@ def test_our_flags_reach_a_child_process(resolve):
         f"{MOONEP} --moonep-prefetch-slots 3 --moonep-tolerance 0.1 --moonep-copy-cost 7 --deepep-mode normal"
     )
     args = pickle.loads(pickle.dumps(args))
-    assert EpConfig.of(args) == EpConfig("auto", 3, 0.1, 7, plan=Plan(balanced=True, moonep=True, carrier="sockets"))
+    assert EpConfig.of(args) == EpConfig("auto", 3, 0.1, 7, plan=Plan(balanced=True, moonep=True, carrier="torch"))
     resolved = args.resolved_dict()
     assert (resolved["moe_a2a_backend"], resolved["ep_size"], resolved["deepep_mode"]) == (
         "moonep",

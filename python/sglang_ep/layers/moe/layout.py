@@ -7,7 +7,6 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
 from sglang_ep.config import EpConfig, LaunchError
-from sglang_ep.layers.moe.host_transport import host_transport
 from sglang_ep.layers.moe.rows import LogicalIds, Rows
 from sglang_ep.layers.moe.transport import Transport
 
@@ -42,8 +41,4 @@ def placed_layers(model: torch.nn.Module, rows: Rows) -> dict[int, FusedMoE]:
 
 
 def expert_transport() -> Transport:
-    """For tokens and prefetch copies."""
-    server_args, group = get_server_args(), get_parallel().moe_ep_group.device_group
-    if EpConfig.of(server_args).plan.carrier == "sockets":
-        return host_transport(group, server_args.dist_timeout)
-    return Transport(group)
+    return Transport(get_parallel().moe_ep_group.device_group)

@@ -22,8 +22,8 @@ _HELP = {
     "Default: %(default)s.",
     "moonep_copy_cost": "The routes that a copy must take off the busiest rank, over the steps that it is expected to "
     "serve. Default: 64 on a CPU, 1000 on a GPU.",
-    "ep_transport": "What carries tokens under deepep and moonep. torch: torch.distributed. auto: on a GPU, DeepEP if "
-    "it is there; on the CPU, Unix sockets if the ranks share a host; otherwise torch.",
+    "ep_transport": "What carries tokens under deepep and moonep. torch: torch.distributed. auto: DeepEP if it can "
+    "run, and otherwise torch.",
     "eplb_max_moves_per_step": "Under incremental EPLB, the most experts sent between two steps, over all ranks. "
     "Default: %(default)s.",
     "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU, 1000 on "

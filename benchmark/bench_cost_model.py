@@ -36,7 +36,7 @@ def measure(steps: int) -> np.ndarray:
     layers = {
         (share, dispatch): RankLayer(transport, method, IN_ORDER, weights, slots=SLOTS, copy_cost=8)
         for share in SHARES
-        for dispatch, method in zip(DISPATCH, ("plain", "moonep", "moonep"), strict=True)
+        for dispatch, method in zip(DISPATCH, ("plain", "exact", "exact"), strict=True)
     }
     results = np.zeros((len(SETTINGS), steps, 4))
     # The settings take turns, so that a busy spell falls on all alike.
@@ -44,7 +44,7 @@ def measure(steps: int) -> np.ndarray:
         routes, layer = draw_routes(rng, tokens, share), layers[share, dispatch]
         if dispatch == "cold":
             layer.moonep.weights_changed()
-            layer.balancer.set_prefetched(0, np.full((RANKS, SLOTS), -1))
+            layer.balancer.set_prefetched(np.array([0]), np.full((RANKS, SLOTS), -1))
         held = layer.balancer.held[0, rank].copy()
         dist.barrier()
         start = time.perf_counter()

@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 8 -m benchmark.bench_dispatch
 
 On GPUs the layer is DeepSeek-V3's, in FP8. With none it is a small one on the portable platform, and has no `lp`.
-Plain dispatch is SGLang's `dynamic`.
+Plain dispatch is SGLang's `dynamic`. Ours are timed with a step's counting, which a server's layers share.
 
 Expert popularity is lognormal, and maxvio is the hottest expert's load over the mean, less one. The placement
 is fitted to the same popularity with `--drift` of it redrawn. The contenders take turns on each step's routes.
@@ -97,22 +97,30 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
         chosen = replace(info, ep_dispatch_algorithm=algorithm)
         return run(plain, lambda ids: dispatch.topk_ids_logical_to_physical(ids, chosen, solve(ids)))
 
-    def ours(moonep: bool) -> tuple[torch.nn.Module, Callable]:
-        replace(config, moonep_prefetch_slots=slots, plan=replace(config.plan, moonep=moonep)).attach_to(
-            get_server_args()
-        )
+    def ours(plan: str | None) -> tuple[torch.nn.Module, Callable]:
+        """plan: MoonEP's, if it runs."""
+        options = {"moonep_prefetch_slots": slots, "moonep_plan": plan or config.moonep_plan}
+        replace(config, **options, plan=replace(config.plan, moonep=bool(plan))).attach_to(get_server_args())
         layer = build_layer(placement, device)
-        balancer = EpRuntime(layer, model_config()).balancer
-        return layer, run(layer, lambda ids: balancer.rewrite(0, ids, Tokens(), split=not moonep))
+        runtime = EpRuntime(layer, model_config())
+        balanced = run(layer, lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), split=runtime.splits(True)))
 
-    plain, balanced = ours(moonep=False)
+        def step(hidden: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:
+            runtime.before_step(len(hidden), prefill=True)
+            output = balanced(hidden, *routes)
+            runtime.after_step()
+            return output
+
+        return layer, step
+
+    plain, balanced = ours(None)
     entries = {"plain": sglangs("dynamic")}
     if ON_GPU:
         maps = metadata.physical_to_logical_map, metadata.logical_to_all_physical_map
         replicas = metadata.logical_to_all_physical_map_num_valid[0]
         solver = LPLBSolver(maps[0][0], maps[1][0], metadata.ep_size, get_parallel().moe_ep_group, replicas)
         entries["lp"] = sglangs("lp", solver.solve)
-    return entries | {"balanced": balanced, "moonep": ours(moonep=True)[1]}
+    return entries | {"balanced": balanced} | {plan: ours(plan)[1] for plan in ("ahead", "exact")}
 
 
 def measure(maxvio: float, args: argparse.Namespace, nodes: int, device: torch.device) -> str:

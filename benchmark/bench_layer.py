@@ -4,7 +4,8 @@
 
 The layer has Granite's shape. Every step has fresh routes, and the two contenders take turns on each. Plain dispatch
 is SGLang's `static` map on the same placement, with no counting. `balanced` has 4 replicas, two of each rank's experts.
-`moonep` has none, and starts with empty slots and the server's defaults; its copies are in its time.
+MoonEP has none, and starts with empty slots and the server's defaults; its copies are in its time. So are, under
+`ahead`, the counting and planning of a whole step, which a server's layers share. `--decode` looks routes up.
 "Experts alone" times only the slower rank's kernels: what a dispatch that cost nothing would gain on this host.
 """
 
@@ -20,7 +21,9 @@ from devtools.ranks import run_ranks
 from sglang_ep.config import EpConfig
 from sglang_ep.layers.moe.all_to_all import Routes
 from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.planning.copy_sources import warm_up_sources
 from sglang_ep.planning.metrics import balancedness
+from sglang_ep.planning.slot_planner import warm_up_slots
 from sglang_ep.portable.cores import take_share
 from sglang_ep.portable.memory import keep_freed_memory
 
@@ -47,11 +50,14 @@ def prepare_rank() -> tuple[Transport, list[torch.Tensor]]:
     return Transport(dist.group.WORLD), weights
 
 
-def measure(method: str, share: float, tokens: int, steps: int, slots: int) -> tuple[np.ndarray, int]:
+def measure(method: str, share: float, tokens: int, steps: int, slots: int, prefill: bool) -> tuple[np.ndarray, int]:
     """[2, steps, 3] for plain dispatch and the method: this rank's seconds, its experts', its routes; and copies."""
     (transport, weights), rng = prepare_rank(), np.random.default_rng(dist.get_rank())
     placement = IN_ORDER if slots else REPLICATED
+    for warm_up in (warm_up_slots, warm_up_sources):
+        warm_up()
     RankLayer(transport, method, placement, weights, slots=slots)(draw_routes(rng, tokens, share))
+    dist.barrier()
     layers = [
         RankLayer(transport, "plain", placement, weights),
         RankLayer(transport, method, placement, weights, slots=slots),
@@ -62,7 +68,7 @@ def measure(method: str, share: float, tokens: int, steps: int, slots: int) -> t
         for index in (step % 2, 1 - step % 2):
             dist.barrier()
             start = time.perf_counter()
-            outputs.append(layers[index](routes))
+            outputs.append(layers[index](routes, prefill))
             results[index, step] = (
                 time.perf_counter() - start,
                 layers[index].expert_seconds,
@@ -84,20 +90,20 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[8, 64, 512], help="a step, on each rank")
     parser.add_argument("--seconds", type=float, default=20, help="about how long each row runs")
     parser.add_argument("--slots", type=int, nargs="+", default=[EpConfig.moonep_prefetch_slots, 6])
+    parser.add_argument("--methods", nargs="+", default=["balanced", "ahead", "exact"])
+    parser.add_argument("--decode", action="store_true")
     args = parser.parse_args()
 
-    rows = [
-        (method, 0.5, tokens, slots)
-        for method, slots in (("balanced", 0), ("moonep", args.slots[0]))
-        for tokens in args.tokens
-    ]
-    rows += [
-        ("balanced", 0.75, args.tokens[-1], 0),
-        *(("moonep", 0.75, args.tokens[-1], slots) for slots in args.slots),
-    ]
+    rows = []
+    for method in args.methods:
+        choices = [0] if method == "balanced" else args.slots
+        rows += [(method, 0.5, tokens, choices[0]) for tokens in args.tokens]
+        rows += [(method, 0.75, args.tokens[-1], slots) for slots in choices]
     for method, share, tokens, slots in rows:
         steps = round(args.seconds / (0.02 + 0.0007 * tokens))
-        ranks, copies = zip(*run_ranks(RANKS, measure, method, share, tokens, steps, slots), strict=True)
+        ranks, copies = zip(
+            *run_ranks(RANKS, measure, method, share, tokens, steps, slots, not args.decode), strict=True
+        )
         seconds, experts, routes = np.stack(ranks, axis=-1).transpose(2, 0, 1, 3)
         (plain, ours), alone = seconds.max(axis=-1), experts.max(axis=-1).sum(axis=1)
         print(

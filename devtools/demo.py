@@ -30,14 +30,14 @@ def ask(server: Server, prompt: str) -> str:
 
 def balance_table(before: dict[str, dict], after: dict[str, dict]) -> Table:
     """before, after: a scheduler's state from `/server_info`."""
-    table = Table("Balancedness (1 is perfect)", "With plain dispatch", "As computed", "Experts copied")
+    table = Table("Balancedness (1 is perfect)", "With plain dispatch", "As computed")
     for phase, totals in after["balance"].items():
         mean, routed, computed = (
             totals[name] - before["balance"][phase][name]
             for name in ("mean_load", "peak_as_routed", "peak_as_computed")
         )
-        copies = after["moonep"]["copies"] - before["moonep"]["copies"] if phase == "prefill" else 0
-        table.add_row(phase.capitalize(), f"{mean / routed:.3f}", f"{mean / computed:.3f}", str(copies))
+        table.add_row(phase.capitalize(), f"{mean / routed:.3f}", f"{mean / computed:.3f}")
+    table.caption = f"{after['moonep']['copies'] - before['moonep']['copies']} experts copied into prefetch slots"
     return table
 
 

@@ -7,12 +7,18 @@ MOONEP = "moonep"
 BALANCED = "balanced"
 HIERARCHICAL = "incremental_hierarchical"
 INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
-CHOICES = {"ep_model_files": ("auto", "plugin", "sglang"), "ep_transport": ("auto", "deepep", "torch")}
+CHOICES = {
+    "ep_model_files": ("auto", "plugin", "sglang"),
+    "ep_transport": ("auto", "deepep", "torch"),
+    "moonep_plan": ("ahead", "exact"),
+    "moonep_slot_memory": ("per-layer", "shared"),
+}
 # The decode steps from one plan of the replica table to the next.
 TABLE_WINDOW = 32
 # What the recorder keeps for the user, however often EPLB rebalances.
 LEAST_RECORDED_STEPS = 1000
-MOONEP_OPTIONS = ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost")
+_MOONEP_NUMBERS = ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost")
+MOONEP_OPTIONS = (*_MOONEP_NUMBERS, "moonep_plan", "moonep_slot_memory")
 
 # `ServerArgs` takes no new fields, but it keeps and pickles attributes that start with an underscore.
 _ATTRIBUTE = "_sglang_ep_config"
@@ -50,6 +56,9 @@ class EpConfig:
     eplb_save_placement: str | None = None
     enable_expert_distribution_metrics: bool = False
     ep_transport: str = "auto"
+    moonep_plan: str = "ahead"
+    moonep_slot_memory: str = "per-layer"
+    ep_skip_startup_check: bool = False
     plan: Plan = field(default_factory=Plan)
 
     def __post_init__(self) -> None:
@@ -59,7 +68,7 @@ class EpConfig:
         for name in ("moonep_prefetch_slots", "eplb_max_moves_per_step"):
             if not isinstance(getattr(self, name), int):
                 raise LaunchError(f"{flag(name)} must be a whole number, got {getattr(self, name)!r}")
-        for name in MOONEP_OPTIONS:
+        for name in _MOONEP_NUMBERS:
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise LaunchError(f"MoonEP needs a finite {flag(name)} of 0 or more, got {getattr(self, name)}")
         if self.eplb_max_moves_per_step < 1:
@@ -71,6 +80,20 @@ class EpConfig:
     def prefetch_slots(self) -> int:
         """Those that a rank really has in each MoE layer."""
         return self.moonep_prefetch_slots if self.plan.moonep else 0
+
+    @property
+    def plans_batches(self) -> bool:
+        """Whether MoonEP plans each batch on the host."""
+        return self.plan.moonep and self.moonep_plan == "exact"
+
+    @property
+    def shares_slots(self) -> bool:
+        return bool(self.prefetch_slots) and self.moonep_slot_memory == "shared"
+
+    @property
+    def slots_serve_decode(self) -> bool:
+        """Whether decode's table may use the prefetch slots."""
+        return bool(self.prefetch_slots) and not self.plans_batches and not self.shares_slots
 
     def given(self, *names: str) -> list[str]:
         """Those of the options that differ from their defaults."""

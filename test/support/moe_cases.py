@@ -10,7 +10,7 @@ from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.layers.moe.all_to_all import Routes
 from sglang_ep.layers.moe.balancer import Balancer
 from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
-from sglang_ep.layers.moe.moonep.slots import fill_slots
+from sglang_ep.layers.moe.moonep.copies import fill_slots
 from sglang_ep.layers.moe.transport import Transport
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 16, 2, 48, 20
@@ -42,7 +42,7 @@ def draw_routes(seed, tokens, hot=(), dead=0.0):
 
 
 class Layer(RankLayer):
-    def __init__(self, placement, method="moonep", **options):
+    def __init__(self, placement, method="exact", **options):
         eager = {"tolerance": 0, "copy_cost": 0, "expert_cost": 0}
         super().__init__(Transport(dist.group.WORLD), method, placement, expert_weights(), **eager | options)
 

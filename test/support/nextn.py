@@ -14,9 +14,11 @@ _DRAFT = f"model.layers.{LAYERS}"
 _FAINT = 0.05
 
 
-def write_nextn_checkpoint(folder):
+def write_nextn_checkpoint(folder, seed=0):
     """The first layer does most of the target's work, and the draft is a copy that sees mostly the embedding."""
-    model = random_model(deepseek_v3_config(**RELEASED_V3_KEYS, num_hidden_layers=LAYERS, first_k_dense_replace=0))
+    model = random_model(
+        deepseek_v3_config(**RELEASED_V3_KEYS, num_hidden_layers=LAYERS, first_k_dense_replace=0), seed
+    )
     model.requires_grad_(False)
     embedding = model.model.embed_tokens.weight
     width = embedding.shape[1]

@@ -12,6 +12,7 @@ from devtools.reference import INNER_TIE, NEAR_TIE, find_deciding_tie
 
 REBALANCE_OFTEN = ("--enable-eplb", "--ep-num-redundant-experts", "4", "--eplb-rebalance-num-iterations", "5")
 COPY_EAGERLY = ("--moe-a2a-backend", "moonep", "--moonep-tolerance", "0", "--moonep-copy-cost", "0")
+EXACT, SHARED = ("--moonep-plan", "exact"), ("--moonep-slot-memory", "shared")
 SMALL_MODEL = ("--skip-tokenizer-init", "--max-total-tokens", "4096")
 
 

@@ -13,10 +13,13 @@ import torch.distributed as dist
 
 from devtools.layer import CPU
 from sglang_ep.eplb.background import PlannerThread, RankSum
+from sglang_ep.eplb.meter import BalanceMeter
 from sglang_ep.eplb.observer import Observer
 from sglang_ep.eplb.rebalancer import Rebalancer
 from sglang_ep.eplb.staging import Move, Staging
 from sglang_ep.eplb.window import LoadWindow
+from sglang_ep.layers.moe.balancer import StepCounts
+from sglang_ep.layers.moe.rows import Rows
 from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.planning.rebalance import Decision, RebalancePolicy
 
@@ -52,10 +55,11 @@ class Toy:
         self.staging.fetch = counted_fetch
         policy = RebalancePolicy(RANKS, move_cost=1, nodes=2)
         policy.decide = decide or policy.decide
-        self.window = LoadWindow(LAYERS, EXPERTS, INTERVAL, CPU, RankSum(dist.new_group(), CPU))
+        rank_sum = RankSum(dist.new_group(), CPU)
+        self.meter = BalanceMeter((LAYERS, EXPERTS), Rows(RANKS, SLOTS // RANKS), CPU, rank_sum, lambda *_: None)
         self.rebalancer = Rebalancer(
             policy=policy,
-            window=self.window,
+            window=LoadWindow(LAYERS, EXPERTS, INTERVAL, self.meter, rank_sum),
             staging=self.staging,
             planner=PlannerThread(dist.group.WORLD),
             group=dist.group.WORLD,
@@ -88,7 +92,8 @@ class Toy:
         while not any("EPLB rebalance" in record.getMessage() for record in log.buffer):
             before_step(self)
             self.sends.append(0)
-            self.window.add(5 + 200 * (torch.arange(EXPERTS) < 3))
+            routes = (5 + 200 * (torch.arange(EXPERTS) < 3)).int().expand(LAYERS, -1)
+            self.meter.add(StepCounts(routes, *torch.zeros((2, LAYERS, SLOTS), dtype=torch.int32)), "decode")
             self.rebalancer.after_step()
             maps.append(self.placement.copy())
             for layer, tensors in self.weights.items():

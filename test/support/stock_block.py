@@ -2,6 +2,7 @@
 
 import functools
 import json
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from types import SimpleNamespace
@@ -24,6 +25,7 @@ from sglang.srt.runtime_context import get_flags, get_model, get_parallel
 from devtools.runtime import model_config, on_ranks
 from sglang_ep.eplb.maps import switch_layer
 from sglang_ep.eplb.migration import Migration
+from sglang_ep.eplb.slots_ahead import SlotsAhead
 from sglang_ep.eplb.staging import Staging
 from sglang_ep.layers.moe.expert_tensors import expert_tensors
 from sglang_ep.layers.moe.layout import live_placements
@@ -46,6 +48,7 @@ def on_two_ranks(folder, flags, function, *args):
     deepseek_v3_config(**RELEASED_V3_KEYS, **shape, dtype="bfloat16", num_experts_per_tok=TOP_K).save_pretrained(folder)
     (placed := folder / "placement.json").write_text(json.dumps({"physical_to_logical_map": [PLACEMENT] * _LAYERS}))
     common = ("--tp", "2", "--ep-num-redundant-experts", "4", "--init-expert-location", str(placed))
+    common += ("--enable-eplb", "--eplb-algorithm", "incremental")
     return on_ranks(folder, (*common, *flags), _with_placement, function, args, ranks=2)
 
 
@@ -182,7 +185,7 @@ class Block:
         expected, chosen = self.dense(hidden[:live], ids[:live] if self.module.is_hash else None)
 
         set_is_extend_in_batch(prefill)
-        self.runtime.before_step(live)
+        self.runtime.before_step(live, prefill)
         run = self._run_in_halves if is_tbo_enabled() else self._run
         actual = run(hidden.to(self.device, self.model.dtype, copy=True), ids.to(self.device), live, prefill).cpu()
         assert (actual.shape, actual.dtype) == (hidden.shape, self.model.dtype)
@@ -191,6 +194,7 @@ class Block:
         # With no all-to-all, the routes are counted once between the ranks.
         wanted = chosen.flatten().bincount(minlength=EXPERTS) * (source == self.rank)
         by_expert, routed, computed = (_over_ranks(counts[self.model.layer]) for counts in self.runtime.step_counts())
+        self.runtime.after_step()
         return {
             "error": errors.nan_to_num(torch.inf).max().item() if live else 0.0,
             "chosen": _over_ranks(wanted).tolist(),
@@ -201,7 +205,10 @@ class Block:
 
     def serve(self, reload):
         """Each step's findings, by name."""
-        steps = {
+        self.runtime.check()
+        steps = {"first": self.step(0, (120, 110))}
+        self._wait_for_slots()
+        steps |= {
             "skewed": self.step(0, (120, 110)),
             "padded": self.step(1, (11, 20), padding=5),
             "decode": self.step(4, (7, 8), prefill=False, padding=2),
@@ -215,8 +222,18 @@ class Block:
             self.runtime.weights_changed()
             self.load(seed=1)
             steps["reloaded"] = self.step(8, (100, 100))
-        moonep = self.runtime.moonep
+        moonep, _ = self.runtime.moonep, self.runtime.meter.totals()
         return {"steps": steps, "prefetched": moonep.totals.prefetched_routes if moonep else 0}
+
+    def _wait_for_slots(self):
+        """Takes empty steps until those that are planned ahead have been filled."""
+        runtime = self.runtime
+        for _ in range(500 if isinstance(runtime.moonep, SlotsAhead) else 0):
+            if (runtime.balancer.held[..., runtime.rows.placed :] >= 0).any():
+                return
+            runtime.before_step(0, prefill=False)
+            runtime.after_step()
+            time.sleep(0.01)
 
     def _run(self, hidden, ids, live, prefill):
         batch = Batch(prefill, ids, live)

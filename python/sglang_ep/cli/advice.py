@@ -51,5 +51,5 @@ def _flags(placement: str, dispatch: str, setup: Setup, experts: int) -> str:
         flags.append(f"--moe-a2a-backend deepep --ep-dispatch-algorithm {BALANCED}")
     if dispatch == "moonep":
         flags.append(f"--moe-a2a-backend {MOONEP} --moonep-prefetch-slots {setup.prefetch_slots}")
-        flags.append(f"--moonep-copy-cost {setup.costs.copy_cost:.0f}")
+        flags.append(f"--moonep-copy-cost {setup.costs.copy_cost:.0f} --moonep-plan exact")
     return " ".join(flags)

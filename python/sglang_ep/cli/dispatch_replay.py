@@ -72,8 +72,8 @@ def by_moonep(steps: np.ndarray, placement: np.ndarray, ranks: int, nodes: int, 
     done = []
     for step in steps:
         counts = step // ranks + (turns < step % ranks)
-        plan, copied = planner.plan(counts, placement.reshape(ranks, -1), min(costs.expert_cost, 2**31))
-        done.append((plan.routes.sum(axis=0), np.count_nonzero(plan.routes, axis=0), copied.sum(axis=1)))
+        routes, wanted = planner.plan(counts, placement.reshape(ranks, -1), min(costs.expert_cost, 2**31))
+        done.append((routes.sum(axis=0), np.count_nonzero(routes, axis=0), (wanted >= 0).sum(axis=1)))
     return Work(*np.stack(done, axis=1))
 
 

@@ -38,6 +38,10 @@ class RankSum:
         self._last = copied, summed
         return summed
 
+    def afterwards(self, function: Callable[[], Result]) -> Future[Result]:
+        """Call it on the other thread, once the sums under way are done."""
+        return self._thread.submit(function)
+
     def catch_up(self) -> None:
         """Wait a moment for the sums under way, unless the device is still working on their steps."""
         if self._last and self._last[0].query():
@@ -92,5 +96,5 @@ class PlannerThread:
         if failed:
             raise PlanRejectedError("the planner failed on another rank")
         if highest != -minus_lowest:
-            raise PlanRejectedError("the ranks planned different placements")
+            raise PlanRejectedError("the ranks made different plans")
         return planning.result()

@@ -1,4 +1,4 @@
-"""Switch one layer in SGLang's placement maps, in place, as captured graphs need.
+"""Read SGLang's placement maps, and switch one layer in them: in place, as captured graphs need.
 
 SGLang's own builder is a Python loop over every layer, expert and rank, and would stall serving from any thread.
 """
@@ -8,6 +8,11 @@ import torch
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 
 from sglang_ep.planning.plain_dispatch import slots_of_experts, static_targets
+
+
+def logical_counts(physical: torch.Tensor, placement: torch.Tensor, columns: int) -> torch.Tensor:
+    """physical, placement: [layers, slots], of the same step. Returns [layers, columns]."""
+    return physical.new_zeros((len(physical), columns)).scatter_add_(1, placement.long(), physical)
 
 
 def switch_layer(metadata: ExpertLocationMetadata, layer: int, placement: np.ndarray, *, rank: int, nodes: int) -> None:

@@ -37,6 +37,8 @@ class Metrics:
         self.moves = Counter("sglang_ep_moves", "Experts that a rebalance brought to a rank that lacked them.")
         self.rebalances = Counter("sglang_ep_rebalances", "Rebalances carried out.")
         self.skipped = Counter("sglang_ep_skipped_rebalances", "Rebalances not carried out.", ["reason"])
+        for planner in ("step", "slots", "table", "placement"):
+            self.planner.labels(planner)
         for reason in SKIP_REASONS:
             self.skipped.labels(reason)
         # The mean and the two peaks, for each phase and, under None, for both.

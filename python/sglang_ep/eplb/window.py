@@ -1,36 +1,39 @@
 """The routes since the last rebalance, by logical expert, in a size that does not depend on how long that is."""
 
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
-import torch
 
 from sglang_ep.eplb.background import RankSum
+from sglang_ep.eplb.meter import BalanceMeter, Window
 
 _PARTS = 8
 
 
-def logical_counts(physical: torch.Tensor, placement: torch.Tensor, columns: int) -> torch.Tensor:
-    """physical, placement: [layers, slots], of the same step. Returns [layers, columns]."""
-    return physical.new_zeros((len(physical), columns)).scatter_add_(1, placement.long(), physical)
-
-
 class LoadWindow:
-    """Runs of steps are summed into a few parts, which still show how the load drifts."""
+    """The meter's windows are added into a few parts, which still show how the load drifts."""
 
-    def __init__(self, layers: int, experts: int, steps: int, device: torch.device, rank_sum: RankSum) -> None:
-        self._counts = torch.zeros((min(_PARTS, steps), layers, experts), dtype=torch.int64, device=device)
+    def __init__(self, layers: int, experts: int, steps: int, meter: BalanceMeter, rank_sum: RankSum) -> None:
+        # Only the thread that sums the counts touches these.
+        self._counts = np.zeros((min(_PARTS, steps), layers, experts), np.int64)
         self._steps_each = -(-steps // len(self._counts))
-        self._steps, self._rank_sum = 0, rank_sum
-
-    def add(self, by_expert: torch.Tensor) -> None:
-        """by_expert: [layers, experts] this rank's routes in one step."""
-        self._counts[self._steps // self._steps_each % len(self._counts)] += by_expert
-        self._steps += 1
+        self._steps, self._meter, self._rank_sum = 0, meter, rank_sum
+        meter.listeners.append(self._observe)
 
     def take(self) -> tuple[Future[np.ndarray], int]:
         """Returns all ranks' [parts, layers, experts], and the steps that they cover; and starts afresh."""
-        taken = self._rank_sum.submit([self._counts], np.asarray), self._steps
-        self._counts.zero_()
-        self._steps = 0
+        self._meter.end_window()
+        steps, self._steps = self._steps, 0
+        return self._rank_sum.afterwards(self._take), steps
+
+    def _observe(self, window: Window) -> None:
+        self._rank_sum.afterwards(partial(self._add, self._steps // self._steps_each % len(self._counts), window))
+        self._steps += window.steps
+
+    def _add(self, part: int, window: Window) -> None:
+        self._counts[part] += window.routes.result()
+
+    def _take(self) -> np.ndarray:
+        taken, self._counts = self._counts, np.zeros_like(self._counts)
         return taken

@@ -68,9 +68,9 @@ def declare_for_model(launch: Launch) -> Declared:
     declared: Declared = {}
     if launch.plan.balanced and not launch.portable and launch.args.moe_a2a_backend == "deepep":
         declared = _declare_deepep(launch)
-    if launch.plan.moonep and declared.get("deepep_mode", launch.args.deepep_mode) == "normal":
+    if launch.config.plans_batches and declared.get("deepep_mode", launch.args.deepep_mode) == "normal":
         logger.info("MoonEP plans every batch on the host, so CUDA graphs are disabled")
-    elif launch.plan.moonep:
+    elif launch.config.plans_batches:
         logger.info(
             "MoonEP plans prefill on the host, so CUDA graphs are disabled for that dispatch. Decode looks replicas up "
             "in a table, which graphs can capture; --deepep-mode normal plans it too."
@@ -97,8 +97,10 @@ def _warn_of_idle_flags(launch: Launch) -> None:
     config, plan = launch.config, launch.plan
     if plan.balanced and not plan.moonep and not launch.args.ep_num_redundant_experts:
         logger.warning("%s has no replicas to split routes over: give --ep-num-redundant-experts", BALANCED)
-    if plan.moonep and not launch.args.ep_num_redundant_experts and launch.args.deepep_mode != "normal":
-        logger.warning("Decode has no replicas to balance: give --ep-num-redundant-experts or --deepep-mode normal")
+    balances_decode = config.slots_serve_decode or (config.plans_batches and launch.args.deepep_mode == "normal")
+    decodes = launch.args.disaggregation_mode != "prefill"
+    if plan.moonep and decodes and not balances_decode and not launch.args.ep_num_redundant_experts:
+        logger.warning("Decode has no replicas to balance: give --ep-num-redundant-experts")
     for name in () if plan.incremental else config.given("eplb_max_moves_per_step", "eplb_move_cost"):
         logger.warning("%s does nothing without --enable-eplb --eplb-algorithm incremental", flag(name))
 

@@ -79,9 +79,16 @@ TABLE = (
     Scope("`moonep`", Stage.FLAGS, lambda x: x.plan.moonep, [
         *switched_on("enable_two_batch_overlap", "enable_single_batch_overlap",
                      why="it plans and dispatches a batch as a whole"),
-        set_to("deepep_mode", "low_latency", why="that exchanges no counts to plan from; "
-               f"use --moe-a2a-backend deepep --ep-dispatch-algorithm {BALANCED}"),
     ], who="MoonEP"),
+    Scope("`--moonep-plan exact`", Stage.FLAGS, lambda x: x.config.plans_batches, [
+        set_to("deepep_mode", "low_latency", why="that exchanges no counts to plan from; use --moonep-plan ahead"),
+    ], who="--moonep-plan exact"),
+    Scope("`--moonep-slot-memory shared`", Stage.FLAGS, lambda x: x.config.shares_slots, [
+        set_to("deepep_mode", "low_latency", why="shared slots serve only prefill, in normal mode"),
+        when("A decode server", lambda x: x.args.disaggregation_mode == "decode" and not x.config.plans_batches,
+             "serves only prefill, and so has no use with --disaggregation-mode decode"),
+        *switched_on("enable_memory_saver", "enable_pdmux", why="the slots' pages have one owner"),
+    ], who="--moonep-slot-memory shared"),
     Scope("`moonep` with prefetch slots", Stage.FLAGS, lambda x: x.config.prefetch_slots, [
         only("startup_weight_load_mode", "serial"),
         only("weight_cache_mode", "off"),

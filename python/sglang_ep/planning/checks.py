@@ -59,14 +59,14 @@ def non_negative(name: str, value: object, highest: float = math.inf) -> float:
     return float(value)
 
 
-def load_steps(name: str, value: ArrayLike) -> np.ndarray:
-    """[steps, layers, experts] from that or [layers, experts]. It is not copied, since a dump can be large."""
-    shape = "[layers, experts] or [steps, layers, experts]"
+def load_steps(name: str, value: ArrayLike, axes: tuple[str, ...] = ("layers", "experts")) -> np.ndarray:
+    """[steps, *axes] from that or [*axes]. It is not copied, since a dump can be large."""
+    shape = "[{0}] or [steps, {0}]".format(", ".join(axes))
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {shape} array, but its rows differ in length") from error
-    if array.ndim not in (2, 3) or not array.size:
+    if array.ndim - len(axes) not in (0, 1) or not array.size:
         raise ValueError(f"{name} must have shape {shape}, none of them 0, got {array.shape}")
     if array.dtype.kind not in "iuf":
         raise ValueError(f"{name} must hold numbers, got dtype {array.dtype}")
@@ -75,4 +75,4 @@ def load_steps(name: str, value: ArrayLike) -> np.ndarray:
         for fault, found in (("NaN", np.isnan(array)), ("negative", array < 0), ("infinite", np.isinf(array))):
             if found.any():
                 raise ValueError(f"{name} is {fault} at {np.argwhere(found)[0].tolist()}")
-    return array if array.ndim == 3 else array[None]
+    return array if array.ndim > len(axes) else array[None]

@@ -18,7 +18,7 @@ _TRIALS_A_REPLICA = 150
 
 
 def plan_table(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float) -> np.ndarray:
-    """load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots].
+    """load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots], -1 for none.
 
     Returns int32 [layers, experts, TURNS]: the slot that computes an expert's route in each turn.
     Deterministic, and releases the GIL.
@@ -54,6 +54,8 @@ def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: flo
         first, following = np.full(load.shape[1], -1), np.arange(len(placement))
         turns = np.zeros(len(placement), np.int64)
         for slot, expert in enumerate(placement):
+            if expert < 0:
+                continue
             if first[expert] < 0:
                 first[expert], turns[slot] = slot, TURNS
             else:

@@ -20,6 +20,14 @@ def source_share(counts: Ints, routes: Ints, source: int, node_size: int) -> Int
     for expert in range(experts):
         if counts[source, expert] == 0:
             continue
+        # Most experts are computed on one rank, and need no matching.
+        takers = 0
+        for rank in range(ranks):
+            takers += routes[expert, rank] > 0
+        if takers == 1:
+            for rank in range(ranks):
+                share[expert, rank] = counts[source, expert] * (routes[expert, rank] > 0)
+            continue
         for rank in range(ranks):
             supply[rank], demand[rank] = counts[rank, expert], routes[expert, rank]
         for span in (1, node_size, ranks):

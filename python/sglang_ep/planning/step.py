@@ -73,7 +73,7 @@ def plan_step(
         raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
 
     node_size = ranks // int(nodes)
-    routes, slots = _plan(
+    routes, slots = plan_checked_step(
         counts,
         resident,
         prefetched,
@@ -94,7 +94,7 @@ def _first_unplaced(counts: Ints, resident: Ints) -> int:
 
 
 @njit(cache=True)
-def _plan(
+def plan_checked_step(
     counts: Ints,
     resident: Ints,
     prefetched: Ints,
@@ -103,6 +103,7 @@ def _plan(
     expert_cost: int,
     node_size: int,
 ) -> tuple[Ints, Ints]:
+    """`plan_step`'s routes and slots, for arguments that are known to be right."""
     ranks = len(counts)
     held = np.hstack((resident, prefetched)) if prefetched.size else resident
     split = nearest_split(counts, held, node_size, expert_cost)

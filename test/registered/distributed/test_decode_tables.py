@@ -30,8 +30,9 @@ class Decoder:
         source = Source(-1 if same_tokens else dist.get_rank(), 2)
         self.balancer = Balancer(np.array([[0, 1, 0, 2]] * 2), Rows(2, 2), source, None, CPU)
         self.planner, self.rank_sum = PlannerThread(dist.group.WORLD), RankSum(dist.new_group(), CPU)
-        self.meter = BalanceMeter((2, 3, 2), CPU, self.rank_sum, lambda *_: None)
+        self.meter = BalanceMeter((2, 3), Rows(2, 2), CPU, self.rank_sum, lambda *_: None)
         self.tables = DecodeTables(self.balancer, self.planner, 150, lambda _: None)
+        self.meter.listeners.append(self.tables.observe)
         self.plans = []
 
     def run(self, steps, busy=1, patient=True):
@@ -39,14 +40,14 @@ class Decoder:
         experts = torch.tensor([[0, busy if dist.get_rank() == 0 else 0]] * 16)
         for _ in range(steps):
             self.balancer.clear_counts()
-            self.tables.before_step()
+            self.tables.before_step(prefill=False)
             self.plans.append(self.tables.plans)
             ranks = []
             for layer, placement in enumerate(self.balancer.placements):
                 slots = self.balancer.rewrite(layer, experts, Tokens(), split=False).numpy()
                 assert np.array_equal(placement[slots], experts), "a route went to another expert's slot"
                 ranks.append(set((slots[:, 0] // 2).tolist()))
-            self.tables.after_decode_step(self.meter.add(self.balancer.step_counts(), "decode"))
+            self.meter.add(self.balancer.step_counts(), "decode")
             if patient:
                 finish(self.planner)
         return ranks
@@ -87,7 +88,7 @@ def plan_differently(same_tokens):
 def measure():
     """One layer and an expert on each rank. All of a step's routes come from one rank, and go to the other."""
     rank_sum, reports = RankSum(dist.new_group(), CPU), []
-    meter = BalanceMeter((1, 2, 2), CPU, rank_sum, lambda *report: reports.append(report))
+    meter = BalanceMeter((1, 2), Rows(2, 1), CPU, rank_sum, lambda *report: reports.append(report))
     for step, phase in enumerate(["decode", "decode", "prefill", "decode", "decode", "decode"]):
         routed = torch.tensor([[10, 0] if step % 2 else [0, 10]], dtype=torch.int32) * (step % 2 == dist.get_rank())
         computed = routed if phase == "decode" else (routed + routed.flip(1)) // 2

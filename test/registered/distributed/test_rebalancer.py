@@ -47,7 +47,7 @@ def test_a_rebalance_is_logged_in_one_line(world):
     [
         ("one planner fails", "failed on another rank"),
         ("an expert is lost", "does not have a slot for every expert"),
-        ("ranks disagree", "different placements"),
+        ("ranks disagree", "different plans"),
     ],
 )
 def test_a_rejected_plan_changes_neither_maps_nor_weights(world, case, cause):

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from sglang_ep.config import LaunchError
+from sglang_ep.layers.moe.expert_tensors import expert_tensors
 from support import fake_deepep, fake_gemms, fake_gpu, fake_routers
 from support.fake_gpu import Backend
 from support.installed import stands_in
-from support.oracle import COPY_EAGERLY
+from support.oracle import COPY_EAGERLY, EXACT, SHARED
 from support.stock_block import BALANCED, HASHED, SCORED, Block, Model, check, on_two_ranks
 
 V3 = "deepseek_v3"
@@ -62,9 +63,24 @@ DRAFTS = {
     "V4, NCCL": (Model(), Backend("triton", carrier="torch")),
 }
 # fmt: on
-CASES = {"balanced": UNDER_BALANCED, "moonep": UNDER_BOTH}
+FLAGS = {
+    "balanced": BALANCED,
+    "ahead": COPY_EAGERLY,
+    "shared": (*COPY_EAGERLY, *SHARED),
+    "exact": (*COPY_EAGERLY, *EXACT),
+}
+LOW_LATENCY = {name: UNDER_BALANCED[name] for name in ("FP8, DeepGEMM, low latency", "NVFP4, CuTe DSL")}
+CASES = {"balanced": UNDER_BALANCED, "ahead": UNDER_BOTH | LOW_LATENCY, "shared": UNDER_BOTH, "exact": UNDER_BOTH}
+WITH_DRAFTS = ("balanced", "ahead")
 # Each is a copy that post-processing has derived, and that the checkpoint does not have.
 LEFT_BEHIND = {"FP4, MegaMoE, hashed": "mega_l2_weights[1]", "NVFP4, TRT-LLM": "g1_scale_c"}
+# For the start-up check: the balancer, the case, the tensor that is not moved or copied, and where that shows.
+NOT_MOVED = {
+    "a scale": ("balanced", "FP8, DeepGEMM, DeepEP", "w2_weight_scale_inv", "after a trial move"),
+    "a transformed copy": ("balanced", "FP4, MegaMoE, hashed", "mega_l2_weights[1]", "after a trial move"),
+    "a derived scale": ("balanced", "NVFP4, TRT-LLM", "g1_scale_c", "after a trial move"),
+    "a slot's scale": ("ahead", "FP8, Triton, DeepEP", "w13_weight_scale_inv", "in a prefetch slot"),
+}
 
 
 def serve_on_cpu(model):
@@ -99,6 +115,29 @@ def move_without(name, model, backend):
         return block.step(0, (60, 60))["error"]
 
 
+def failed_check(block):
+    with pytest.raises(LaunchError) as raised:
+        block.runtime.check()
+    return str(raised.value)
+
+
+def check_without(name, model, backend):
+    with model.scope(), backend.scope():
+        block = Block(model)
+        del block.runtime.tensors_of(model.layer)[list(expert_tensors(block.experts)).index(name)]
+        return failed_check(block)
+
+
+def check_with_a_wrong_row():
+    def take_slots_for_the_first_row(_, arrived):
+        arrived.topk_output.topk_ids.masked_fill_(arrived.topk_output.topk_ids >= block.runtime.rows.placed, 0)
+
+    with ON_CPU["scored"].scope():
+        block = Block(ON_CPU["scored"])
+        block.experts.dispatcher.register_post_dispatch_hook(take_slots_for_the_first_row)
+        return failed_check(block)
+
+
 def refusal(model, backend):
     with model.scope(), backend.scope(), pytest.raises(LaunchError) as raised:
         Block(model)
@@ -110,9 +149,12 @@ def run_all(balancer):
 
     deepseek_v2.silu_and_mul_clamp = fake_gemms.clamped_activation
     results = {name: serve_on_cpu(model) for name, model in ON_CPU.items()}
+    results["wrong row"] = balancer == "ahead" and check_with_a_wrong_row()
     fake_gpu.install()
     results |= {name: serve(*case) for name, case in CASES[balancer].items()}
-    results |= {name: serve_draft(*case) for name, case in DRAFTS.items()}
+    results |= {name: serve_draft(*case) for name, case in DRAFTS.items() if balancer in WITH_DRAFTS}
+    for fault, (under, case, tensor, _) in NOT_MOVED.items():
+        results[fault] = under == balancer and check_without(tensor, *UNDER_BALANCED[case])
     if balancer == "balanced":
         results |= {name: move_without(name, *UNDER_BALANCED[case]) for case, name in LEFT_BEHIND.items()}
         results["refusal"] = refusal(Model("fp8"), Backend("marlin", carrier="torch"))
@@ -124,7 +166,7 @@ def ranks(tmp_path_factory):
     """By balancer, each rank's results."""
     return {
         name: on_two_ranks(tmp_path_factory.mktemp(name), (*flags, "--dist-timeout", "77"), run_all, name)
-        for name, flags in {"balanced": BALANCED, "moonep": COPY_EAGERLY}.items()
+        for name, flags in FLAGS.items()
     }
 
 
@@ -137,7 +179,7 @@ def tolerance(model, backend):
 @pytest.mark.parametrize("balancer", CASES)
 def test_on_the_cpu_the_block_equals_the_dense_result(ranks, balancer, case):
     for results in ranks[balancer]:
-        check(results[case], 1e-5, moonep=balancer == "moonep")
+        check(results[case], 1e-5, moonep=balancer != "balanced")
         assert results[case]["timeout"] == 77
 
 
@@ -148,14 +190,14 @@ def test_on_a_gpus_backend_the_block_equals_the_dense_result(ranks, balancer, ca
     modes = {"normal", "low_latency"} if backend.mode == "auto" else {backend.mode}
     modes |= {"overlapped"} if backend.overlap == "single" else set()
     for results in ranks[balancer]:
-        check(results[case], tolerance(model, backend), moonep=balancer == "moonep")
+        check(results[case], tolerance(model, backend), moonep=balancer != "balanced")
         assert results[case]["DeepEP"] == (modes if (backend.a2a, backend.carrier) == ("deepep", "sglang") else set())
         assert results[case]["mega gate"] == ("mega gate" in case)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", DRAFTS)
-@pytest.mark.parametrize("balancer", CASES)
+@pytest.mark.parametrize("balancer", WITH_DRAFTS)
 def test_a_draft_equals_the_dense_result_and_is_not_counted(ranks, balancer, case):
     for step in (step for results in ranks[balancer] for step in results[case]):
         assert step["error"] < tolerance(*DRAFTS[case])
@@ -166,6 +208,23 @@ def test_a_draft_equals_the_dense_result_and_is_not_counted(ranks, balancer, cas
 @pytest.mark.parametrize("tensor", LEFT_BEHIND.values())
 def test_a_move_that_leaves_one_tensor_behind_is_caught(ranks, tensor):
     assert min(results[tensor] for results in ranks["balanced"]) > 2 * FP8_ERROR
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", NOT_MOVED)
+def test_the_start_up_check_names_a_tensor_that_stays_behind(ranks, fault):
+    balancer, case, tensor, where = NOT_MOVED[fault]
+    (message,), (model, backend) = {results[fault] for results in ranks[balancer]}, UNDER_BALANCED[case]
+    for part in (f"layer {model.layer},", f"backend {backend.a2a}", f"runner {backend.runner}", where):
+        assert part in message
+    assert f"These tensors differ between the two rows: {tensor}. " in message
+
+
+@pytest.mark.slow
+def test_the_start_up_check_tells_a_wrong_row_from_a_wrong_tensor(ranks):
+    for results in ranks["ahead"]:
+        assert "in a prefetch slot" in results["wrong row"]
+        assert "the runner has used a wrong row" in results["wrong row"]
 
 
 @pytest.mark.slow

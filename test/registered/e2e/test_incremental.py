@@ -94,9 +94,9 @@ def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, orac
     }
     assert gains == {"prefill": 0, "decode": 0} if "static" in setup else gains["prefill"] > 0
     assert (exported["prefetch_copies_total"] > 0) == (exported["prefetch_slot_hits_total"] > 0) == ("moonep" in setup)
-    assert ("planner_seconds_sum:step" in exported) == ("moonep" in setup)
+    assert (exported["planner_seconds_sum:slots"] > 0) == ("moonep" in setup)
     state = server.get("/server_info")["internal_states"][0]
-    assert ("decode_table" in state) == ("planner_seconds_sum:table" in exported) == ("static" not in setup)
+    assert ("decode_table" in state) == (exported["planner_seconds_sum:table"] > 0) == ("static" not in setup)
     assert state["balance"]["decode"]["steps"] >= 28
     if "static" not in setup:
         phases = ("prefill", "decode") if "normal" in SETUPS[setup][1] else ("prefill",)

@@ -12,7 +12,7 @@ import torch
 
 from devtools.server import serve
 from support.checkpoints import granite_config, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances, recorded_counts
+from support.oracle import COPY_EAGERLY, EXACT, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances, recorded_counts
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,7 @@ def server(checkpoint, tmp_path_factory):
     python = install(next(wheels.glob("*.whl")), tmp_path_factory.mktemp("venv"))
     load = tmp_path_factory.mktemp("load") / "dump.pt"
     torch.save({"logical_count": torch.arange(3 * 8).view(1, 3, 8) ** 2}, load)
-    every_step = (*COPY_EAGERLY, "--deepep-mode", "normal")
+    every_step = (*COPY_EAGERLY, *EXACT, "--deepep-mode", "normal")
     flags = (*FLAGS, *every_step, *REBALANCE_OFTEN, *SMALL_MODEL, "--init-expert-location", str(load))
     with serve(checkpoint, flags, python=str(python)) as running:
         yield running

@@ -10,7 +10,7 @@ from devtools.cluster import serve_nodes
 from devtools.server import DP_ATTENTION
 from support import faults
 from support.checkpoints import deepseek_v3_config, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances
+from support.oracle import COPY_EAGERLY, EXACT, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def oracle(checkpoint):
 def nodes(checkpoint):
     """The last test kills them."""
     flags = (*DP_ATTENTION, *COPY_EAGERLY, *REBALANCE_OFTEN, *BY_NODE, *SMALL_MODEL, "--deepep-mode", "normal")
-    flags += ("--eplb-save-placement", "placement.json")
+    flags += (*EXACT, "--eplb-save-placement", "placement.json")
     with serve_nodes(checkpoint, flags, 2, forked=True, prepare=faults.traps) as running:
         yield running
 

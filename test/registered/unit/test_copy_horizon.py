@@ -1,16 +1,16 @@
 import numpy as np
 
-from sglang_ep.planning.batch_planner import CopyHorizon
+from sglang_ep.planning.batch_planner import horizon_steps, new_horizon, observe
 
 FIRST_BUSY, SECOND_BUSY, EVEN, IDLE = np.array([[90, 10], [10, 90], [51, 50], [0, 0]])
 
 
 def after(*steps):
     """Each step is its loads, or a tuple of them if it made a copy."""
-    horizon = CopyHorizon(2, tolerance=0)
+    horizon = new_horizon(2)
     for step in steps:
-        horizon.observe(step[0] if isinstance(step, tuple) else step, copied=isinstance(step, tuple))
-    return horizon.steps
+        observe(horizon, step[0] if isinstance(step, tuple) else step, isinstance(step, tuple), 0.0)
+    return horizon_steps(horizon)
 
 
 def test_the_horizon_is_as_long_as_one_rank_has_been_overloaded():

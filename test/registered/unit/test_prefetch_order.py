@@ -8,8 +8,8 @@ import torch
 
 from sglang_ep.kernels.balance import Source
 from sglang_ep.layers.moe.balancer import Balancer
-from sglang_ep.layers.moe.moonep.exact import ExactPlanner
-from sglang_ep.layers.moe.moonep.slots import fill_slots
+from sglang_ep.layers.moe.moonep.copies import SlotCopier, fill_slots
+from sglang_ep.layers.moe.moonep.exact import ExactSlots
 from sglang_ep.layers.moe.rows import Rows
 
 
@@ -37,20 +37,21 @@ def test_copies_overlap_the_dispatch_and_the_experts_wait_for_them(monkeypatch):
         yield
         log.append("leave it")
 
-    side = SimpleNamespace(wait_stream=lambda _: log.append("side waits"), record_event=lambda: "the copies")
-    serving = SimpleNamespace(wait_event=lambda event: log.append(f"serving waits for {event}"))
-    module = SimpleNamespace(current_stream=lambda: serving, stream=on, Stream=lambda: side)
-    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    event = SimpleNamespace(wait=lambda: log.append("serving waits for the copies"))
+    side = SimpleNamespace(wait_stream=lambda _: log.append("side waits"), record_event=lambda: event)
+    for name, stand_in in {"current_stream": object, "stream": on, "Stream": lambda *_, **__: side}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
     transport = SimpleNamespace(
         rank=0,
         all_gather=lambda own: log.append("all-gather") or torch.stack([own, own * 0]),
         copy=lambda *_: log.append("copy"),
     )
     balancer = Balancer(np.array([[0, 1]]), Rows(2, 1, 1), Source(0, 2), 0, cpu)
-    planner = ExactPlanner(balancer, transport, lambda _: [torch.zeros(2, 3)], cpu, tolerance=0, copy_cost=0)
+    copier = SlotCopier(balancer, transport, lambda _: [torch.zeros(2, 3)], torch.device("cuda"))
+    planner = ExactSlots(balancer, copier, transport, tolerance=0, copy_cost=0)
     for _ in range(2):
         assert planner.redirect(0, torch.zeros(4, 1, dtype=torch.int32), 0).flatten().tolist() == [0, 0, 3, 3]
         log.append("send")
-        planner.join()
+        planner.before_experts(0)
     copying = ["side waits", "enter the side stream", "copy", "leave it", "send", "serving waits for the copies"]
     assert log == ["all-gather", *copying, "all-gather", "send"]

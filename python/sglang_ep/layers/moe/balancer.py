@@ -3,6 +3,7 @@
 Every choice among an expert's replicas gives the right result, so the ranks exchange nothing to make one.
 """
 
+import enum
 import itertools
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from sglang_ep.kernels.balance import LayerTables, Source, Tokens, kernels_for
-from sglang_ep.layers.moe.rows import LogicalIds, PlacedSlots, RowIds, Rows
+from sglang_ep.layers.moe.rows import LogicalIds, RowIds, Rows
 from sglang_ep.planning.local_split import first_rows
 from sglang_ep.planning.plain_dispatch import replica_numbers, slots_of_experts, static_targets
 from sglang_ep.planning.replica_table import TURNS
@@ -33,6 +34,14 @@ class StepCounts(NamedTuple):
     computed: torch.Tensor
 
 
+class SlotUse(enum.Enum):
+    """Which of the balancer's kernels send routes to prefetch slots."""
+
+    NEITHER = enum.auto()
+    SPLIT = enum.auto()
+    BOTH = enum.auto()
+
+
 class Balancer:
     """One for all of a model's layers.
 
@@ -40,16 +49,22 @@ class Balancer:
     """
 
     def __init__(
-        self, placements: np.ndarray, rows: Rows, source: Source, static_rank: int | None, device: torch.device
+        self,
+        placements: np.ndarray,
+        rows: Rows,
+        source: Source,
+        static_rank: int | None,
+        device: torch.device,
+        slot_use: SlotUse = SlotUse.NEITHER,
     ) -> None:
         """static_rank: this rank, if plain dispatch would be SGLang's `static`; None if it would be `dynamic`."""
         (layers, slots), experts = placements.shape, int(placements.max()) + 1
         self.rows, self.source, self.experts, self._static_rank = rows, source, experts, static_rank
-        self.placements = placements.copy()
+        self.placements, self.slot_use = placements.copy(), slot_use
         self.held = LogicalIds(np.full((layers, rows.ranks, rows.width), -1))
         self._kernels = kernels_for(device)
         # The most experts that several ranks can hold.
-        self._shared = min(slots - experts, experts)
+        self._shared = min((slots if slot_use is SlotUse.NEITHER else rows.total) - experts, experts)
         self.can_split = 0 < _padded(self._shared) * _padded(rows.ranks) <= _LARGEST_SPLIT
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -59,6 +74,7 @@ class Balancer:
             zeros(experts, TURNS), zeros(experts), zeros(self._shared, rows.ranks), zeros(rows.total)
         )
         self._layers = [LayerTables(*views) for views in zip(*self._tables, strict=True)]
+        self._turns = np.zeros((layers, experts, TURNS), np.int32)
         self._expert_of_row = zeros(rows.total, dtype=torch.int64)
         self._expert_of_slot = zeros(slots, dtype=torch.int64)
         # Plain dispatch gives a slot (its expert's routes + offset) // divisor.
@@ -78,20 +94,36 @@ class Balancer:
         """
         self.placements[layers] = placements
         self.held[layers, :, : self.rows.placed] = placements.reshape(len(layers), self.rows.ranks, -1)
-        targets = (*self._tables[:3], self._offsets, self._divisors, self._plain_slot)
-        for target, values in zip(targets, zip(*map(self._tables_of, placements), strict=True), strict=True):
+        plain = zip(*map(self._plain_dispatch, placements), strict=True)
+        for target, values in zip((self._offsets, self._divisors, self._plain_slot), plain, strict=True):
             _write(target, layers, np.stack(values))
         _write(self._expert_of_slot, layers, placements)
         self._write_held(layers)
+        self._write_replicas(layers)
+        self._write_turns(layers, keep=False)
 
-    def set_turns(self, layers: np.ndarray, slots: PlacedSlots) -> None:
-        """slots: [layers, experts, turns], from `plan_table`."""
-        _write(self._tables.turns, layers, self.rows.of_slots(slots))
+    def set_prefetched(self, layers: np.ndarray, prefetched: LogicalIds) -> None:
+        """prefetched: [layers, ranks, B] what the slots hold, or -1 where no route may go."""
+        self.held[layers, :, self.rows.placed :] = prefetched
+        self._write_held(layers)
+        if self.slot_use is not SlotUse.NEITHER:
+            self._write_replicas(layers)
+        if self.slot_use is SlotUse.BOTH:
+            # If prefill uses the table too, a new slot cannot wait for decode's next plan.
+            self._write_turns(layers, keep=self.can_split)
 
-    def set_prefetched(self, layer: int, prefetched: LogicalIds) -> None:
-        """prefetched: [ranks, B]. The tables send no route there; this is for the counts."""
-        self.held[layer, :, self.rows.placed :] = prefetched
-        self._write_held(np.array([layer]))
+    def set_turns(self, layers: np.ndarray, turns: RowIds) -> None:
+        """turns: [layers, experts, turns], from `plan_table`."""
+        self._turns[layers] = turns
+        _write(self._tables.turns, layers, turns)
+
+    def resident(self, layer: int) -> LogicalIds:
+        """[ranks, placed]"""
+        return LogicalIds(self.placements[layer].reshape(self.rows.ranks, -1))
+
+    def decode_rows(self) -> LogicalIds:
+        """[layers, rows] the expert in each row that the table may use, and -1 in the others."""
+        return LogicalIds(self._usable(np.arange(len(self.held)), SlotUse.BOTH).reshape(len(self.held), -1))
 
     def experts_of(self, layer: int, rows: torch.Tensor) -> torch.Tensor:
         """rows: of any shape. Returns their logical experts, and -1 for padding."""
@@ -121,26 +153,43 @@ class Balancer:
         for live, split in itertools.product((None, ids.new_ones(())), (False, True)):
             self.rewrite(0, ids, tokens._replace(live=live), split=split)
 
-    def _tables_of(self, placement: np.ndarray) -> tuple[np.ndarray, ...]:
-        """One layer's turns, bins, replicas, offsets, divisors and plain slots."""
-        rows, copies = self.rows, np.bincount(placement)
-        slots = slots_of_experts(placement, self.experts)
-        turns = np.take_along_axis(slots, np.arange(TURNS) % copies[:, None], axis=1)
+    def _usable(self, layers: np.ndarray, *uses: SlotUse) -> LogicalIds:
+        """A copy of their part of `held`, with the prefetch slots only under one of these uses."""
+        held = self.held[layers]
+        if self.slot_use not in uses:
+            held[..., self.rows.placed :] = -1
+        return LogicalIds(held)
 
-        holders = first_rows(placement.reshape(rows.ranks, -1), self.experts)
-        shared = np.flatnonzero((holders >= 0).sum(axis=1) > 1)
-        bins = self._shared + holders.argmax(axis=1)
-        bins[shared] = np.arange(len(shared))
-        replicas = RowIds(np.full((self._shared, rows.ranks), -1))
-        replicas[: len(shared)] = np.where(holders[shared] < 0, -1, rows.of_slots(PlacedSlots(holders[shared])))
+    def _write_replicas(self, layers: np.ndarray) -> None:
+        bins = np.empty((len(layers), self.experts), np.int32)
+        replicas = np.full((len(layers), self._shared, self.rows.ranks), -1, np.int32)
+        for index, held in enumerate(self._usable(layers, SlotUse.SPLIT, SlotUse.BOTH)):
+            holders = first_rows(held, self.experts)
+            shared = np.flatnonzero((holders >= 0).sum(axis=1) > 1)
+            bins[index] = self._shared + holders.argmax(axis=1)
+            bins[index, shared], replicas[index, : len(shared)] = np.arange(len(shared)), holders[shared]
+        _write(self._tables.bins, layers, bins)
+        _write(self._tables.replicas, layers, replicas)
 
+    def _write_turns(self, layers: np.ndarray, keep: bool) -> None:
+        """keep: an expert's turns stay as they are, if all their rows still hold it."""
+        turns, experts = self._turns[layers], np.arange(self.experts)[:, None]
+        for own, held in zip(turns, self._usable(layers, SlotUse.BOTH).reshape(len(layers), -1), strict=True):
+            # Rows that hold nothing sort first.
+            by_expert, copies = np.argsort(held, kind="stable"), np.bincount(held + 1)
+            in_turn = by_expert[copies.cumsum()[:-1, None] + np.arange(TURNS) % copies[1:, None]]
+            np.copyto(own, in_turn, casting="unsafe", where=(held[own] != experts).any(axis=1)[:, None] | (not keep))
+        self.set_turns(layers, RowIds(turns))
+
+    def _plain_dispatch(self, placement: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One layer's offsets, divisors and plain slots."""
         if self._static_rank is None:
-            plain, offsets, divisors = slots[:, 0], replica_numbers(placement), copies[placement]
-        else:
-            plain = static_targets(placement, rows.ranks, rows.ranks // self.source.node_size)[self._static_rank]
-            offsets, divisors = np.zeros_like(placement), np.full_like(placement, _NO_SHARE)
-            divisors[plain] = 1
-        return rows.of_slots(PlacedSlots(turns)), bins, replicas, offsets, divisors, plain
+            first = slots_of_experts(placement, self.experts)[:, 0]
+            return replica_numbers(placement), np.bincount(placement)[placement], first
+        ranks, divisors = self.rows.ranks, np.full_like(placement, _NO_SHARE)
+        plain = static_targets(placement, ranks, ranks // self.source.node_size)[self._static_rank]
+        divisors[plain] = 1
+        return np.zeros_like(placement), divisors, plain
 
     def _write_held(self, layers: np.ndarray) -> None:
         # An empty row has no routes, so it may stand for any expert.

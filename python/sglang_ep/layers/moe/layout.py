@@ -21,12 +21,24 @@ def placed_rows(metadata: ExpertLocationMetadata) -> Rows:
     return Rows(metadata.ep_size, metadata.num_local_physical_experts, EpConfig.of(get_server_args()).prefetch_slots)
 
 
+def follow_slots(metadata: ExpertLocationMetadata, prefetched: LogicalIds) -> None:
+    """prefetched: [layers, ranks, B], which its owner keeps up to date. A weight update then loads those experts."""
+    metadata.prefetched_experts = prefetched
+
+
+def experts_at_load(metadata: ExpertLocationMetadata, layer: int) -> LogicalIds:
+    """[ranks, rows]"""
+    prefetched = getattr(metadata, "prefetched_experts", None)
+    placement = metadata.physical_to_logical_map_cpu.numpy()[layer]
+    return placed_rows(metadata).at_load(placement, None if prefetched is None else prefetched[layer])
+
+
 def loaded_experts(layer: FusedMoE) -> LogicalIds:
     """[ranks, rows] the expert that each of a layer's rows takes from a checkpoint, as of now."""
     metadata = get_global_expert_location_metadata() if layer.uses_expert_location else None
     if metadata is None:
         return LogicalIds(np.arange(layer.num_global_routed_experts).reshape(layer.moe_ep_size, -1))
-    return placed_rows(metadata).at_load(metadata.physical_to_logical_map_cpu.numpy()[layer.layer_id])
+    return experts_at_load(metadata, layer.layer_id)
 
 
 def placed_layers(model: torch.nn.Module, rows: Rows) -> dict[int, FusedMoE]:

@@ -35,10 +35,13 @@ class Rows:
     def of_slots(self, slots: PlacedSlots) -> RowIds:
         return RowIds(slots + slots // self.placed * self.prefetch)
 
-    def at_load(self, placement: np.ndarray) -> LogicalIds:
-        """placement: [P]. Returns [ranks, width] the expert that is loaded into each row.
+    def at_load(self, placement: np.ndarray, prefetched: LogicalIds | None = None) -> LogicalIds:
+        """placement: [P]; prefetched: [ranks, B]. Returns [ranks, width] the expert that is loaded into each row.
 
-        A prefetch row gets its rank's first, since quantisation methods take maxima over all rows.
+        An empty prefetch row gets its rank's first, since quantisation methods take maxima over all rows.
         """
         placed = placement.reshape(self.ranks, self.placed)
-        return LogicalIds(np.hstack((placed, placed[:, :1].repeat(self.prefetch, axis=1))))
+        slots = placed[:, :1].repeat(self.prefetch, axis=1)
+        return LogicalIds(
+            np.hstack((placed, slots if prefetched is None else np.where(prefetched < 0, slots, prefetched)))
+        )

@@ -35,6 +35,12 @@ class Transport:
         arrived = incoming.split_with_sizes([part.shape[1] for part in parts], dim=1)
         return [part.contiguous().view(like.dtype) for part, like in zip(arrived, tensors, strict=True)]
 
+    def warm_up(self, device: torch.device) -> None:
+        """NCCL allocates its buffers for a peer at the first transfer, when the KV cache may have left it no memory."""
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        sent, received = torch.zeros((2, len(peers), 256), dtype=torch.uint8, device=device)
+        self.exchange(list(zip(peers, sent, strict=True)), list(zip(peers, received, strict=True)))
+
     def copy(self, sends: Sequence[Transfer], receives: Sequence[Transfer], timeout: timedelta | None = None) -> None:
         """Send and receive tensors of any strides. Two peers must list theirs in the same order.
 

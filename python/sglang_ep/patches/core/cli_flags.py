@@ -22,6 +22,12 @@ _HELP = {
     "Default: %(default)s.",
     "moonep_copy_cost": "The routes that a copy must take off the busiest rank, over the steps that it is expected to "
     "serve. Default: 64 on a CPU, 1000 on a GPU.",
+    "moonep_plan": "ahead: fill the slots from the recent steps' counts, behind the forward pass. exact: plan each "
+    "batch from all ranks' counts, while the device waits. Default: %(default)s.",
+    "moonep_slot_memory": "per-layer: each MoE layer has its own slots, which keep their experts. shared: all layers "
+    "share two sets, which are refilled in every prefill step. Default: %(default)s.",
+    "ep_skip_startup_check": "Do not check, before serving, that replicas, slots and moved experts compute what "
+    "their homes do.",
     "ep_transport": "What carries tokens under deepep and moonep. torch: torch.distributed. auto: DeepEP if it can "
     "run, and otherwise torch.",
     "eplb_max_moves_per_step": "Under incremental EPLB, the most experts sent between two steps, over all ranks. "
@@ -36,7 +42,7 @@ _PARSING: dict[str, dict[str, Any]] = {
     **{name: {"type": int} for name in ("moonep_prefetch_slots", "eplb_max_moves_per_step")},
     **{name: {"type": float} for name in ("moonep_tolerance", "moonep_copy_cost", "eplb_move_cost")},
     "eplb_save_placement": {"metavar": "PATH"},
-    "enable_expert_distribution_metrics": {"action": "store_true"},
+    **{name: {"action": "store_true"} for name in ("enable_expert_distribution_metrics", "ep_skip_startup_check")},
 }
 
 

@@ -29,6 +29,7 @@ def _with_slot_rows(load: Callable[..., None], model: torch.nn.Module, named_ten
             layer, parameter = model.get_submodule(name.rpartition(".")[0]), model.get_parameter(name)
             has_slots = getattr(layer, "uses_expert_location", False)
             if has_slots and parameter.shape[:1] == (layer.num_local_experts,) == (len(tensor) + slots,):
-                # The slots take the first expert, as they do at any load.
-                tensors[name] = torch.cat((tensor[:placed], *[tensor[:1]] * slots, tensor[placed:]))
+                # The slots are about to be emptied.
+                kept = parameter[placed : placed + slots].to(tensor)
+                tensors[name] = torch.cat((tensor[:placed], kept, tensor[placed:]))
     load(model, list(tensors.items()))

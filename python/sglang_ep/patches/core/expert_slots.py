@@ -18,7 +18,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.moe.topk import TopKOutput, TopKOutputChecker
 from sglang.srt.layers.moe.utils import get_num_fused_shared_experts, uses_per_rank_fused_shared_slots
 
-from sglang_ep.layers.moe.layout import placed_rows
+from sglang_ep.layers.moe.layout import experts_at_load, placed_rows
 from sglang_ep.patches import hooks
 
 
@@ -38,7 +38,7 @@ def _every_row(
     if layer >= metadata.num_layers:
         return nearest(metadata, layer, expert, require_global_experts)
     rows = placed_rows(metadata)
-    found = np.flatnonzero(rows.at_load(metadata.physical_to_logical_map_cpu.numpy()[layer]) == expert)
+    found = np.flatnonzero(experts_at_load(metadata, layer) == expert)
     if require_global_experts and uses_per_rank_fused_shared_slots():
         found += found // rows.width * get_num_fused_shared_experts()
     return found.tolist()

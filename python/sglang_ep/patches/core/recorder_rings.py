@@ -19,7 +19,7 @@ from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 from sglang.srt.runtime_context import get_exec, get_server_args
 
 from sglang_ep.config import LEAST_RECORDED_STEPS, EpConfig
-from sglang_ep.eplb.window import logical_counts
+from sglang_ep.eplb.maps import logical_counts
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
 

@@ -1,5 +1,6 @@
-"""Builds a rank's `EpRuntime` once the weights are loaded, calls it round every step, and tells it of weight updates
-and of SGLang's own rebalances. Under `incremental`, leaves SGLang's EPLB manager out.
+"""Builds a rank's `EpRuntime` once the weights are loaded, has it check itself before serving, calls it round every
+step, and tells it of weight updates and of SGLang's own rebalances. Under `incremental`, leaves SGLang's EPLB manager
+out.
 
 Why: SGLang has no hook for any of these. Its manager plans on the serving thread from no knowledge of where experts
 are, and moves a layer whole, through memory that it allocates then.
@@ -36,6 +37,7 @@ _UPDATES = (
 def apply() -> None:
     hooks.around(f"{_RUNNER}.maybe_init_eplb_manager", _sglangs_manager)
     hooks.after(f"{_RUNNER}.load_model", _start)
+    hooks.after("sglang.srt.managers.scheduler.Scheduler.init_model_worker", _check)
     hooks.around(f"{_RUNNER}.forward", _step)
     hooks.around("sglang.srt.eplb.expert_location_updater.ExpertLocationUpdater.update", _rebalance)
     for name in _UPDATES:
@@ -53,16 +55,20 @@ def _start(_: None, runner: ModelRunner) -> None:
         EpRuntime.current = EpRuntime(runner.model, runner.model_config)
 
 
+def _check(*_: object) -> None:
+    """Only now, since the dispatcher's buffers would otherwise be taken from the KV cache's memory."""
+    if EpRuntime.current:
+        EpRuntime.current.check()
+
+
 def _step(
     forward: Callable[..., object], runner: ModelRunner, forward_batch: ForwardBatch, *args: object, **kwargs: object
 ) -> object:
     if not (runtime := EpRuntime.current) or runner.is_draft_worker:
         return forward(runner, forward_batch, *args, **kwargs)
-    # Now, since the step pads the batch, and may change its mode to do so.
-    prefill = has_prefill(forward_batch)
-    runtime.before_step(forward_batch.global_num_token_non_padded_cpu or 0)
+    runtime.before_step(forward_batch.global_num_token_non_padded_cpu or 0, has_prefill(forward_batch))
     output = forward(runner, forward_batch, *args, **kwargs)
-    runtime.after_step(prefill)
+    runtime.after_step()
     return output
 
 
@@ -82,7 +88,9 @@ def _rebalance(
 ) -> object:
     runtime, before = EpRuntime.current, live_placements()
     assert runtime
-    if runtime.rows.prefetch:
+    if runtime.moonep:
+        # SGLang rebalances before the step has ended.
+        runtime.moonep.copier.join_all()
         weights = runtime.placed_tensors()
     result = update(updater, weights, new, update_layer_ids=update_layer_ids, **options)
     after = live_placements()

@@ -17,7 +17,7 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_ep.config import BALANCED, MOONEP, OPTIONS, EpConfig
 from sglang_ep.eplb.meter import DECODE, PREFILL
-from sglang_ep.layers.moe.moonep.exact import PrefetchTotals
+from sglang_ep.layers.moe.moonep.copies import PrefetchTotals
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
 

@@ -1,4 +1,7 @@
-"""Put MoonEP's planner in front of a layer's dispatcher, whichever that is."""
+"""Call MoonEP round a layer's dispatcher, whichever that is.
+
+The router would not do: a rank with no tokens skips it, and a prefill graph captures it.
+"""
 
 import torch
 from sglang.srt.layers.dp_attention import get_is_extend_in_batch
@@ -6,31 +9,30 @@ from sglang.srt.layers.moe import get_deepep_mode
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 
-from sglang_ep.layers.moe.moonep.exact import ExactPlanner
-from sglang_ep.layers.moe.rows import Rows
+from sglang_ep.layers.moe.moonep.base import MoonEP
+from sglang_ep.layers.moe.moonep.exact import ExactSlots
 
 
-def plan_before_dispatch(
-    layer: FusedMoE, planner: ExactPlanner, rows: Rows, prefill_read: float, decode_read: float
-) -> None:
-    """The router would not do: a rank with no tokens skips it, and a prefill graph captures it.
+def call_round_dispatch(layer: FusedMoE, moonep: MoonEP) -> None:
+    layer.dispatcher.register_pre_dispatch_hook(lambda *_: moonep.before_dispatch(layer.layer_id))
+    layer.dispatcher.register_post_dispatch_hook(lambda *_: moonep.before_experts(layer.layer_id))
 
-    prefill_read, decode_read: what reading one expert's weights costs, in routes.
-    """
-    shared = layer.num_fused_shared_experts
+
+def plan_before_dispatch(layer: FusedMoE, planner: ExactSlots, prefill_read: float, decode_read: float) -> None:
+    """prefill_read, decode_read: what reading one expert's weights costs, in routes."""
+    shared, width = layer.num_fused_shared_experts, planner.balancer.rows.width
 
     def redirect(_: object, hidden: torch.Tensor, routes: StandardTopKOutput) -> tuple[torch.Tensor, object]:
-        prefill, ids = get_is_extend_in_batch(), routes.topk_ids
-        if get_deepep_mode().resolve(prefill).is_low_latency():
+        # Outside a step, the batch is a warm-up's or the start-up check's.
+        if planner.prefill is None or get_deepep_mode().resolve(get_is_extend_in_batch()).is_low_latency():
             return hidden, routes
-        read = prefill_read if prefill else decode_read
+        ids, read = routes.topk_ids, prefill_read if get_is_extend_in_batch() else decode_read
         if not shared:
             return hidden, routes._replace(topk_ids=planner.redirect(layer.layer_id, ids, read))
         # SGLang has added the shared expert's column, and its row after each rank's others.
         routed = ids[:, :-shared]
-        routed = planner.redirect(layer.layer_id, routed - routed.clamp(0) // (rows.width + shared) * shared, read)
-        routed += routed.clamp(0) // rows.width * shared
+        routed = planner.redirect(layer.layer_id, routed - routed.clamp(0) // (width + shared) * shared, read)
+        routed += routed.clamp(0) // width * shared
         return hidden, routes._replace(topk_ids=torch.cat((routed, ids[:, -shared:]), dim=1))
 
     layer.dispatcher.register_pre_dispatch_hook(redirect)
-    layer.dispatcher.register_post_dispatch_hook(lambda *_: planner.join())

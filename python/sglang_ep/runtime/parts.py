@@ -1,0 +1,220 @@
+"""Build a runtime's parts from the launch's arguments."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation, get_global_expert_location_metadata
+from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
+
+from sglang_ep.config import HIERARCHICAL, EpConfig, LaunchError
+from sglang_ep.eplb.background import PlannerThread, RankSum
+from sglang_ep.eplb.decode_tables import DecodeTables
+from sglang_ep.eplb.maps import switch_layer
+from sglang_ep.eplb.meter import BalanceMeter
+from sglang_ep.eplb.migration import Weights
+from sglang_ep.eplb.observer import Metrics, Observer
+from sglang_ep.eplb.rebalancer import Rebalancer
+from sglang_ep.eplb.slots_ahead import LastingSlots, SharedSlots
+from sglang_ep.eplb.staging import Staging
+from sglang_ep.eplb.window import LoadWindow
+from sglang_ep.kernels.balance import Source, Tokens
+from sglang_ep.layers.moe.balancer import Balancer, SlotUse
+from sglang_ep.layers.moe.layout import expert_transport, follow_slots, live_placements
+from sglang_ep.layers.moe.moonep.base import MoonEP
+from sglang_ep.layers.moe.moonep.copies import SlotCopier
+from sglang_ep.layers.moe.moonep.exact import ExactSlots
+from sglang_ep.layers.moe.moonep.hooks import call_round_dispatch, plan_before_dispatch
+from sglang_ep.layers.moe.moonep.pages import pages_for
+from sglang_ep.layers.moe.moonep.shared_memory import share_slots
+from sglang_ep.layers.moe.rows import LogicalIds, Rows
+from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.planning.batch_planner import warm_up_batches
+from sglang_ep.planning.copy_sources import warm_up_sources
+from sglang_ep.planning.cost_model import CPU_COSTS, GPU_COSTS
+from sglang_ep.planning.placement.plan import warm_up_placement
+from sglang_ep.planning.rebalance import RebalancePolicy
+from sglang_ep.planning.replica_table import warm_up_table
+from sglang_ep.planning.slot_planner import SlotPlanner, warm_up_slots
+
+logger = logging.getLogger(__name__)
+
+_MOVE_TIMEOUT_SECONDS = 120
+# DeepEP's low-latency kernels start only once they have most of a GPU's SMs, so a copy behind them may take few.
+_SMS_FOR_COPIES = 4
+
+
+def log_once(message: str, *args: object) -> None:
+    logger.log(logging.INFO if get_parallel().tp_rank == 0 else logging.DEBUG, message, *args)
+
+
+def make_observer(config: EpConfig) -> Observer:
+    parallel, path = get_parallel(), config.eplb_save_placement
+    # On every node, so that each finds the file when it restarts.
+    saves = parallel.tp_rank % max(parallel.tp_size // parallel.nnodes, 1) == 0
+    keeps_metrics = get_server_args().enable_metrics and parallel.tp_rank == 0
+    return Observer(Metrics() if keeps_metrics else None, Path(path) if path and saves else None)
+
+
+@dataclass
+class Builder:
+    """Every rank makes the same calls. It has what the parts share: the threads, and the meter that feeds them all."""
+
+    config: EpConfig
+    rows: Rows
+    layers: dict[int, FusedMoE]
+    tensors_of: Callable[[int], list[torch.Tensor]]
+    observer: Observer
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        parallel, self._metadata = get_parallel(), get_global_expert_location_metadata()
+        self._costs = CPU_COSTS if self.device.type == "cpu" else GPU_COSTS
+        self._nodes = min(max(parallel.nnodes // parallel.pp_size, 1), self.rows.ranks)
+        self._rank_sum = RankSum(dist.new_subgroups(parallel.tp_size, backend="gloo")[0], self.device)
+        self._planner = PlannerThread(parallel.tp_group.cpu_group)
+        self._shape = self._metadata.num_layers, self._metadata.num_logical_experts
+        self.meter = BalanceMeter(self._shape, self.rows, self.device, self._rank_sum, self.observer.measured)
+
+    def balancer(self, same_tokens: bool) -> Balancer:
+        """same_tokens: every rank routes every token."""
+        config, rank = self.config, get_parallel().moe_ep_rank
+        source = Source(-1 if same_tokens else rank, self.rows.ranks // self._nodes)
+        static_rank = None if get_moe_a2a_backend().is_none() else rank
+        ahead = SlotUse.SPLIT if config.shares_slots else SlotUse.BOTH
+        slot_use = ahead if config.prefetch_slots and not config.plans_batches else SlotUse.NEITHER
+        balancer = Balancer(live_placements(), self.rows, source, static_rank, self.device, slot_use)
+        if slot_use is SlotUse.SPLIT and not balancer.can_split:
+            raise LaunchError("There are too many ranks and replicas for the local split, which shared slots need")
+        if self._has_choices and not balancer.can_split and not config.plans_batches:
+            log_once("There are too many ranks and replicas for the local split, so they take turns in prefill too")
+        return balancer
+
+    def tables(self, balancer: Balancer) -> DecodeTables | None:
+        if not self._has_choices:
+            return None
+        tables = DecodeTables(balancer, self._planner, self._costs.read, partial(self.observer.planned, "table"))
+        self.meter.listeners.append(tables.observe)
+        return tables
+
+    def moonep(self, balancer: Balancer, slots_changed: Callable[[], None]) -> MoonEP:
+        config, layers = self.config, sorted(self.layers)
+        copier = SlotCopier(balancer, self._copy_transport(), self.tensors_of, self.device)
+        copy_cost = self._costs.copy if config.moonep_copy_cost is None else config.moonep_copy_cost
+        tolerance, shared = config.moonep_tolerance, config.shares_slots
+        # In a GPU's prefill the reads hide behind the arithmetic, and the plan without them is exact and quicker.
+        prefill_read = self._costs.read if self.device.type == "cpu" else 0
+        moonep: MoonEP
+        if config.plans_batches:
+            moonep = ExactSlots(
+                balancer, copier, expert_transport(), tolerance=tolerance, copy_cost=copy_cost, shared=shared
+            )
+            for layer in self.layers.values():
+                plan_before_dispatch(layer, moonep, prefill_read, self._costs.read)
+        elif config.prefetch_slots and layers:
+            # A copy from another node is too slow to repeat at every step, and would take a group out of its node.
+            nodes = self._nodes if shared or get_exec().moe.eplb_algorithm.endswith("hierarchical") else 1
+            policy = SlotPlanner(
+                tolerance=tolerance, copy_cost=copy_cost, read_cost=prefill_read, nodes=nodes, shared=shared
+            )
+            planned, kind = partial(self.observer.planned, "slots"), SharedSlots if shared else LastingSlots
+            moonep = kind(balancer, copier, layers, policy, self._planner, planned, slots_changed)
+            self.meter.listeners.append(moonep.observe)
+            self.meter.slots_used = moonep.slots_used
+        else:
+            moonep = MoonEP(balancer, copier)
+        for layer in self.layers.values():
+            call_round_dispatch(layer, moonep)
+        follow_slots(self._metadata, LogicalIds(balancer.held[..., self.rows.placed :]))
+        if slots := self.rows.prefetch:
+            nbytes = slots * sum(tensor[0].nbytes for layer in layers for tensor in self.tensors_of(layer))
+            nbytes -= share_slots(map(self.tensors_of, layers), self.rows, pages_for(self.device)) if shared else 0
+            log_once(
+                "MoonEP: %d prefetch slots in each of %d layers take %.1f MiB on each rank",
+                *(slots, len(layers), nbytes / 2**20),
+            )
+        return moonep
+
+    def rebalancer(self, model_config: ModelConfig, weights: Callable[[], Weights]) -> Rebalancer:
+        parallel, moe, config = get_parallel(), get_exec().moe, self.config
+        interval, groups = moe.eplb_rebalance_num_iterations, None
+        if moe.eplb_algorithm == HIERARCHICAL:
+            groups = ModelConfigForExpertLocation.from_model_config(model_config).num_groups
+        transport = Transport(parallel.moe_ep_group.device_group)
+        transport.warm_up(self.device)
+        rebalancer = Rebalancer(
+            policy=RebalancePolicy(
+                self.rows.ranks,
+                self._costs.move if config.eplb_move_cost is None else config.eplb_move_cost,
+                self._nodes,
+                groups,
+                moe.eplb_min_rebalancing_utilization_threshold,
+                static=not config.plan.balanced and moe.ep_dispatch_algorithm == "static",
+            ),
+            window=LoadWindow(*self._shape, interval, self.meter, self._rank_sum),
+            staging=Staging(transport, timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)),
+            planner=self._planner,
+            group=parallel.tp_group.cpu_group,
+            placement=live_placements,
+            weights=weights,
+            switch=partial(switch_layer, self._metadata, rank=parallel.moe_ep_rank, nodes=self._nodes),
+            observer=self.observer,
+            interval=interval,
+            max_moves_per_step=config.eplb_max_moves_per_step,
+            max_layers_per_step=moe.eplb_rebalance_layers_per_chunk,
+        )
+        rebalancer.staging.reserve(weights().values())
+        log_once(
+            "Incremental EPLB over %d ranks on %d node(s): every %d steps, at most %d moves a step, "
+            "through %.1f MiB reserved on each rank",
+            *(self.rows.ranks, self._nodes, interval, config.eplb_max_moves_per_step),
+            rebalancer.staging.nbytes / 2**20,
+        )
+        # SGLang's first maps choose among replicas in another way than the one that the rebalancer judges by.
+        for layer, placement in enumerate(live_placements()):
+            rebalancer.switch(layer, placement)
+        return rebalancer
+
+    def compile(self, balancer: Balancer | None, tokens: Tokens) -> None:
+        """All that a step or the planner thread would otherwise wait for. It has no collective."""
+        config = self.config
+        for top_k in {layer.top_k - layer.num_fused_shared_experts for layer in self.layers.values()}:
+            if balancer:
+                balancer.warm_up(top_k, tokens)
+        for wanted, warm_up in (
+            (balancer and self._has_choices, warm_up_table),
+            (config.plans_batches, warm_up_batches),
+            (config.prefetch_slots, warm_up_sources),
+            (config.prefetch_slots and not config.plans_batches, warm_up_slots),
+            (config.plan.incremental, warm_up_placement),
+        ):
+            if wanted:
+                warm_up()
+
+    @property
+    def _has_choices(self) -> bool:
+        """Whether decode's table can have more than one row for an expert."""
+        return bool(self._metadata.num_physical_experts > self._shape[1] or self.config.slots_serve_decode)
+
+    def _copy_transport(self) -> Transport:
+        """On a group of its own, since the model's collectives would queue behind a copy."""
+        if not self.rows.prefetch:
+            return expert_transport()
+        backend, options = dist.get_backend(get_parallel().moe_ep_group.device_group), None
+        if self.device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+            if not self.config.plans_batches:
+                options.config.max_ctas = _SMS_FOR_COPIES
+        timeout = timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)
+        group, _ = dist.new_subgroups(self.rows.ranks, timeout=timeout, backend=backend, pg_options=options)
+        transport = Transport(group)
+        transport.warm_up(self.device)
+        return transport

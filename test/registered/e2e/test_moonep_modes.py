@@ -1,0 +1,83 @@
+"""Every way of planning and storing MoonEP's slots, in a server with late copies: V3 with its draft, and V4."""
+
+import itertools
+import re
+import time
+
+import pytest
+
+from devtools.server import DP_ATTENTION, READY, serve, start
+from support.checkpoints import DEEPSEEK_CONFIGS, random_prompts, write_checkpoint
+from support.nextn import write_nextn_checkpoint
+from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances
+
+pytestmark = pytest.mark.slow
+
+FLAGS = (*DP_ATTENTION, *COPY_EAGERLY, *SMALL_MODEL, *REBALANCE_OFTEN, "--eplb-algorithm", "incremental")
+FAMILIES = {"v3": ("--speculative-algorithm", "NEXTN", "--speculative-num-steps", "2"), "v4": ()}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    """For each family, the one that is launched and the one that is loaded later."""
+    folder, v4 = tmp_path_factory.mktemp, DEEPSEEK_CONFIGS["v4"]
+    return {
+        "v3": [write_nextn_checkpoint(folder("v3"), seed=seed) for seed in (0, 1)],
+        "v4": [write_checkpoint(v4(), folder("v4"), seed=seed) for seed in (0, 1)],
+    }
+
+
+def delay_copies():
+    from sglang_ep.layers.moe.moonep import copies
+
+    fill = copies.fill_slots
+    copies.fill_slots = lambda *args: time.sleep(0.02) or fill(*args)
+
+
+def serve_through_slots(server, oracle):
+    """Until a prefill's routes have gone to a slot, and then some more steps."""
+    before = server.moonep_totals()["prefetched_routes"]
+    for seed in range(12):
+        oracle.check(server, random_prompts([150, 90], seed=seed), 1)
+        if seed >= 3 and server.moonep_totals()["prefetched_routes"] > before:
+            break
+    else:
+        pytest.fail("No route went to a prefetch slot")
+    oracle.check(server, random_prompts([1, 7, 33], seed=20), 24)
+
+
+@pytest.mark.parametrize(
+    ("family", "plan", "memory"), list(itertools.product(FAMILIES, ["ahead", "exact"], ["per-layer", "shared"]))
+)
+def test_tokens_equal_transformers_through_rebalances_and_a_reload(checkpoints, family, plan, memory):
+    first, second = checkpoints[family]
+    # With the replicas alone, two ranks would need no slots.
+    flags = (*FLAGS, *FAMILIES[family], "--ep-num-redundant-experts", "0", "--eplb-move-cost", "0")
+    flags += ("--moonep-plan", plan, "--moonep-slot-memory", memory)
+    with serve(first, flags, forked=True, prepare=delay_copies) as server:
+        assert re.search(r"MiB on each rank.*(KV Cache is allocated|Memory pool end).*check passed", server.log, re.S)
+        serve_through_slots(server, Oracle(first))
+        assert server.post("/update_weights_from_disk", model_path=str(second))["success"]
+        serve_through_slots(server, Oracle(second))
+        assert rebalances(server) >= 2
+        assert (server.moonep_totals()["slot_hits"] > 0) == (memory == "per-layer")
+        shares = ["sglang-ep-slots" in part.path for process in server.processes() for part in process.memory_maps()]
+        assert any(shares) == (memory == "shared")
+
+
+def leave_a_tensor_behind():
+    from sglang_ep.eplb.staging import Staging
+
+    commit = Staging.commit
+    Staging.commit = lambda staging, tensors, moves: commit(staging, tensors[:1], moves)
+
+
+def test_a_launch_that_would_move_experts_wrongly_stops_unless_its_check_is_skipped(checkpoints):
+    model = checkpoints["v4"][0]
+    with start(["--model-path", str(model), *FLAGS], forked=True, prepare=leave_a_tensor_behind) as server:
+        server.process.join(300)
+        assert server.process.exitcode not in (None, 0)
+        assert READY not in server.log
+        assert re.search(r"check failed in layer 0, with .*deepep.* after a trial move.*: w2_weight\. ", server.log)
+    with serve(model, (*FLAGS, "--ep-skip-startup-check"), forked=True, prepare=leave_a_tensor_behind) as server:
+        assert "start-up check" not in server.log

@@ -10,7 +10,7 @@ FLAGS ?= --tp 2 --dp 2 --enable-dp-attention --moe-a2a-backend moonep --enable-e
 export SGLANG_HOST_IP ?= 127.0.0.1
 export GLOO_SOCKET_IFNAME ?= lo
 
-.PHONY: install demo demo-pd serve lint test test-fast test-gpu
+.PHONY: install demo demo-pd serve lint test test-fast test-gpu test-one-gpu
 
 install: $(INSTALLED)
 
@@ -49,3 +49,7 @@ test-fast: install
 
 test-gpu: install
 	$(BIN)/pytest -rs test/registered/gpu
+
+# This installs nothing: PYTHON must have pytest, torch, Triton and Numba.
+test-one-gpu:
+	PYTHONPATH=python $(PYTHON) -m pytest --noconftest -rs -s test/registered/gpu/test_one_gpu.py

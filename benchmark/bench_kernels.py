@@ -58,6 +58,11 @@ def contenders(tokens: int, ranks: int, device: str) -> tuple[np.ndarray, torch.
     )
 
 
+def timings(functions: dict[str, Callable], ours: str) -> str:
+    names = ours, "static", "dynamic"
+    return ", ".join(f"{name} {do_bench_cudagraph(functions[name]) * 1e3:.1f} us" for name in names)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tokens", type=int, default=4096, help="in prefill, on each rank")
@@ -70,8 +75,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}. The goals on an H100 are 20 us for the split, and 5 us for the table.")
     for tokens, ours in ((args.tokens, "split"), (args.decode_tokens, "table")):
         *_, functions = contenders(tokens, args.ranks, "cuda")
-        times = (f"{name} {do_bench_cudagraph(functions[name]) * 1e3:.1f} us" for name in (ours, "static", "dynamic"))
-        print(f"{tokens} tokens on {args.ranks} ranks: {', '.join(times)}")
+        print(f"{tokens} tokens on {args.ranks} ranks: {timings(functions, ours)}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from sglang.srt.batch_overlap.operations import _StateDict
 from sglang.srt.configs.shared_experts import SharedExpertsConfig
 from sglang.srt.environ import envs
 from sglang.srt.eplb import expert_location
-from sglang.srt.layers.dp_attention import set_is_extend_in_batch
+from sglang.srt.layers.dp_attention import get_dp_global_num_tokens, set_is_extend_in_batch
 from sglang.srt.layers.moe import get_moe_a2a_backend
 from sglang.srt.layers.moe.utils import is_tbo_enabled
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -205,7 +205,10 @@ class Block:
 
     def serve(self, reload):
         """Each step's findings, by name."""
+        before = live_placements(), self.runtime.balancer.held.copy(), get_dp_global_num_tokens()
         self.runtime.check()
+        np.testing.assert_equal((live_placements(), self.runtime.balancer.held, get_dp_global_num_tokens()), before)
+        assert not self.runtime.balancer.step_counts().computed.any()
         steps = {"first": self.step(0, (120, 110))}
         self._wait_for_slots()
         steps |= {

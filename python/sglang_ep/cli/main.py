@@ -168,6 +168,13 @@ def doctor(**options: Any) -> None:
     _run("doctor", **options)
 
 
+@commands.command(context_settings={"ignore_unknown_options": True})
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED)
+def compile_deep_gemm(flags: tuple[str, ...]) -> None:
+    """Run `python -m sglang.compile_deep_gemm` for a launch that has our flags. FLAGS are the server's."""
+    importlib.import_module(f"{__package__}.compile_deep_gemm").run(flags)
+
+
 def _run(name: str, *, as_json: bool, **options: Any) -> None:
     """A subcommand's `run` returns its result as JSON's types, and its `describe` puts that in words."""
     module = importlib.import_module(f"{__package__}.{name}")

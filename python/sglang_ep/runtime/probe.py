@@ -1,10 +1,13 @@
 """Send chosen routes through a layer's real dispatcher and runner, with no router and no batch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 import torch.distributed as dist
 from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
-from sglang.srt.layers.dp_attention import set_dp_buffer_len, set_is_extend_in_batch
+from sglang.srt.layers import dp_attention
 from sglang.srt.layers.moe import get_deepep_mode, get_moe_a2a_backend, get_moe_runner_backend, mega_moe
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
@@ -21,7 +24,25 @@ def served_phases() -> list[bool]:
     """Whether it is prefill, for each kind of dispatch that this server runs."""
     role = get_server_args().disaggregation_mode
     phases = [True, False] if role == "null" else [role == "prefill"]
-    return phases if get_moe_a2a_backend().is_deepep() and get_deepep_mode().is_auto() else phases[:1]
+    a2a = get_moe_a2a_backend()
+    return phases if a2a.is_flashinfer() or (a2a.is_deepep() and get_deepep_mode().is_auto()) else phases[:1]
+
+
+@contextmanager
+def _as_a_batch(prefill: bool) -> Iterator[None]:
+    """Tell the dispatchers what a batch would. Not every batch sets these sizes, so the old ones are put back."""
+    dp, parallel = dp_attention, get_parallel()
+    lengths = dp.get_global_dp_buffer_len(), dp.get_local_dp_buffer_len()
+    sizes, was_prefill = (*lengths, dp.is_dp_max_padding(), dp.get_dp_global_num_tokens()), dp.get_is_extend_in_batch()
+    each, replicas = _TOKENS * parallel.attn_tp_size, parallel.attn_dp_size
+    dp.set_dp_buffer_len(each * replicas, each, False, [each] * replicas)
+    dp.set_is_extend_in_batch(prefill)
+    try:
+        with get_global_expert_distribution_recorder().disable_this_region():
+            yield
+    finally:
+        dp.set_dp_buffer_len(*sizes)
+        dp.set_is_extend_in_batch(was_prefill)
 
 
 class Probe:
@@ -45,12 +66,9 @@ class Probe:
         """Each expert has a fixed token, which goes to the row given. Returns the results, float32 [n, hidden]."""
         shape, generator = (self._rows.total, self._layer.hidden_size_unpadded), torch.Generator().manual_seed(0)
         tokens = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        replicas = get_parallel().attn_dp_size
-        set_dp_buffer_len(_TOKENS * replicas, _TOKENS, True, [_TOKENS] * replicas)
-        set_is_extend_in_batch(self._prefill)
         # Every batch is full, so that no kernel is compiled for a second size.
         batches = np.resize(np.arange(len(rows)), (-(-len(rows) // _TOKENS), _TOKENS))
-        with get_global_expert_distribution_recorder().disable_this_region():
+        with _as_a_batch(self._prefill):
             results = torch.cat([self._run(tokens[experts[batch]], RowIds(rows[batch])) for batch in batches])
         if not is_moe_input_scattered_across_dp_ranks() and not self._layer.reduce_results:
             dist.all_reduce(results, group=get_parallel().tp_group.cpu_group)

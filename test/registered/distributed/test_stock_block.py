@@ -4,13 +4,14 @@ SGLang's routers, quantisation methods, runners and dispatchers are the real one
 are stood in for, each held to its installed signature.
 """
 
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 
 from sglang_ep.config import LaunchError
 from sglang_ep.layers.moe.expert_tensors import expert_tensors
+from sglang_ep.layers.moe.transport import Transport
 from support import fake_deepep, fake_gemms, fake_gpu, fake_routers
 from support.fake_gpu import Backend
 from support.installed import stands_in
@@ -85,9 +86,14 @@ NOT_MOVED = {
 
 def serve_on_cpu(model):
     with model.scope():
-        block = Block(model)
+        with patch.object(Transport, "exchange", autospec=True, side_effect=Transport.exchange) as exchange:
+            block = Block(model)
+        warmed = {call.args[0]: [[peer for peer, _ in side] for side in call.args[1:]] for call in exchange.mock_calls}
         gloo = block.experts.dispatcher.transport._group._get_backend(torch.device("cpu"))
-        return block.serve(reload=True) | {"timeout": gloo.options._timeout.total_seconds()}
+        return block.serve(reload=True) | {
+            "timeout": gloo.options._timeout.total_seconds(),
+            "warmed": [*warmed.values()],
+        }
 
 
 def serve(model, backend):
@@ -208,6 +214,13 @@ def test_a_draft_equals_the_dense_result_and_is_not_counted(ranks, balancer, cas
 @pytest.mark.parametrize("tensor", LEFT_BEHIND.values())
 def test_a_move_that_leaves_one_tensor_behind_is_caught(ranks, tensor):
     assert min(results[tensor] for results in ranks["balanced"]) > 2 * FP8_ERROR
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("balancer", CASES)
+def test_moves_and_copies_have_reached_every_peer_before_the_kv_cache_is_sized(ranks, balancer):
+    for rank, results in enumerate(ranks[balancer]):
+        assert results["scored"]["warmed"] == [[[1 - rank]] * 2] * (1 if balancer == "balanced" else 2)
 
 
 @pytest.mark.slow

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
-from support.checkpoints import granite_config
+from devtools.server import free_port
+from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, granite_config, write_checkpoint
+from support.oracle import SMALL_MODEL
 
 pytestmark = pytest.mark.slow
 
@@ -36,3 +38,12 @@ def test_a_refusal_is_the_last_line(tmp_path):
 
 def test_a_patch_that_does_not_take_stops_the_launch(tmp_path):
     assert "patch cpu.rope did not take" in last_line(tmp_path, ("-c", WITHOUT_A_TARGET))
+
+
+def test_compile_deep_gemm_takes_our_flags_and_runs_a_server_with_their_rows(tmp_path):
+    model = write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path)
+    flags = f"--host 127.0.0.1 --port {free_port()} --moe-a2a-backend moonep --moonep-prefetch-slots 3".split()
+    command = [sys.executable, "-m", "sglang_ep.cli", "compile-deep-gemm", "--model-path", model, *flags, *SMALL_MODEL]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, start_new_session=True)
+    assert "MoonEP: 3 prefetch slots" in result.stderr
+    assert "compilation finished successfully" in result.stdout

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import time
 
 import pytest
 
@@ -10,6 +9,7 @@ from devtools.server import DP_ATTENTION, READY, serve, start
 from support.checkpoints import DEEPSEEK_CONFIGS, random_prompts, write_checkpoint
 from support.nextn import write_nextn_checkpoint
 from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances
+from support.slot_faults import delay_copies, leave_a_tensor_behind
 
 pytestmark = pytest.mark.slow
 
@@ -25,13 +25,6 @@ def checkpoints(tmp_path_factory):
         "v3": [write_nextn_checkpoint(folder("v3"), seed=seed) for seed in (0, 1)],
         "v4": [write_checkpoint(v4(), folder("v4"), seed=seed) for seed in (0, 1)],
     }
-
-
-def delay_copies():
-    from sglang_ep.layers.moe.moonep import copies
-
-    fill = copies.fill_slots
-    copies.fill_slots = lambda *args: time.sleep(0.02) or fill(*args)
 
 
 def serve_through_slots(server, oracle):
@@ -63,13 +56,6 @@ def test_tokens_equal_transformers_through_rebalances_and_a_reload(checkpoints, 
         assert (server.moonep_totals()["slot_hits"] > 0) == (memory == "per-layer")
         shares = ["sglang-ep-slots" in part.path for process in server.processes() for part in process.memory_maps()]
         assert any(shares) == (memory == "shared")
-
-
-def leave_a_tensor_behind():
-    from sglang_ep.eplb.staging import Staging
-
-    commit = Staging.commit
-    Staging.commit = lambda staging, tensors, moves: commit(staging, tensors[:1], moves)
 
 
 def test_a_launch_that_would_move_experts_wrongly_stops_unless_its_check_is_skipped(checkpoints):

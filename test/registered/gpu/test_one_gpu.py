@@ -1,26 +1,33 @@
-"""The kernels and graph capture. With only pytest, torch, Triton and Numba installed:
+"""Test and time all that needs only one GPU: `make test-one-gpu`, with pytest, torch, Triton and Numba installed.
 
-PYTHONPATH=python pytest --noconftest test/registered/gpu/test_one_gpu.py
+The slots' tests also run with no GPU, on the CPU's pages and thread, at a small size.
 """
+
+import time
 
 import numpy as np
 import pytest
 import torch
 
-from support import kernel_cases
+from sglang_ep.layers.moe.moonep import shared_memory
+from support import kernel_cases, one_device
 from support.kernel_cases import CASES, Case
 
-pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-
+ON_GPU = bool(torch.cuda.device_count())
+DEVICE, LAYOUT = (torch.device("cuda", 0), one_device.V3) if ON_GPU else (torch.device("cpu"), one_device.SMALL)
 FULL_SIZE = [Case(4096, 8, 256, 32, 32, rank=5, nodes=4, live=4000), Case(20000, 8, 384, 96, 96, rank=50, nodes=12)]
 
+needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
+
+@needs_a_gpu
 @pytest.mark.parametrize("split", [False, True], ids=["table", "split"])
 @pytest.mark.parametrize("case", [*CASES.values(), *FULL_SIZE], ids=[*CASES, "V3", "Kimi-K2"])
 def test_a_kernel_equals_its_numba_twin(case, split):
     torch.testing.assert_close(kernel_cases.run(case, split, "cuda"), kernel_cases.run(case, split), rtol=0, atol=0)
 
 
+@needs_a_gpu
 @pytest.mark.parametrize("split", [False, True], ids=["table", "split"])
 def test_a_captured_rewrite_follows_the_batch_the_padding_and_the_placement(split):
     (balancer, ids, tokens), (twin, *_) = (kernel_cases.build(FULL_SIZE[0], device) for device in ("cuda", "cpu"))
@@ -37,3 +44,52 @@ def test_a_captured_rewrite_follows_the_batch_the_padding_and_the_placement(spli
     graph.replay()
     assert torch.equal(rows.cpu(), twin.rewrite(1, ids.cpu(), tokens._replace(live=tokens.live.cpu()), split=split))
     torch.testing.assert_close(balancer.step_counts(), twin.step_counts(), check_device=False)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize(("tokens", "ours"), [(4096, "split"), (128, "table")])
+def test_and_time_the_kernels_beside_sglangs_maps(tokens, ours):
+    from benchmark.bench_kernels import contenders, timings
+
+    placement, ids, functions = contenders(tokens, 32, "cuda")
+    for function in functions.values():
+        assert np.array_equal(placement[function().cpu()], ids.cpu())
+    print(f"\n{tokens} tokens on 32 ranks: {timings(functions, ours)}")
+
+
+def test_two_sets_of_pages_are_needed(monkeypatch):
+    monkeypatch.setattr(shared_memory, "SETS", 1)
+    rows, shapes = LAYOUT
+    assert one_device.Ranks((type(rows)(2, 3, rows.prefetch), shapes), DEVICE).step(0, late="experts") > 0
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """On a GPU these take 46 GB."""
+    return one_device.Ranks(LAYOUT, DEVICE)
+
+
+def test_all_but_two_layers_slots_take_no_memory_and_the_homes_are_kept(ranks):
+    rows, shapes = LAYOUT
+    slots = rows.prefetch * sum(np.prod(shape) for shape in shapes)
+    assert 0.7 < ranks.saved[0] / ((one_device.LAYERS - 2) * slots) <= 1
+    for layer, index in np.ndindex(one_device.LAYERS, len(shapes)):
+        homes = ranks.tensors[1][layer][index][: rows.placed].flatten(1)
+        expected = one_device.value_of(layer, ranks.resident[1], index).tolist()
+        assert homes.amin(dim=1).tolist() == homes.amax(dim=1).tolist() == expected
+
+
+@pytest.mark.parametrize("late", ["copies", "experts"])
+def test_a_slot_is_neither_read_before_its_copy_has_landed_nor_overwritten_in_use(ranks, late):
+    assert [ranks.step(rank, late) for rank in range(ranks.rows.ranks)] == [0] * ranks.rows.ranks
+
+
+def test_experts_that_did_not_wait_would_be_caught(ranks):
+    assert ranks.step(0, late="copies", waits=False) > 0
+
+
+def test_and_time_a_step_of_copies(ranks):
+    started = time.perf_counter()
+    assert not any(ranks.step(rank) for rank in range(ranks.rows.ranks))
+    each = (time.perf_counter() - started) / ranks.rows.ranks / one_device.LAYERS
+    print(f"\nFilling and reading a layer's slots from the same device, with the host's work: {each * 1e6:.0f} us")

@@ -5,7 +5,7 @@ import torch
 
 from devtools.server import DP_ATTENTION, serve
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances
+from support.oracle import COPY_EAGERLY, EXACT, REBALANCE_OFTEN, SHARED, SMALL_MODEL, Oracle, rebalances
 from support.stock_block import BALANCED, HASHED, SCORED, Block, Model, check, on_two_ranks
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -18,7 +18,11 @@ def serve_block(model, reload):
         return Block(model, device="cuda").serve(reload)
 
 
-@pytest.mark.parametrize("balancer", [BALANCED, COPY_EAGERLY], ids=["balanced", "moonep"])
+@pytest.mark.parametrize(
+    "balancer",
+    [BALANCED, COPY_EAGERLY, (*COPY_EAGERLY, *SHARED), (*COPY_EAGERLY, *EXACT)],
+    ids=["balanced", "ahead", "shared", "exact"],
+)
 @pytest.mark.parametrize("layer", [HASHED, SCORED], ids=["hashed", "scored"])
 @pytest.mark.parametrize(
     ("form", "runner", "flags"),
@@ -33,7 +37,7 @@ def serve_block(model, reload):
 def test_sglangs_v4_block_equals_the_dense_result(tmp_path, balancer, layer, form, runner, flags):
     flags = (*balancer, *flags, "--moe-runner-backend", runner)
     for served in on_two_ranks(tmp_path, flags, serve_block, Model(form, layer=layer), runner != "humming"):
-        check(served, 0.015 if form == "bf16" else 0.12, moonep=balancer == COPY_EAGERLY)
+        check(served, 0.015 if form == "bf16" else 0.12, moonep=balancer != BALANCED)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,8 @@
 """What a launch resolves to with CUDA reported present."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from support.as_if_on_cuda import resolve_all
@@ -28,6 +31,8 @@ SERVED = {
     f"fp8 {BALANCED} --dp 2 --enable-dp-attention --enable-two-batch-overlap": ("auto", "auto", "sglang", "DeepEPMoE"),
     f"fp8 {INCREMENTAL} --moe-a2a-backend megamoe": ("auto", "auto", "sglang", "FusedMoE"),
     f"fp8 {INCREMENTAL} --ep-size 2": ("auto", "auto", "sglang", "FusedMoE"),
+    f"fp8 {MOONEP} --deepep-mode low_latency": ("low_latency", "auto", "sglang", "DeepEPMoE"),
+    f"fp8 {MOONEP} --moonep-slot-memory shared": ("auto", "auto", "sglang", "DeepEPMoE"),
     f"fp8 {MOONEP} --deepep-mode normal": ("normal", "auto", "sglang", "DeepEPMoE"),
     f"fp8 {MOONEP} {NO_DEEPEP}": ("normal", "auto", "torch", "FusedMoE"),
     f"fp8 {MOONEP} --ep-transport torch": ("normal", "auto", "torch", "FusedMoE"),
@@ -43,11 +48,18 @@ REFUSED = {
     f"fp8 {MOONEP} --ep-transport deepep {NO_DEEPEP}": "deep_ep does not import",
     f"fp8 {BALANCED} --deepep-mode low_latency {NO_DEEPEP}": "--deepep-mode low_latency",
     f"clamped {BALANCED} --enable-single-batch-overlap": "--enable-single-batch-overlap: the experts run on the triton",
+    f"fp8 {MOONEP} --moonep-plan exact --deepep-mode low_latency": "use --moonep-plan ahead",
+    f"fp8 {MOONEP} --moonep-slot-memory shared --deepep-mode low_latency": "shared slots serve only prefill",
+    f"fp8 {MOONEP} --moonep-slot-memory shared --disaggregation-mode decode": "serves only prefill",
+    f"fp8 {MOONEP} --moonep-slot-memory shared --enable-memory-saver": "--enable-memory-saver",
     f"fp8 {BALANCED} --enable-lora": "--enable-lora",
     f"fp8 {MOONEP} --ep-dispatch-algorithm lp": "--ep-dispatch-algorithm lp",
     f"fp8 {MOONEP} --ep-num-redundant-experts 240": "130 expert rows",
     f"per-tensor {INCREMENTAL} --ep-size 2 --moe-runner-backend flashinfer_trtllm": "cannot move per-tensor FP8",
 }
+
+_DOC = (Path(__file__).parents[3] / "docs/recipes.md").read_text().replace("\\\n", "")
+RECIPES = [f"fp8 --dp 2 --enable-dp-attention {flags}" for flags in re.findall(r"```sh\n(--.*)\n```", _DOC)]
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +70,12 @@ def resolved(tmp_path_factory):
 
     def launch(line, plugin=True):
         model, *flags = line.replace(NO_DEEPEP, "").split()
+        # The recipes are for eight ranks.
+        flags = ["256" if flag == "1024" else flag for flag in flags]
         common = ["--model-path", str(folder / model), "--tp", "2", "--random-seed", "0", "--skip-tokenizer-init"]
         return {"argv": [*common, *flags], "plugin": plugin, "deepep": NO_DEEPEP not in line}
 
-    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *REFUSED)}
+    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *REFUSED, *RECIPES)}
     return resolve_all(launches | {f"plain {line}": launch(line, plugin=False) for line in NOT_OURS})
 
 
@@ -93,3 +107,11 @@ def test_the_default_gives_way_to_a_flag_that_balanced_refuses(resolved):
 @pytest.mark.parametrize("line", REFUSED)
 def test_what_we_cannot_serve_is_refused_by_name(resolved, line):
     assert REFUSED[line] in resolved[line]["refused"]
+
+
+def test_the_recipes_resolve_with_decode_batches_that_deepep_takes(resolved):
+    assert [resolved[line].get("refused") for line in RECIPES] == [None] * 4
+    launches = [resolved[line]["arguments"] for line in RECIPES[1:]]
+    assert [launch["disaggregation_mode"] for launch in launches] == ["prefill", "decode", "null"]
+    for launch in launches[1:]:
+        assert launch["max_running_requests"] // 2 == launch["cuda_graph_config"]["decode"]["max_bs"] == 128

@@ -95,7 +95,6 @@ def test_arguments_that_skip_the_parser_get_the_defaults(resolve, tmp_path):
     [
         ("--enable-two-batch-overlap", "--enable-two-batch-overlap"),
         ("--enable-single-batch-overlap", "--enable-single-batch-overlap"),
-        ("--deepep-mode low_latency", "--deepep-mode low_latency"),
         ("--ep-num-redundant-experts 1", "try --ep-num-redundant-experts 0 or 2"),
         ("--ep-num-redundant-experts -2", "--ep-num-redundant-experts"),
         ("--tp 3", "try --ep-num-redundant-experts 1"),

@@ -5,7 +5,8 @@
 The layer has Granite's shape. Every step has fresh routes, and the two contenders take turns on each. Plain dispatch
 is SGLang's `static` map on the same placement, with no counting. `balanced` has 4 replicas, two of each rank's experts.
 MoonEP has none, and starts with empty slots and the server's defaults; its copies are in its time. So are, under
-`ahead`, the counting and planning of a whole step, which a server's layers share. `--decode` looks routes up.
+`ahead`, a step's counting and planning, which Granite's 24 layers share. Here 512 / tokens do, or `--layers` if that is
+fewer.
 "Experts alone" times only the slower rank's kernels: what a dispatch that cost nothing would gain on this host.
 """
 
@@ -50,7 +51,7 @@ def prepare_rank() -> tuple[Transport, list[torch.Tensor]]:
     return Transport(dist.group.WORLD), weights
 
 
-def measure(method: str, share: float, tokens: int, steps: int, slots: int, prefill: bool) -> tuple[np.ndarray, int]:
+def measure(method: str, share: float, tokens: int, steps: int, slots: int, sharing: int) -> tuple[np.ndarray, int]:
     """[2, steps, 3] for plain dispatch and the method: this rank's seconds, its experts', its routes; and copies."""
     (transport, weights), rng = prepare_rank(), np.random.default_rng(dist.get_rank())
     placement = IN_ORDER if slots else REPLICATED
@@ -60,7 +61,7 @@ def measure(method: str, share: float, tokens: int, steps: int, slots: int, pref
     dist.barrier()
     layers = [
         RankLayer(transport, "plain", placement, weights),
-        RankLayer(transport, method, placement, weights, slots=slots),
+        RankLayer(transport, method, placement, weights, slots=slots, layers=sharing),
     ]
     results = np.zeros((2, steps, 3))
     for step in range(steps):
@@ -68,7 +69,7 @@ def measure(method: str, share: float, tokens: int, steps: int, slots: int, pref
         for index in (step % 2, 1 - step % 2):
             dist.barrier()
             start = time.perf_counter()
-            outputs.append(layers[index](routes, prefill))
+            outputs.append(layers[index](routes))
             results[index, step] = (
                 time.perf_counter() - start,
                 layers[index].expert_seconds,
@@ -91,7 +92,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20, help="about how long each row runs")
     parser.add_argument("--slots", type=int, nargs="+", default=[EpConfig.moonep_prefetch_slots, 6])
     parser.add_argument("--methods", nargs="+", default=["balanced", "ahead", "exact"])
-    parser.add_argument("--decode", action="store_true")
+    parser.add_argument("--shares", type=float, nargs="+", choices=[0.5, 0.75], default=[0.5, 0.75])
+    parser.add_argument("--layers", type=int, default=24)
     args = parser.parse_args()
 
     rows = []
@@ -99,11 +101,9 @@ def main() -> None:
         choices = [0] if method == "balanced" else args.slots
         rows += [(method, 0.5, tokens, choices[0]) for tokens in args.tokens]
         rows += [(method, 0.75, args.tokens[-1], slots) for slots in choices]
-    for method, share, tokens, slots in rows:
-        steps = round(args.seconds / (0.02 + 0.0007 * tokens))
-        ranks, copies = zip(
-            *run_ranks(RANKS, measure, method, share, tokens, steps, slots, not args.decode), strict=True
-        )
+    for method, share, tokens, slots in (row for row in rows if row[1] in args.shares):
+        steps, sharing = round(args.seconds / (0.02 + 0.0007 * tokens)), min(max(512 // tokens, 1), args.layers)
+        ranks, copies = zip(*run_ranks(RANKS, measure, method, share, tokens, steps, slots, sharing), strict=True)
         seconds, experts, routes = np.stack(ranks, axis=-1).transpose(2, 0, 1, 3)
         (plain, ours), alone = seconds.max(axis=-1), experts.max(axis=-1).sum(axis=1)
         print(

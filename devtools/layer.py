@@ -38,7 +38,7 @@ def side_group(purpose: str) -> dist.ProcessGroup:
 
 class RankLayer:
     """method: `plain` (SGLang's `static` map), `balanced`, `table`, or MoonEP's `exact` or `ahead`, whose options
-    these are. Under `ahead`, a call is a whole step, with the counting and planning that a server's layers share.
+    these are. Under `ahead`, every `layers` calls make a step, and share its counting and planning.
 
     After a step, `arrived` and `layout` are what this rank computed, and `expert_seconds` how long that took.
     """
@@ -52,12 +52,14 @@ class RankLayer:
         *,
         slots: int = 0,
         nodes: int = 1,
+        layers: int = 1,
         tolerance: float = EpConfig.moonep_tolerance,
         copy_cost: float = CPU_COSTS.copy,
         expert_cost: float = CPU_COSTS.read,
     ) -> None:
         """weights: every expert's gate and up projections, and its down projection, each [experts, ...]."""
         self.transport, self.method, self._nodes, self._expert_cost = transport, method, nodes, expert_cost
+        self._layers, self._calls = layers, 0
         self.rank, self.ranks = transport.rank, transport.size
         self.rows = Rows(self.ranks, len(placement) // self.ranks, slots)
         # An unfilled slot is NaN, so that computing with one cannot go unnoticed.
@@ -88,9 +90,11 @@ class RankLayer:
 
     def __call__(self, routes: Routes, prefill: bool = True) -> torch.Tensor:
         """routes: with logical experts."""
-        if self.meter:
+        first, last = (self._calls % self._layers == layer for layer in (0, self._layers - 1))
+        self._calls += 1
+        if first and self.meter:
             self.balancer.clear_counts()
-        self.moonep.before_step(prefill)
+            self.moonep.before_step(prefill)
         if self.method == "plain":
             ids = self._static[routes.ids]
         else:
@@ -105,7 +109,7 @@ class RankLayer:
         results = run_experts(self.arrived.hidden, self.layout, *self.tensors)
         self.expert_seconds = time.perf_counter() - started
         combined = all_to_all.combine(self.transport, results, handle)
-        if self.meter:
+        if last and self.meter:
             self.meter.add(self.balancer.step_counts(), PREFILL if prefill else DECODE)
-        self.moonep.after_step()
+            self.moonep.after_step()
         return combined

@@ -127,6 +127,19 @@ def _exact_slots(counts: Ints, resident: Ints, prefetched: Ints, node_size: int)
 
 
 @njit(cache=True)
+def _lowest_peak(split: Split, node_size: int) -> int:
+    """That any copies could reach. They stay within a node, and so do the routes of experts that no other has."""
+    kept = np.zeros(len(split.cost) // node_size, np.int64)
+    for row in split.first:
+        node, routes = split.rank[row] // node_size, 0
+        while row != EMPTY and split.rank[row] // node_size == node:
+            routes += split.routes[row]
+            row = split.following[row]
+        kept[node] += routes * (row == EMPTY)
+    return max(kept.max() // node_size, split.routes.sum() // len(split.cost))
+
+
+@njit(cache=True)
 def choose_copies(
     counts: Ints,
     resident: Ints,
@@ -147,7 +160,7 @@ def choose_copies(
     best_slots, best_split, best_price = prefetched, split, float(split.cost.max())
     filled = prefetched.copy()
     just_filled = np.zeros(len(split.expert), np.bool_)
-    floor = split.cost.sum() // len(split.cost) if split.expert_cost == 0 else 0
+    floor = _lowest_peak(split, node_size)
     while split.cost.max() > target and floor + (just_filled.sum() + 1) * copy_cost <= best_price:
         split, pool, row = _best_copy(split, pool, target, slots, node_size, just_filled)
         if row == EMPTY:

@@ -92,7 +92,8 @@ def test_each_server_counts_its_own_tokens_in_every_layer(pair, oracle):
         server.post("/start_expert_distribution_record")
     tokens = generate(pair.router, prompt, 12)["output_ids"]
     prefill = oracle.counts(prompt)
-    for server, expected in ((pair.prefill, prefill), (pair.decode, oracle.counts(prompt + tokens[:-1]) - prefill)):
+    # The overlap scheduler has begun a step for the last token before it sees that the request has ended.
+    for server, expected in ((pair.prefill, prefill), (pair.decode, oracle.counts(prompt + tokens) - prefill)):
         server.post("/dump_expert_distribution_record")
         recorded = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"]
         assert recorded.sum(dim=0).tolist() == expected.tolist()

@@ -79,7 +79,7 @@ def test_the_server_says_what_runs(server, backend):
     assert ("over torch.distributed" in server.log) == (backend != "none")
     if backend == "moonep":
         assert info["moonep_copy_cost"] == 0
-        assert "MoonEP plans prefill on the host, so CUDA graphs are disabled" in server.log
+        assert "The start-up check passed" in server.log
         assert server.log.count("in a fork of the launcher") == 4, "two ranks, the DP controller and the detokenizer"
         assert re.search(
             r"2 prefetch slots in each of 24 layers take 144.0 MiB.*KV Cache is allocated", server.log, re.S

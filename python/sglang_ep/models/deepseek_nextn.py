@@ -39,6 +39,7 @@ class NextNLayer(DeepseekV2Layer):
 
 class DeepseekV3ForCausalLMNextN(nn.Module, DeepseekV2WeightLoaderMixin):
     is_draft = True
+    borrowed_modules = ("embed_tokens.", "lm_head.")
 
     def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None = None) -> None:
         super().__init__()

@@ -25,6 +25,8 @@ class WeightLoaderMixin:
     packed_modules_mapping = {name: list(parts) for name, parts in FUSED.items()}  # noqa: RUF012
 
     checkpoint_naming: Naming
+    # Their weights are another model's, which loads them.
+    borrowed_modules: tuple[str, ...] = ()
     _filled = False
 
     def convert_weight(self, name: str, weight: Weight) -> Weight:

@@ -33,7 +33,8 @@ class Matcher:
         )
         self._shares: dict[str, list[Share]] = defaultdict(list)
         for name, share in shares_of(model):
-            self._shares[self._untied(name)].append(share)
+            if not name.startswith(model.borrowed_modules):
+                self._shares[self._untied(name)].append(share)
         self._pending: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         # Holds descriptions, not tensors, so that a streamed tensor can be freed once it is written.
         self._claimed: dict[tuple[str, str], str] = {}

@@ -38,5 +38,7 @@ def _check_first(
             loader = DefaultModelLoader(LoadConfig(load_format=load_format))
             model.check_checkpoint(loader._get_weights_iterator(DefaultModelLoader.Source.init_new(config, model)))
         except Exception as error:  # a download or one of SGLang's readers may raise anything
+            if getattr(model, "is_draft", False):
+                return False, f"The target's weights were changed, but not the draft's: {error}"
             return False, f"The weights were not changed: {error}"
     return update(updater, model_path, load_format, weight_name_filter, **options)

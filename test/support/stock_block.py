@@ -205,6 +205,7 @@ class Block:
 
     def serve(self, reload):
         """Each step's findings, by name."""
+        self.runtime.balancer.clear_counts()
         before = live_placements(), self.runtime.balancer.held.copy(), get_dp_global_num_tokens()
         self.runtime.check()
         np.testing.assert_equal((live_placements(), self.runtime.balancer.held, get_dp_global_num_tokens()), before)

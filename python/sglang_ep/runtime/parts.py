@@ -213,7 +213,8 @@ class Builder:
             options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
             if not self.config.plans_batches:
                 options.config.max_ctas = _SMS_FOR_COPIES
-        timeout = timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)
+        seconds = get_server_args().dist_timeout
+        timeout = timedelta(seconds=seconds) if seconds else None
         group, _ = dist.new_subgroups(self.rows.ranks, timeout=timeout, backend=backend, pg_options=options)
         transport = Transport(group)
         transport.warm_up(self.device)

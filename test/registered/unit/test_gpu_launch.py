@@ -59,7 +59,7 @@ REFUSED = {
 }
 
 _DOC = (Path(__file__).parents[3] / "docs/recipes.md").read_text().replace("\\\n", "")
-RECIPES = [f"fp8 --dp 2 --enable-dp-attention {flags}" for flags in re.findall(r"```sh\n(--.*)\n```", _DOC)]
+RECIPES = [f"fp8 --dp 2 --enable-dp-attention --ep-size 2 {flags}" for flags in re.findall(r"```sh\n(--.*)\n```", _DOC)]
 
 
 @pytest.fixture(scope="module")

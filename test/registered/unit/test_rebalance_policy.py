@@ -9,6 +9,7 @@ import pytest
 import torch
 from sglang.srt.eplb import expert_location
 
+from sglang_ep.eplb.meter import Window
 from sglang_ep.eplb.migration import layer_moves
 from sglang_ep.eplb.observer import Observer
 from sglang_ep.eplb.window import LoadWindow
@@ -51,12 +52,15 @@ def test_no_load_and_a_good_balance_are_skipped(rates, threshold, reason):
 
 
 def test_the_window_has_every_step_in_a_bounded_size():
-    counts = LoadWindow(1, 2, 5000, "cpu", SimpleNamespace(submit=lambda tensors, then: then(tensors[0].clone())))
-    for _ in range(700):
-        counts.add(torch.tensor([[7, 1]], dtype=torch.int32))
+    meter, routes = SimpleNamespace(listeners=[]), SimpleNamespace(result=lambda: np.array([[35, 5]]))
+    counts = LoadWindow(1, 2, 5000, meter, SimpleNamespace(afterwards=lambda function: function()))
+    # The last of 140 windows is still open.
+    meter.end_window = lambda: meter.listeners[0](Window("decode", 5, routes))
+    for _ in range(139):
+        meter.end_window()
     taken, steps = counts.take()
     assert (taken.shape, taken[:3, 0].tolist(), steps) == ((8, 1, 2), [[4375, 625], [525, 75], [0, 0]], 700)
-    assert not counts.take()[0].any()
+    assert counts.take()[0].sum(axis=0).tolist() == [[35, 5]]
 
 
 def test_under_static_dispatch_the_balance_is_the_one_that_static_has():

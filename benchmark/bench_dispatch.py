@@ -26,7 +26,7 @@ from devtools.runtime import enter_runtime, model_config
 from sglang_ep import plan_placement
 from sglang_ep.config import EpConfig
 
-MAXVIOS, WARM_UP = (0.2, 1, 10, 20), 3
+MAXVIOS, WARM_UP = (0.2, 1, 10, 20), 6
 ON_GPU = torch.cuda.is_available()
 # experts, redundant, top_k, hidden, width, and a rank's tokens
 EXPERTS, REDUNDANT, TOP_K, HIDDEN, WIDTH, TOKENS = (
@@ -101,6 +101,8 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
         """plan: MoonEP's, if it runs."""
         options = {"moonep_prefetch_slots": slots, "moonep_plan": plan or config.moonep_plan}
         replace(config, **options, plan=replace(config.plan, moonep=bool(plan))).attach_to(get_server_args())
+        # The contender before has left its slots there.
+        metadata.prefetched_experts = None
         layer = build_layer(placement, device)
         runtime = EpRuntime(layer, model_config())
         balanced = run(layer, lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), split=runtime.splits(True)))

@@ -61,7 +61,7 @@ def follow_the_load():
     loads = [server.run(1, (0,)), server.run(8, (0,)), server.run(20, (13,))]
     server.layer.load(server.layer.weights, np.arange(EXPERTS)[::-1].copy())
     loads.append(server.run(20, (6,)))
-    server.layer.meter.totals()
+    server.layer.meter._rank_sum.afterwards(int).result()
     totals = server.layer.moonep.totals
     return {"loads": loads, "errors": server.errors, "slots": server.slots, "totals": totals, "used": server.in_slots}
 

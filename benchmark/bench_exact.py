@@ -13,7 +13,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from sglang_ep import plan_placement, read_load
+from benchmark.loads import read_load
+from sglang_ep import plan_placement
 from sglang_ep.config import EpConfig
 from sglang_ep.kernels.balance import Source
 from sglang_ep.layers.moe.balancer import Balancer
@@ -27,8 +28,7 @@ ROUTES, NODE_SIZE, CPU = 4096 * 8, 8, torch.device("cpu")
 
 def traffic(folder: Path, ranks: int, redundant: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Homes that are fitted to one load, [layers, slots], and another's counts, [steps, layers, ranks, experts]."""
-    first, second = (read_load(folder / f"prefill_in{length}.json") for length in (1024, 4096))
-    first, second = first[first.any(axis=1)], second[second.any(axis=1)]
+    first, second = (read_load(folder, f"prefill_in{length}") for length in (1024, 4096))
     shares = (second / second.sum(axis=1, keepdims=True))[:, None]
     counts = np.random.default_rng(0).multinomial(ROUTES, shares, (steps, len(first), ranks))
     return plan_placement(first, ranks=ranks, redundant=redundant), counts

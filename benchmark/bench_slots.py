@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sglang_ep import plan_placement, read_load
+from benchmark.loads import read_load
+from sglang_ep import plan_placement
 from sglang_ep.config import EpConfig
 from sglang_ep.planning.cost_model import GPU_COSTS
 from sglang_ep.planning.local_split import first_rows, split_over
@@ -30,7 +31,7 @@ Traffic = tuple[np.ndarray, Iterator[np.ndarray]]
 
 def drifted(folder: Path, names: list[str], ranks: int, steps: int) -> Traffic:
     """Homes are fitted to the first load, which is served until the turn. Then the second is."""
-    first, second = (load[load.any(axis=1)] for load in (read_load(folder / f"{name}.json") for name in names))
+    first, second = (read_load(folder, name) for name in names)
     rng, shares = np.random.default_rng(0), [load / load.sum(axis=1, keepdims=True) for load in (first, second)]
     drawn = (rng.multinomial(ROUTES, shares[step >= 0][:, None], (len(first), ranks)) for step in range(-steps, steps))
     return plan_placement(first, ranks=ranks), drawn

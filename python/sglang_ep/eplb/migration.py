@@ -2,11 +2,13 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 
 import numpy as np
 import torch
 
 from sglang_ep.eplb.staging import Move, Staging
+from sglang_ep.planning.copy_sources import copy_sources
 
 Weights = Mapping[int, Sequence[torch.Tensor]]  # each MoE layer's per-expert tensors, [slots on this rank, ...]
 Switch = Callable[[int, np.ndarray], None]  # (layer, its placement)
@@ -14,19 +16,12 @@ Switch = Callable[[int, np.ndarray], None]  # (layer, its placement)
 
 def layer_moves(old: np.ndarray, new: np.ndarray, ranks: int, nodes: int) -> list[Move]:
     """old, new: [slots]. Each expert comes from its nearest holder, and the list goes round the ranks."""
-    width, node_size = len(old) // ranks, ranks // nodes
-    sent: Counter[int] = Counter()
+    resident, wanted = (np.array(slots, np.int64).reshape(ranks, -1) for slots in (old, np.where(old != new, new, -1)))
     received: Counter[int] = Counter()
     moves = []
-    for slot in np.flatnonzero(old != new).tolist():
-        target, row = divmod(slot, width)
-        holders = (divmod(held, width) for held in np.flatnonzero(old == new[slot]).tolist())
-        *_, source, source_row = min(
-            (rank != target, rank // node_size != target // node_size, sent[rank], rank, own) for rank, own in holders
-        )
-        moves.append((received[target], Move(source, source_row, target, row)))
-        sent[source] += 1
-        received[target] += 1
+    for move in starmap(Move, copy_sources(resident, wanted, ranks // nodes).tolist()):
+        moves.append((received[move.target], move))
+        received[move.target] += 1
     return [move for _, move in sorted(moves)]
 
 

@@ -1,6 +1,7 @@
 """Plan one layer's batches in turn, as `--moonep-plan exact` does. A server and `sglang-ep simulate` both run this."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit
@@ -14,6 +15,17 @@ from sglang_ep.planning.step import plan_checked_step
 _LONGEST = 32
 
 
+class _State(NamedTuple):
+    """`BatchPlanner`'s options and arrays, for its compiled functions. The arrays change in place."""
+
+    prefetched: Ints
+    horizon: Ints
+    tolerance: float
+    copy_cost: float
+    node_size: int
+    shared: bool
+
+
 class BatchPlanner:
     """prefetched: [ranks, B] the logical expert in each prefetch slot, -1 for empty. It changes in place."""
 
@@ -21,9 +33,9 @@ class BatchPlanner:
         self, ranks: int, slots: int, *, nodes: int, tolerance: float, copy_cost: float, shared: bool = False
     ) -> None:
         """copy_cost: what one copy costs, in routes. tolerance: `plan_step`'s. shared: no slot outlasts its batch."""
-        self._options = float(tolerance), float(copy_cost), ranks // nodes, shared
-        self._horizon = new_horizon(ranks)
         self.prefetched = np.full((ranks, slots), EMPTY)
+        options = float(tolerance), float(copy_cost), ranks // nodes, shared
+        self._state = _State(self.prefetched, new_horizon(ranks), *options)
 
     def plan(self, counts: Ints, resident: Ints, expert_cost: float) -> tuple[Ints, Ints]:
         """The arguments are `plan_step`'s, and are not checked.
@@ -31,7 +43,7 @@ class BatchPlanner:
         Returns `plan_step`'s routes, and [ranks, B] the expert to copy into each slot, or -1.
         """
         counts, resident = (np.ascontiguousarray(array, np.int64) for array in (counts, resident))
-        return _plan(counts, resident, self.prefetched, self._horizon, math.ceil(expert_cost), *self._options)
+        return _plan(self._state, counts, resident, math.ceil(expert_cost))
 
     def plan_for_rank(
         self, reports: Ints, resident: Ints, expert_cost: float, rank: int, runs: np.ndarray, totals: Ints
@@ -43,8 +55,7 @@ class BatchPlanner:
         the row runs[0, 0], and so on. runs[2, 1:] has the routes that it sends to each row.
         totals: [3] the copies, the slots used without one, and the routes in slots. This adds to them.
         """
-        state = self.prefetched, self._horizon, math.ceil(expert_cost), *self._options
-        return _plan_for_rank(reports, resident, rank, runs, totals, *state)
+        return _plan_for_rank(self._state, reports, resident, math.ceil(expert_cost), rank, runs, totals)
 
 
 def new_horizon(ranks: int) -> Ints:
@@ -80,17 +91,8 @@ def observe(horizon: Ints, costs: Ints, copied: bool, tolerance: float) -> None:
 
 
 @njit(cache=True)
-def _plan(
-    counts: Ints,
-    resident: Ints,
-    prefetched: Ints,
-    horizon: Ints,
-    expert_cost: int,
-    tolerance: float,
-    copy_cost: float,
-    node_size: int,
-    shared: bool,
-) -> tuple[Ints, Ints]:
+def _plan(state: _State, counts: Ints, resident: Ints, expert_cost: int) -> tuple[Ints, Ints]:
+    prefetched, horizon, tolerance, copy_cost, node_size, shared = state
     if shared:
         prefetched.fill(EMPTY)
     cost = copy_cost if shared else copy_cost / horizon_steps(horizon)
@@ -110,25 +112,14 @@ def _plan(
 
 @njit(cache=True)
 def _plan_for_rank(
-    reports: Ints,
-    resident: Ints,
-    rank: int,
-    runs: np.ndarray,
-    totals: Ints,
-    prefetched: Ints,
-    horizon: Ints,
-    expert_cost: int,
-    tolerance: float,
-    copy_cost: float,
-    node_size: int,
-    shared: bool,
+    state: _State, reports: Ints, resident: Ints, expert_cost: int, rank: int, runs: np.ndarray, totals: Ints
 ) -> Ints:
     if reports[:, 0].any():
-        prefetched.fill(EMPTY)
+        state.prefetched.fill(EMPTY)
     counts = _counts_in(reports)
-    routes, wanted = _plan(counts, resident, prefetched, horizon, expert_cost, tolerance, copy_cost, node_size, shared)
-    held = np.hstack((resident, prefetched))
-    row_of, share = first_rows(held, len(routes)), source_share(counts, routes, rank, node_size)
+    routes, wanted = _plan(state, counts, resident, expert_cost)
+    held = np.hstack((resident, state.prefetched))
+    row_of, share = first_rows(held, len(routes)), source_share(counts, routes, rank, state.node_size)
 
     runs.fill(0)
     runs[0, 0], runs[1, 0], run = EMPTY, reports[rank, 1], 1

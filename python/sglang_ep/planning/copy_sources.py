@@ -1,4 +1,4 @@
-"""Which holder each copy into a prefetch slot comes from."""
+"""Which holder an expert comes from, when it moves or is copied into a prefetch slot."""
 
 import numpy as np
 from numba import njit
@@ -10,7 +10,7 @@ from sglang_ep.planning.split import EMPTY, Ints
 def copy_sources(resident: Ints, wanted: Ints, node_size: int) -> Ints:
     """The rank itself if it can be, else one in the same node; and of those, the holder with the fewest sends so far.
 
-    resident: [ranks, m]. wanted: [ranks, B] the expert to copy into each slot, or -1.
+    resident: [ranks, m]. wanted: [ranks, slots] the expert to copy into each slot, or -1.
     Returns [copies, 4] each one's holder and row, and its rank and slot.
     """
     copies, done = np.empty((wanted.size, 4), np.int64), 0
@@ -26,7 +26,7 @@ def copy_sources(resident: Ints, wanted: Ints, node_size: int) -> Ints:
                     if resident[holder, row] == wanted[rank, slot] and (distance, sent[holder], holder, row) < best:
                         best = (distance, sent[holder], holder, row)
             if best[0] == 3:
-                raise ValueError("A prefetch slot wants an expert that is resident on no rank")
+                raise ValueError("A slot wants an expert that is resident on no rank")
             copies[done, 0], copies[done, 1], copies[done, 2], copies[done, 3] = best[2], best[3], rank, slot
             sent[best[2]] += 1
             done += 1

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numba import njit
 
-from sglang_ep.planning.compiled import lean
+from sglang_ep.planning.compiled import lean, next_random
 
 # Successive tokens take turns, so an expert's routes can be split in this many parts.
 TURNS = 16
@@ -39,11 +39,6 @@ def _exponent(routes: float, expert_cost: float, softness: float) -> float:
     growth = math.exp(1 / softness)
     awake = routes * (growth - 1) + expert_cost / softness
     return awake + math.log(math.exp(-routes - awake) - math.expm1(-routes * growth))
-
-
-@lean
-def _next(state: int) -> int:
-    return state * 48271 % 2147483647
 
 
 @njit(cache=True, nogil=True)
@@ -101,16 +96,16 @@ def _anneal(
     best, state, trials = turns.copy(), 1, _TRIALS_A_REPLICA * replicas
 
     for trial in range(trials):
-        state = _next(state)
+        state = next_random(state)
         source = movable[state % replicas]
-        state = _next(state)
+        state = next_random(state)
         target = following[source]
         for _ in range(state % TURNS):
             target = following[target] if following[target] != source else following[source]
         giver, taker = source // width, target // width
         if turns[source] == 0 or giver == taker:
             continue
-        state = _next(state)
+        state = next_random(state)
         moved = turns[source] if state % 2 else 1 + state // 2 % turns[source]
         routes = load[placement[source]] / TURNS
         fall = _rise(routes * (turns[source] - moved), routes * moved, expert_cost, softness)
@@ -119,7 +114,7 @@ def _anneal(
         after = given + taken
         for rank in range(ranks):
             after += terms[rank] if rank != giver and rank != taker else 0.0
-        state = _next(state)
+        state = next_random(state)
         if after < total * (2147483647 / state) ** (0.3 * (1 - trial / trials) ** 2):
             exponents[giver], exponents[taker] = exponents[giver] - fall, exponents[taker] + rise
             terms[giver], terms[taker], total = given, taken, after

@@ -5,7 +5,7 @@ from numba import njit
 from numpy.typing import ArrayLike
 
 from sglang_ep.planning.checks import load_steps, whole_matrix, whole_number
-from sglang_ep.planning.compiled import inner, lean
+from sglang_ep.planning.compiled import inner, lean, next_random
 from sglang_ep.planning.flow import lower_peak
 from sglang_ep.planning.links import Links, holds, make_links, strain, strain_change, toggle
 from sglang_ep.planning.split import EMPTY, Ints, add_routes, empty_split
@@ -117,11 +117,12 @@ def _in_parts(steps: np.ndarray, mean: float) -> np.ndarray:
 def _mean_and_noise(parts: np.ndarray, ranks: int) -> tuple[np.ndarray, float]:
     """Each expert's load, and the variance of a rank's load in one source's routes, which is what a split sees."""
     load, variance = np.zeros(parts.shape[1]), 0.0
+    totals = [part.sum() for part in parts]
     for expert in range(len(load)):
         load[expert] = parts[:, expert].mean()
         variance += (_DRIFT * load[expert]) ** 2
-        for part in parts:
-            variance += ranks * (part[expert] - load[expert] * part.sum() / ranks) ** 2 / len(parts)
+        for index, total in enumerate(totals):
+            variance += ranks * (parts[index, expert] - load[expert] * total / ranks) ** 2 / len(parts)
     return load, variance / ranks
 
 
@@ -130,7 +131,7 @@ def _with_drift(parts: np.ndarray) -> np.ndarray:
     trials, state = np.empty((TRIAL_STEPS, parts.shape[1])), 1
     for trial in range(TRIAL_STEPS):
         for expert in range(parts.shape[1]):
-            state = state * 48271 % 2147483647
+            state = next_random(state)
             trials[trial, expert] = parts[trial % len(parts), expert] * (1 + (_DRIFT if state % 2 else -_DRIFT))
     return trials
 

@@ -192,7 +192,7 @@ class Builder:
         for wanted, warm_up in (
             (balancer and self._has_choices, warm_up_table),
             (config.plans_batches, warm_up_batches),
-            (config.prefetch_slots, warm_up_sources),
+            (config.prefetch_slots or config.plan.incremental, warm_up_sources),
             (config.prefetch_slots and not config.plans_batches, warm_up_slots),
             (config.plan.incremental, warm_up_placement),
         ):

@@ -4,8 +4,8 @@ That problem is NP-hard, so this is a local search from two starts: the given sp
 """
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.compiled import lean
 from sglang_ep.planning.flow import level
 from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes, clone, is_replicated
@@ -55,7 +55,7 @@ def _assign(split: Split, expert: int, routes: int, ceiling: int, rows: Ints) ->
         add_routes(split, row, height - split.cost[split.rank[row]] - split.expert_cost)
 
 
-@njit(cache=True)
+@cached()
 def _reassign_all(split: Split, rows: Ints) -> None:
     """Assign the routes of every replicated expert again, the expert with the most routes first."""
     routes = np.zeros(len(split.first), np.int64)
@@ -69,7 +69,7 @@ def _reassign_all(split: Split, rows: Ints) -> None:
         routes[largest] = 0
 
 
-@njit(cache=True)
+@cached()
 def _descend(split: Split, rows: Ints) -> tuple[int, int]:
     """Reassign one expert's routes at a time, while that helps. Returns the peak cost and the total."""
     for _ in range(_MAX_SWEEPS):
@@ -84,7 +84,7 @@ def _descend(split: Split, rows: Ints) -> tuple[int, int]:
     return split.cost.max(), split.cost.sum()
 
 
-@njit(cache=True)
+@cached()
 def balance(split: Split) -> Ints:
     """Lower the busiest rank's cost without copying any expert. Returns `level`'s pools, [ranks]."""
     if split.expert_cost > 0:

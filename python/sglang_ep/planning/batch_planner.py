@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.compiled import inner
 from sglang_ep.planning.local_split import first_rows
 from sglang_ep.planning.shares import source_share
@@ -63,7 +63,7 @@ def new_horizon(ranks: int) -> Ints:
     return np.append(np.zeros(ranks, np.int64), 1)
 
 
-@njit(cache=True)
+@cached()
 def horizon_steps(horizon: Ints) -> int:
     """How many steps a copy can be expected to serve. An overload that has lasted n steps is expected to last n more.
 
@@ -73,7 +73,7 @@ def horizon_steps(horizon: Ints) -> int:
     return min(max(horizon[:-1].max() // horizon[-1], 1), _LONGEST)
 
 
-@njit(cache=True)
+@cached()
 def observe(horizon: Ints, costs: Ints, copied: bool, tolerance: float) -> None:
     """costs: [ranks] as computed. Each round of copies that fails to end an overload doubles the wait for the next,
     so that too few slots are not refilled for ever with whichever expert is hottest by chance.
@@ -90,7 +90,7 @@ def observe(horizon: Ints, costs: Ints, copied: bool, tolerance: float) -> None:
         horizon[rank] = horizon[rank] + 1 if costs[rank] > ceiling and not copied else 0
 
 
-@njit(cache=True)
+@cached()
 def _plan(state: _State, counts: Ints, resident: Ints, expert_cost: int) -> tuple[Ints, Ints]:
     prefetched, horizon, tolerance, copy_cost, node_size, shared = state
     if shared:
@@ -110,7 +110,7 @@ def _plan(state: _State, counts: Ints, resident: Ints, expert_cost: int) -> tupl
     return routes, wanted
 
 
-@njit(cache=True)
+@cached()
 def _plan_for_rank(
     state: _State, reports: Ints, resident: Ints, expert_cost: int, rank: int, runs: np.ndarray, totals: Ints
 ) -> Ints:

@@ -4,9 +4,9 @@ import math
 from numbers import Integral, Real
 
 import numpy as np
-from numba import njit
 from numpy.typing import ArrayLike
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.split import Ints
 
 # Sums over a million such values still fit in int64.
@@ -38,7 +38,7 @@ def whole_matrix(name: str, value: ArrayLike, shape: str, lowest: int, highest: 
     return np.array(array, dtype=np.int64, order="C")
 
 
-@njit(cache=True)
+@cached()
 def _copy_within(array: Ints, lowest: int, highest: int) -> tuple[Ints, bool]:
     values, copy, outside = array.ravel(), np.empty(array.size, np.int64), 0
     for index in range(len(values)):

@@ -1,10 +1,16 @@
-"""How the planners' inner functions are compiled.
+"""How the planners' functions are compiled.
 
-They can be called only from compiled code, and are cached as part of it. Wrappers for Python would double the time
-that compiling takes.
+The inner ones can be called only from compiled code, and are cached as part of it. Wrappers for Python would double the
+time that compiling takes. So would arrays that are made in compiled code, and NumPy's expressions on them.
 """
 
+import numpy as np
 from numba import njit
+
+from sglang_ep.planning.compile_cache import cached
+
+# For a function that Python calls, and that makes no array.
+entry = cached(nogil=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
 
 inner = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
@@ -19,3 +25,19 @@ inlined = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="nump
 def next_random(state: int) -> int:
     """From 1 to 2**31 - 2, and the same on every rank."""
     return state * 48271 % 2147483647
+
+
+@lean
+def highest(values: np.ndarray) -> int:
+    """`argmax`, which is slow to compile."""
+    best = 0
+    for index in range(1, len(values)):
+        if values[index] > values[best]:
+            best = index
+    return best
+
+
+@lean
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    for index in range(len(source)):
+        target[index] = source[index]

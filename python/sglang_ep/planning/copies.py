@@ -1,10 +1,10 @@
 """Choose the few experts to copy into prefetch slots, when the replicas that exist are not enough."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from sglang_ep.planning.active_experts import balance
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.moonep_rule import moonep_rule
 from sglang_ep.planning.split import (
     EMPTY,
@@ -21,7 +21,7 @@ _RECEIVERS_TRIED = 3
 _EXPERTS_TRIED = 2
 
 
-@njit(cache=True)
+@cached()
 def _unevenness(split: Split, target: int) -> tuple[int, float]:
     """The cost above the target, summed over ranks; then the squared costs, to break ties."""
     excess, squares = 0, 0.0
@@ -31,7 +31,7 @@ def _unevenness(split: Split, target: int) -> tuple[int, float]:
     return excess, squares
 
 
-@njit(cache=True)
+@cached()
 def _spare_row(split: Split, rank: int, slots: int, just_filled: NDArray[np.bool_]) -> int:
     """The prefetch row to overwrite: a free one, else the least used. EMPTY if all were filled in this step."""
     best, best_use = EMPTY, 0
@@ -42,7 +42,7 @@ def _spare_row(split: Split, rank: int, slots: int, just_filled: NDArray[np.bool
     return best
 
 
-@njit(cache=True)
+@cached()
 def _may_copy(split: Split, expert: int, rank: int, slots: int, node_size: int) -> bool:
     """Whether the rank lacks the expert, and its node has it resident."""
     in_node = False
@@ -56,7 +56,7 @@ def _may_copy(split: Split, expert: int, rank: int, slots: int, node_size: int) 
     return in_node
 
 
-@njit(cache=True)
+@cached()
 def _best_copy(
     split: Split, pool: Ints, target: int, slots: int, node_size: int, just_filled: NDArray[np.bool_]
 ) -> tuple[Split, Ints, int]:
@@ -101,7 +101,7 @@ def _best_copy(
     return best, best_pool, best_row
 
 
-@njit(cache=True)
+@cached()
 def _exact_slots(counts: Ints, resident: Ints, prefetched: Ints, node_size: int) -> Ints:
     """The slots, [ranks, B], that MoonEP's rule asks for within each node, as far as they fit."""
     at_home = nearest_split(counts, resident, node_size, 0)
@@ -126,7 +126,7 @@ def _exact_slots(counts: Ints, resident: Ints, prefetched: Ints, node_size: int)
     return filled
 
 
-@njit(cache=True)
+@cached()
 def _lowest_peak(split: Split, node_size: int) -> int:
     """That any copies could reach. They stay within a node, and so do the routes of experts that no other has."""
     kept = np.zeros(len(split.cost) // node_size, np.int64)
@@ -139,7 +139,7 @@ def _lowest_peak(split: Split, node_size: int) -> int:
     return max(kept.max() // node_size, split.routes.sum() // len(split.cost))
 
 
-@njit(cache=True)
+@cached()
 def choose_copies(
     counts: Ints,
     resident: Ints,

@@ -1,12 +1,12 @@
 """Which holder an expert comes from, when it moves or is copied into a prefetch slot."""
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.split import EMPTY, Ints
 
 
-@njit(cache=True)
+@cached()
 def copy_sources(resident: Ints, wanted: Ints, node_size: int) -> Ints:
     """The rank itself if it can be, else one in the same node; and of those, the holder with the fewest sends so far.
 

@@ -4,9 +4,9 @@ With no `expert_cost` the result is exact. With one, routes move only between ro
 """
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.compiled import lean
 from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes
 
@@ -41,7 +41,7 @@ def _search(split: Split, source: int, ceiling: int, closed: NDArray[np.bool_], 
     return reached
 
 
-@njit(cache=True)
+@cached()
 def drain(split: Split, ceiling: int, closed: NDArray[np.bool_]) -> None:
     """Bring the ranks that are not `closed` down to the ceiling, moving no more routes than that takes.
 
@@ -72,7 +72,7 @@ def _drain(split: Split, ceiling: int, closed: NDArray[np.bool_], trail: Ints) -
                 hop = trail[hop, 1]
 
 
-@njit(cache=True)
+@cached()
 def lower_peak(split: Split) -> None:
     """Make the busiest rank as light as can be, and leave the others uneven: half the work of `level`.
 
@@ -92,7 +92,7 @@ def lower_peak(split: Split) -> None:
             total += stuck[rank] * split.cost[rank]
 
 
-@njit(cache=True)
+@cached()
 def level(split: Split) -> Ints:
     """Make the busiest rank as light as can be, then the next, and so on.
 

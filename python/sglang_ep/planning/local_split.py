@@ -7,10 +7,10 @@ not matter, and every float32 operation is a single one that IEEE 754 defines ex
 """
 
 import numpy as np
-from numba import njit
 from numpy.typing import ArrayLike
 
 from sglang_ep.planning.checks import whole_matrix, whole_number
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.split import EMPTY, Ints
 
 ROUNDS = 20
@@ -60,7 +60,7 @@ def split_over(routes: Ints, holds: np.ndarray, source: int = EMPTY, node_size: 
     return split
 
 
-@njit(cache=True, nogil=True)
+@cached(nogil=True)
 def first_rows(held: Ints, experts: int) -> Ints:
     """held: [ranks, width] logical experts, -1 for none.
 
@@ -75,7 +75,7 @@ def first_rows(held: Ints, experts: int) -> Ints:
     return rows
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@cached(nogil=True, error_model="numpy")
 def share_out(routes: Ints, fixed: Ints, holds: np.ndarray, source: int, node_size: int) -> Ints:
     """routes: [n] those of the experts that several ranks hold. holds: bool [n, ranks].
 
@@ -114,7 +114,7 @@ def share_out(routes: Ints, fixed: Ints, holds: np.ndarray, source: int, node_si
     return shares
 
 
-@njit(cache=True, error_model="numpy")
+@cached(error_model="numpy")
 def _round(routes: int, shares: Ints, holds: np.ndarray, expert: int, source: int, node_size: int) -> None:
     """Turn one expert's shares into whole routes, in place. Those left over go to the largest remainders."""
     ranks, total, left = len(shares), 0, routes

@@ -1,14 +1,14 @@
 """Among the splits with the same peak, one that keeps routes on their own rank, and then in their own node."""
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.compiled import lean
 from sglang_ep.planning.flow import drain
 from sglang_ep.planning.split import EMPTY, Ints, Split, is_replicated, nearest_split
 
 
-@njit(cache=True)
+@cached()
 def stay_near(counts: Ints, balanced: Split, node_size: int) -> Split:
     """Split again, moving only enough routes to match `balanced`'s peak: evening out lighter ranks saves no time."""
     ranks, width, peak = len(counts), balanced.width, balanced.cost.max()
@@ -38,7 +38,7 @@ def _add_own_routes(split: Split, counts: Ints, sign: int) -> None:
             split.routes[row] += sign * counts[split.rank[row], split.expert[row]]
 
 
-@njit(cache=True)
+@cached()
 def _drain_near(split: Split, ceiling: int, node_size: int) -> None:
     ranks = len(split.cost)
     if node_size < ranks:

@@ -1,12 +1,12 @@
 """MoonEP's own rule: exact balance from scratch, each rank borrowing from a single donor."""
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.split import Ints
 
 
-@njit(cache=True)
+@cached()
 def moonep_rule(at_home: Ints) -> Ints:
     """Move routes until all ranks have the mean load, to within one route.
 

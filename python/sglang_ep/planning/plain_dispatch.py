@@ -1,8 +1,8 @@
 """Where routes go with no balancing: under SGLang's `static` dispatch, and under `dynamic`."""
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.split import Ints
 
 
@@ -37,7 +37,7 @@ def static_rank_loads(load: np.ndarray, placements: np.ndarray, ranks: int, node
     return by_slot.reshape(*by_slot.shape[:-1], ranks, -1).sum(axis=-1)
 
 
-@njit(cache=True, nogil=True)
+@cached(nogil=True)
 def _static_targets(placement: Ints, ranks: int, node_size: int) -> Ints:
     width, experts = len(placement) // ranks, placement.max() + 1
     replicas, slots_of = np.zeros(experts, np.int64), np.empty((experts, len(placement)), np.int64)

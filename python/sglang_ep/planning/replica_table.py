@@ -8,8 +8,8 @@ lowered by annealing, since moving one expert shifts so much cost that a plain d
 import math
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.compiled import lean, next_random
 
 # Successive tokens take turns, so an expert's routes can be split in this many parts.
@@ -41,7 +41,7 @@ def _exponent(routes: float, expert_cost: float, softness: float) -> float:
     return awake + math.log(math.exp(-routes - awake) - math.expm1(-routes * growth))
 
 
-@njit(cache=True, nogil=True)
+@cached(nogil=True)
 def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float, table: np.ndarray) -> None:
     for layer in range(len(load)):
         placement = placements[layer]
@@ -72,7 +72,7 @@ def _deal_turns(first: int, following: np.ndarray, turns: np.ndarray, entries: n
         slot = following[slot]
 
 
-@njit(cache=True)
+@cached()
 def _anneal(
     load: np.ndarray, placement: np.ndarray, following: np.ndarray, turns: np.ndarray, ranks: int, expert_cost: float
 ) -> None:

@@ -1,12 +1,12 @@
 """Divide a step's plan between the ranks that the routes come from."""
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.split import Ints
 
 
-@njit(cache=True)
+@cached()
 def source_share(counts: Ints, routes: Ints, source: int, node_size: int) -> Ints:
     """Where one source sends its routes: to itself first, then within its node, then anywhere.
 

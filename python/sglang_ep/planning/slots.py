@@ -1,10 +1,10 @@
 """`plan_slots`: which experts to keep in one layer's prefetch slots, for steps that have not come yet."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import ArrayLike
 
 from sglang_ep.planning.checks import load_steps, whole_matrix, whole_number
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.compiled import inner, lean, next_random
 from sglang_ep.planning.flow import lower_peak
 from sglang_ep.planning.links import Links, holds, make_links, strain, strain_change, toggle
@@ -51,7 +51,7 @@ def plan_slots(
     return choose_slots(steps, resident, prefetched, ranks // int(nodes), most, 0.0, 0.0, 0.0)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@cached(nogil=True, error_model="numpy")
 def choose_slots(
     steps: np.ndarray,
     resident: Ints,

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.compiled import inlined, lean
 
 Ints = NDArray[np.int64]
@@ -34,7 +34,7 @@ class Split(NamedTuple):
     expert_cost: int
 
 
-@njit(cache=True)
+@cached()
 def empty_split(held: Ints, experts: int, expert_cost: int) -> Split:
     """A split with no routes yet. held: [ranks, width] logical ids, EMPTY for a free slot."""
     ranks, width = held.shape
@@ -63,7 +63,7 @@ def _fill_rows(split: Split, held: Ints) -> None:
                 occupy(split, rank * width + slot, expert)
 
 
-@njit(cache=True)
+@cached()
 def clone(split: Split) -> Split:
     return Split(
         split.expert.copy(),
@@ -113,7 +113,7 @@ def vacate(split: Split, row: int) -> None:
         add_routes(split, split.first[expert], routes)
 
 
-@njit(cache=True)
+@cached()
 def column_sums(counts: Ints) -> Ints:
     """Numba's own `sum(axis=0)` is several times slower."""
     totals = np.zeros(counts.shape[1], np.int64)
@@ -135,7 +135,7 @@ def _lightest_row(split: Split, expert: int, first_rank: int, last_rank: int) ->
     return best
 
 
-@njit(cache=True)
+@cached()
 def nearest_split(counts: Ints, held: Ints, node_size: int, expert_cost: int) -> Split:
     """Every route on its own rank if it can be, else on its node's lightest holder, else on the lightest anywhere.
 
@@ -177,7 +177,7 @@ def is_replicated(split: Split, expert: int) -> bool:
     return split.first[expert] != EMPTY and split.following[split.first[expert]] != EMPTY
 
 
-@njit(cache=True)
+@cached()
 def route_table(split: Split) -> Ints:
     """[experts, ranks] how many routes each rank computes."""
     table = np.zeros((len(split.first), len(split.cost)), np.int64)

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
-from numba import njit
 from numpy.typing import ArrayLike
 
 from sglang_ep.planning.active_experts import balance
 from sglang_ep.planning.checks import non_negative, whole_matrix, whole_number
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.copies import choose_copies
 from sglang_ep.planning.flow import lower_peak
 from sglang_ep.planning.locality import stay_near
@@ -85,7 +85,7 @@ def plan_step(
     return StepPlan(routes, slots, counts, node_size)
 
 
-@njit(cache=True)
+@cached()
 def _first_unplaced(counts: Ints, resident: Ints) -> int:
     unserved = column_sums(counts)
     for expert in resident.ravel():
@@ -93,7 +93,7 @@ def _first_unplaced(counts: Ints, resident: Ints) -> int:
     return int(unserved.argmax()) if unserved.max() > 0 else EMPTY
 
 
-@njit(cache=True)
+@cached()
 def plan_checked_step(
     counts: Ints,
     resident: Ints,

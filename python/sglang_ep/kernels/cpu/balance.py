@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from numba import njit
 
 from sglang_ep.kernels.balance import LayerTables, Source, Tokens
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.local_split import share_out
 
 
@@ -25,7 +25,7 @@ def _run(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source,
     return torch.from_numpy(rows).to(ids.dtype)
 
 
-@njit(cache=True)
+@cached()
 def _rewrite(
     ids: np.ndarray,
     turns: np.ndarray,
@@ -58,7 +58,7 @@ def _rewrite(
             counts[row] += first_counted <= token < first_counted + counted
 
 
-@njit(cache=True)
+@cached()
 def _quotas(ids: np.ndarray, bins: np.ndarray, replicas: np.ndarray, source: int, node_size: int) -> np.ndarray:
     shared, ranks = replicas.shape
     routes = np.zeros(shared + ranks, np.int64)

@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 
 from sglang_ep.kernels.cpu.prefetch import prefetch
 from sglang_ep.kernels.cpu.storage import as_array, as_float32, widen
+from sglang_ep.planning.compile_cache import cached
 
 _REORDER = {"reassoc", "contract"}
 _TOKENS_AHEAD = 2
@@ -32,7 +33,7 @@ def decode_attention(
     return out
 
 
-@njit(cache=True, fastmath=_REORDER)
+@cached(fastmath=_REORDER)
 def _attend(
     query: np.ndarray,
     keys: np.ndarray,
@@ -73,7 +74,7 @@ def _attend(
                 mixed[column] += weight * widen(value[column])
 
 
-@njit(cache=True, parallel=True)
+@cached(parallel=True)
 def _decode_attention(
     query: np.ndarray,
     keys: np.ndarray,

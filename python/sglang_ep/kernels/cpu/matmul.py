@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 
 from sglang_ep.kernels.cpu.storage import as_array, as_float32, widen
 from sglang_ep.kernels.cpu.tile import LANES, STEP, TILE_ROWS, TILE_TOKENS, dot_tile, interleaves
+from sglang_ep.planning.compile_cache import cached
 
 # A block of weight rows stays in L2 while each tile of a chunk's tokens, in L1, passes over it.
 _BLOCK_BYTES = 96 * 1024
@@ -46,7 +47,7 @@ def grouped_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return out.view(groups, tokens, weight.shape[1]).transpose(0, 1).to(x.dtype)
 
 
-@njit(cache=True)
+@cached()
 def _aligned_floats(size: int) -> np.ndarray:
     """Aligned to a cache line, so that no vector load straddles two."""
     spare = np.empty(size + 16, np.float32)
@@ -54,7 +55,7 @@ def _aligned_floats(size: int) -> np.ndarray:
     return spare[skip : skip + size]
 
 
-@njit(cache=True)
+@cached()
 def _pack(x: np.ndarray, source: np.ndarray, packed: np.ndarray, even_then_odd: bool) -> None:
     """Gather tokens into tiles. source: [tokens]; packed: [tiles, steps, TILE_TOKENS, STEP]."""
     for token in range(len(source)):
@@ -70,7 +71,7 @@ def _pack(x: np.ndarray, source: np.ndarray, packed: np.ndarray, even_then_odd: 
                     target[lane] = columns[lane]
 
 
-@njit(cache=True)
+@cached()
 def _multiply_chunk(
     x: np.ndarray,
     source: np.ndarray,
@@ -97,7 +98,7 @@ def _multiply_chunk(
                 out[token, row] += x[source[token], column] * widen(weight[row, column])
 
 
-@njit(cache=True)
+@cached()
 def _run_thread(
     x: np.ndarray,
     source: np.ndarray,
@@ -124,7 +125,7 @@ def _run_thread(
             _multiply_chunk(x, source[start:stop], weight[group], out[start:stop], top, bottom, packed)
 
 
-@njit(cache=True, parallel=True)
+@cached(parallel=True)
 def _run_threads(
     x: np.ndarray, source: np.ndarray, weight: np.ndarray, ends: np.ndarray, out: np.ndarray, threads: int
 ) -> None:
@@ -132,7 +133,7 @@ def _run_threads(
         _run_thread(x, source, weight, ends, out, np.int64(thread), threads)
 
 
-@njit(cache=True, nogil=True)
+@cached(nogil=True)
 def _grouped_matmul(
     x: np.ndarray, source: np.ndarray, weight: np.ndarray, ends: np.ndarray, out: np.ndarray, threads: int
 ) -> None:

@@ -2,7 +2,8 @@
 
 import numpy as np
 import torch
-from numba import njit
+
+from sglang_ep.planning.compile_cache import cached
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -18,7 +19,7 @@ def rotate(x: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor) -> t
     return torch.from_numpy(_rotate(np.ascontiguousarray(x.numpy()), positions.numpy(), cos_sin.numpy()))
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"})
+@cached(fastmath={"reassoc", "contract"})
 def _rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
     if x.shape[1] != len(weight):
         raise ValueError("The norm's weight and its input differ in width")
@@ -33,7 +34,7 @@ def _rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
     return out
 
 
-@njit(cache=True)
+@cached()
 def _rotate(x: np.ndarray, positions: np.ndarray, cos_sin: np.ndarray) -> np.ndarray:
     half = cos_sin.shape[1] // 2
     if len(positions) != len(x) or x.shape[1] % (2 * half):

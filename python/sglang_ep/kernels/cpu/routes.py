@@ -1,10 +1,11 @@
 """Per-route bookkeeping for the CPU runner. An id of -1 is a dead route, and is skipped everywhere."""
 
 import numpy as np
-from numba import njit
+
+from sglang_ep.planning.compile_cache import cached
 
 
-@njit(cache=True)
+@cached()
 def group_by_row(row_ids: np.ndarray, weights: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Sort the live routes by physical row, keeping token order within a row.
 
@@ -29,7 +30,7 @@ def group_by_row(row_ids: np.ndarray, weights: np.ndarray, rows: int) -> tuple[n
     return token_of, weight_of, ends
 
 
-@njit(cache=True, fastmath={"contract"})
+@cached(fastmath={"contract"})
 def weighted_sum(values: np.ndarray, token_of: np.ndarray, weight_of: np.ndarray, tokens: int) -> np.ndarray:
     """values: [routes, hidden]; token_of, weight_of: [routes]. Returns each token's sum, float32 [tokens, hidden]."""
     out = np.zeros((tokens, values.shape[1]), np.float32)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.placement.layout import Floats
 from sglang_ep.planning.split import Ints
 
@@ -63,7 +63,7 @@ def _improve(layers: Sequence[Choices], chosen: list[int], goal: float, left: fl
     return excess
 
 
-@njit(cache=True)
+@cached()
 def _best_step(moves: Ints, peaks: Floats, now: int, left: float, wanted: float) -> tuple[int, float]:
     best, highest = now, 0.0
     for later in range(now + 1, len(moves)):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.planning.compiled import inlined, inner, lean
-from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change
+from sglang_ep.planning.compiled import copy_into, highest, inlined, lean
+from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change, peak_of
 from sglang_ep.planning.placement.options import Options, offer
 from sglang_ep.planning.split import EMPTY
 
@@ -41,22 +41,25 @@ def _excess(load: float, ceiling: float) -> float:
     return over * (over + _LINEAR_WEIGHT)
 
 
-@inner
-def descend(problem: Problem, layout: Layout, options: Options, ceiling: float, goal: float, breadth: int) -> None:
+@lean
+def descend(
+    problem: Problem, layout: Layout, options: Options, ceiling: float, goal: float, breadth: int, scratch: Floats
+) -> None:
     """Stop once the peak is at the goal, or stuck. breadth: how many of the busiest ranks each change is sought on."""
-    ranks = len(layout.load)
-    tried, scratch = np.empty(ranks), np.empty((2, len(layout.expert)))
+    tried = scratch[2][: len(layout.load)]
     lowest, idle = np.inf, 0
     for _ in range(8 * len(layout.expert)):
         offer(problem, layout, options)
-        peak = layout.load.max()
+        peak, tied = peak_of(layout), 0
+        for load in layout.load:
+            tied += load > peak - 1e-9
         lowest, idle = min(lowest, peak), 0 if peak < lowest - 1e-9 else idle + 1
-        if peak <= goal or idle > _PATIENCE + (layout.load > peak - 1e-9).sum():
+        if peak <= goal or idle > _PATIENCE + tied:
             return
-        tried[:] = layout.load
+        copy_into(tried, layout.load)
         best = Change(_LEAST_GAIN, EMPTY, EMPTY, EMPTY)
         for attempt in range(breadth + _PATIENCE):
-            rank = tried.argmax()
+            rank = highest(tried)
             if tried[rank] <= ceiling or (attempt >= breadth and best.slot != EMPTY):
                 break
             tried[rank] = 0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_ep.planning.compiled import inlined, inner, lean
+from sglang_ep.planning.compiled import highest, inlined, lean
 from sglang_ep.planning.split import EMPTY, Ints
 
 Floats = NDArray[np.float64]
@@ -46,39 +46,53 @@ class Layout(NamedTuple):
     following: Ints
 
 
-@inner
+class Scratch(NamedTuple):
+    """Working memory, since the compiled searches make no array. floats, ints: [rows, slots or more]."""
+
+    floats: Floats
+    ints: Ints
+
+
+# EMPTY, as a type that does not make Numba compile a function again for that one value.
+NONE = np.int64(EMPTY)
+
+
 def prices(current: Ints, experts: int, ranks: int, node_size: int) -> NDArray[np.float32]:
     """current: [slots], or empty if there is none, which makes every price 0."""
-    price = np.full((ranks, experts), _FAR if len(current) else 0, np.float32)
-    width = len(current) // ranks
-    for start in range(0, ranks, node_size):
-        for slot in range(start * width, (start + node_size) * width):
-            price[start, current[slot]] = 1
-        for rank in range(start + 1, start + node_size):
-            for expert in range(experts):
-                price[rank, expert] = price[start, expert]
-    for slot in range(len(current)):
-        price[slot // width, current[slot]] = 0
+    if not len(current):
+        return np.zeros((ranks, experts), np.float32)
+    rank_of = np.arange(ranks).repeat(len(current) // ranks)
+    by_node = np.full((ranks // node_size, experts), _FAR, np.float32)
+    by_node[rank_of // node_size, current] = 1
+    price = by_node.repeat(node_size, axis=0)
+    price[rank_of, current] = 0
     return price
 
 
-@inner
-def lay_out(problem: Problem, placement: Ints, domain: Ints) -> Layout:
-    """placement: [slots], with EMPTY for a slot that is still to fill."""
-    ranks, experts = problem.price.shape
-    layout = Layout(
-        np.full(len(placement), EMPTY),
-        np.zeros(experts, np.int64),
-        np.zeros(experts),
-        domain,
-        np.zeros(ranks),
-        np.zeros((ranks, experts), np.int8),
-        np.full(experts, EMPTY),
-        np.full(len(placement), EMPTY),
-    )
+def new_layout(problem: Problem, domain: Ints) -> Layout:
+    """It means nothing until `lay_out` has filled it."""
+    (ranks, experts), slots = problem.price.shape, len(problem.rank_of)
+    (expert, following), (replicas, first) = np.empty((2, slots), np.int64), np.empty((2, experts), np.int64)
+    holds = np.empty((ranks, experts), np.int8)
+    return Layout(expert, replicas, np.empty(experts), domain, np.empty(ranks), holds, first, following)
+
+
+def new_scratch(slots: int) -> Scratch:
+    return Scratch(np.empty((3, slots)), np.empty((3, slots), np.int64))
+
+
+@lean
+def lay_out(problem: Problem, layout: Layout, placement: Ints) -> None:
+    """placement: [slots], with EMPTY for a slot that is still to fill. It must not be the layout's own."""
+    for expert in range(len(layout.replicas)):
+        layout.replicas[expert], layout.share[expert], layout.first[expert] = 0, 0, EMPTY
+    for rank in range(len(layout.load)):
+        layout.load[rank] = 0
+        for expert in range(len(layout.replicas)):
+            layout.holds[rank, expert] = 0
     for slot in range(len(placement)):
+        layout.expert[slot] = layout.following[slot] = EMPTY
         put(problem, layout, slot, placement[slot])
-    return layout
 
 
 @lean
@@ -124,19 +138,28 @@ def change(problem: Problem, layout: Layout, slot: int, other: int, expert: int)
     put(problem, layout, slot, expert)
 
 
-@inner
-def summed_peaks(problem: Problem, layout: Layout) -> float:
-    """The busiest rank's load, summed over the steps."""
+@inlined
+def peak_of(layout: Layout) -> float:
+    return layout.load[highest(layout.load)]
+
+
+@lean
+def summed_peaks(problem: Problem, layout: Layout, by_step: Floats) -> float:
+    """The busiest rank's load, summed over the steps. by_step: [2, steps] working memory."""
     steps = problem.steps.shape[1]
     if steps == 1:
-        return layout.load.max()
-    peak, load = np.zeros(steps), np.empty(steps)
+        return peak_of(layout)
+    peak, load, total = by_step[0], by_step[1], 0.0
+    for step in range(steps):
+        peak[step] = load[step] = 0
     for rank in range(len(layout.load)):
-        load[:] = 0
-        for expert in layout.expert[rank * problem.width : (rank + 1) * problem.width]:
+        for slot in range(rank * problem.width, (rank + 1) * problem.width):
+            expert = layout.expert[slot]
             part = 1 / layout.replicas[expert]
             for step in range(steps):
                 load[step] += part * problem.steps[expert, step]
         for step in range(steps):
-            peak[step] = max(peak[step], load[step])
-    return peak.sum()
+            peak[step], load[step] = max(peak[step], load[step]), 0
+    for step in range(steps):
+        total += peak[step]
+    return total

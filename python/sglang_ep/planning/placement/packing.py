@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sglang_ep.planning.compiled import inner, lean
-from sglang_ep.planning.placement.layout import Layout, Problem, lay_out, put
+from sglang_ep.planning.compiled import highest, lean
+from sglang_ep.planning.placement.layout import NONE, Floats, Layout, Problem, Scratch, lay_out, put
 from sglang_ep.planning.split import EMPTY, Ints
 
 # Dispatch shifts load between ranks that share an expert ("linked" ranks), so replicas should link many. They are
@@ -13,57 +13,61 @@ _LINK_PREFERENCE = 4.0
 _WIDTH_TO_SPARE = 5
 
 
-@inner
-def greedy_replicas(problem: Problem, domain: Ints, least: Ints) -> Ints:
-    """[experts] each spare slot goes to the expert whose replicas are heaviest. least: [experts] counts to start from.
+@lean
+def add_replicas(problem: Problem, domain: Ints, replicas: Ints, scratch: Floats) -> None:
+    """Give each spare slot to the expert whose replicas are heaviest, which makes that as light as it can be.
 
-    This makes the heaviest replica as light as it can be.
+    replicas: [experts] the counts to start from, and then the result.
     """
-    replicas, weight = least.copy(), problem.weight
+    weight, need = problem.weight, scratch[0][: len(domain)]
     for own in range(len(problem.price) // problem.domain_size):
-        members = np.flatnonzero(domain == own)
-        need = weight[members] / replicas[members]
-        for index, expert in enumerate(members):
-            if replicas[expert] >= problem.domain_size:
-                need[index] = -1
-        for _ in range(problem.domain_size * problem.width - replicas[members].sum()):
-            neediest = need.argmax()
-            if need[neediest] < 0:
+        spare = problem.domain_size * problem.width
+        for expert in range(len(domain)):
+            is_member = domain[expert] == own
+            need[expert] = (
+                weight[expert] / replicas[expert] if is_member and replicas[expert] < problem.domain_size else -1
+            )
+            spare -= replicas[expert] * is_member
+        for _ in range(spare):
+            expert = highest(need)
+            if need[expert] < 0:
                 break
-            expert = members[neediest]
             replicas[expert] += 1
-            need[neediest] = weight[expert] / replicas[expert] if replicas[expert] < problem.domain_size else -1
-    return replicas
+            need[expert] = weight[expert] / replicas[expert] if replicas[expert] < problem.domain_size else -1
 
 
-@inner
-def pack(problem: Problem, placement: Ints, domain: Ints, replicas: Ints) -> Layout:
-    """Keep what `placement` has, as far as `domain` and `replicas` allow, and put no expert twice on a rank."""
-    layout, width = lay_out(problem, placement, domain), problem.width
-    ranks, experts = problem.price.shape
-    for slot, expert in enumerate(placement):
-        rank = slot // width
+@lean
+def pack(problem: Problem, layout: Layout, placement: Ints, replicas: Ints, scratch: Scratch) -> None:
+    """Keep what `placement` has, as far as the domains and `replicas` allow, and put no expert twice on a rank."""
+    (ranks, experts), width, domain = problem.price.shape, problem.width, layout.domain
+    lay_out(problem, layout, placement)
+    for slot in range(len(placement)):
+        rank, expert = slot // width, placement[slot]
         if expert != EMPTY and (domain[expert] != rank // problem.domain_size or layout.holds[rank, expert] > 1):
-            put(problem, layout, slot, EMPTY)
+            put(problem, layout, slot, NONE)
+    share, urgency, load = scratch.floats[0], scratch.floats[1], scratch.floats[2]
+    free, linked, order = scratch.ints[0], scratch.ints[1][:ranks], scratch.ints[2][:experts]
     for expert in range(experts):
         while layout.replicas[expert] > replicas[expert]:
-            put(problem, layout, _on_busiest_rank(problem, layout, expert), EMPTY)
-
-    share = problem.weight / replicas
-    load, free, linked = np.zeros(ranks), np.zeros(ranks, np.int64), np.arange(ranks)
-    for slot, expert in enumerate(layout.expert):
+            put(problem, layout, _on_busiest_rank(problem, layout, expert), NONE)
+        share[expert] = problem.weight[expert] / replicas[expert]
+        urgency[expert] = share[expert] * (_LINK_PREFERENCE if replicas[expert] > 1 and width >= _WIDTH_TO_SPARE else 1)
+    for rank in range(ranks):
+        load[rank], free[rank], linked[rank] = 0, 0, rank
+    for slot in range(len(placement)):
+        expert = layout.expert[slot]
         if expert == EMPTY:
             free[slot // width] += 1
         else:
             load[slot // width] += share[expert]
             _link(linked, slot // width, layout.first[expert] // width)
 
-    urgency = share * np.where(replicas > 1, _LINK_PREFERENCE if width >= _WIDTH_TO_SPARE else 1.0, 1.0)
-    for expert in np.argsort(-urgency, kind="mergesort"):
+    _sort_falling(urgency, order)
+    for expert in order:
         start = domain[expert] * problem.domain_size
         while layout.replicas[expert] < replicas[expert]:
             joined = linked[layout.first[expert] // width] if layout.first[expert] != EMPTY else EMPTY
-            best, lightest = EMPTY, np.inf
+            best, lightest = NONE, np.inf
             for rank in range(start, start + problem.domain_size):
                 height = load[rank] + (_LINK_PREFERENCE * share[expert] if linked[rank] == joined else 0)
                 if height < lightest and free[rank] and not layout.holds[rank, expert]:
@@ -77,10 +81,33 @@ def pack(problem: Problem, placement: Ints, domain: Ints, replicas: Ints) -> Lay
             free[best] -= 1
 
     # Slots are left only if a rank has more of them than its domain has experts, and then must hold duplicates.
-    for slot in np.flatnonzero(layout.expert == EMPTY):
-        members = np.flatnonzero(domain == slot // width // problem.domain_size)
-        put(problem, layout, slot, members[layout.holds[slot // width][members].argmin()])
-    return layout
+    for slot in range(len(placement)):
+        if layout.expert[slot] == EMPTY:
+            rank, rarest = slot // width, NONE
+            for expert in range(experts):
+                is_member = domain[expert] == rank // problem.domain_size
+                if is_member and (rarest == EMPTY or layout.holds[rank, expert] < layout.holds[rank, rarest]):
+                    rarest = expert
+            put(problem, layout, slot, rarest)
+
+
+@lean
+def _sort_falling(values: Floats, order: Ints) -> None:
+    """Fill `order` as a stable `argsort` of the negated values would, which is slow to compile. A Shell sort."""
+    for index in range(len(order)):
+        order[index] = index
+    gap = len(order)
+    while gap > 1:
+        gap = (gap + 1) // 3 if gap > 2 else 1
+        for index in range(gap, len(order)):
+            own = order[index]
+            while index >= gap:
+                other = order[index - gap]
+                if values[other] > values[own] or (values[other] == values[own] and other < own):
+                    break
+                order[index] = other
+                index -= gap
+            order[index] = own
 
 
 @lean
@@ -110,15 +137,17 @@ def _on_busiest_rank(problem: Problem, layout: Layout, expert: int) -> int:
     return best
 
 
-@inner
+@lean
 def _make_room(problem: Problem, layout: Layout, expert: int, start: int, free: Ints) -> int:
     """For when every rank with room has the expert already: free a slot on a full rank, and return that rank."""
-    roomy = start + free[start : start + problem.domain_size].argmax()
-    slot = start * problem.width
+    roomy, slot = start, start * problem.width
+    for rank in range(start, start + problem.domain_size):
+        if free[rank] > free[roomy]:
+            roomy = rank
     while layout.holds[slot // problem.width, expert] or layout.holds[roomy, layout.expert[slot]]:
         slot += 1
     put(problem, layout, _empty_slot(layout, roomy, problem.width), layout.expert[slot])
-    put(problem, layout, slot, EMPTY)
+    put(problem, layout, slot, NONE)
     free[roomy] -= 1
     free[slot // problem.width] += 1
     return slot // problem.width

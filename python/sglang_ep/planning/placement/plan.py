@@ -4,11 +4,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import ArrayLike
 
 from sglang_ep.planning.checks import load_steps, non_negative, whole_matrix, whole_number
+from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.placement.budget import Choices, choose
+from sglang_ep.planning.placement.from_current import warm_up_from_current
 from sglang_ep.planning.placement.layout import Floats
 from sglang_ep.planning.placement.search import search_layer
 from sglang_ep.planning.split import EMPTY, Ints
@@ -108,7 +109,9 @@ def plan_placement(
 
 def warm_up_placement() -> None:
     """Compile the planner, or load it from Numba's cache."""
-    plan_placement([[3, 3, 1, 1]], ranks=2, current=[[0, 1, 2, 3]])
+    for current in (None, [[0, 1, 2, 3]]):
+        plan_placement([[[3, 3, 1, 1]], [[4, 2, 1, 1]]], ranks=2, current=current)
+    warm_up_from_current()
 
 
 def _checked(current: ArrayLike, layers: int, experts: int, slots: int) -> Ints:
@@ -155,7 +158,7 @@ def _samples(steps: np.ndarray, mean_load: float) -> tuple[Floats, Floats]:
     return samples[0], samples[1]
 
 
-@njit(cache=True)
+@cached()
 def _keep_slots(current: Ints, planned: np.ndarray, width: int, experts: int) -> Ints:
     """`planned`, with each rank's slots in the order that leaves its staying experts where they are."""
     result, wanted = np.full_like(current, EMPTY), np.zeros(experts, np.int64)

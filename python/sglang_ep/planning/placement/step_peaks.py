@@ -5,7 +5,7 @@ This lowers the sum over steps and ranks of the squared load, which needs only t
 
 import numpy as np
 
-from sglang_ep.planning.compiled import inner
+from sglang_ep.planning.compiled import entry, lean
 from sglang_ep.planning.placement.descent import LEAST_COST, Change
 from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change
 from sglang_ep.planning.placement.options import Options, offer
@@ -14,29 +14,36 @@ from sglang_ep.planning.split import EMPTY
 _PATIENCE = 8
 
 
-@inner
-def products(steps: Floats) -> Floats:
-    """steps: [experts, steps]. Returns [experts, experts]. Divided by step size, so large steps do not dominate."""
-    by_step, pairs = steps.T.copy(), np.zeros((len(steps), len(steps)))
-    sizes = by_step.sum(axis=1)
-    for expert in range(len(steps)):
-        for index in range(len(by_step)):
-            factor = by_step[index, expert] / sizes[index]
-            for other in range(len(steps)):
-                pairs[expert, other] += factor * by_step[index, other]
-    return pairs
+def separate(problem: Problem, layout: Layout, options: Options, steps: Floats, scratch: Floats) -> None:
+    """steps: [experts, steps] those to fit."""
+    experts, by_step = len(steps), steps.T.copy()
+    pairs, overlap = np.zeros((experts, experts)), np.empty((len(layout.load), experts))
+    # Divided by each step's size, so that large steps do not dominate.
+    _add_products(steps / steps.sum(axis=0), by_step, pairs)
+    _separate(problem, layout, options, pairs, overlap, scratch)
 
 
-@inner
-def separate(problem: Problem, layout: Layout, options: Options, pairs: Floats) -> None:
+@entry
+def _add_products(left: Floats, right: Floats, pairs: Floats) -> None:
+    """Not by BLAS, whose rounding differs between hosts: every rank must make the same plan."""
+    for expert in range(len(left)):
+        for step in range(len(right)):
+            factor = left[expert, step]
+            for other in range(len(left)):
+                pairs[expert, other] += factor * right[step, other]
+
+
+@entry
+def _separate(
+    problem: Problem, layout: Layout, options: Options, pairs: Floats, overlap: Floats, scratch: Floats
+) -> None:
     """Go round the ranks, and make each one's best change, for as long as the peaks keep falling."""
     ranks = len(layout.load)
-    overlap = np.zeros((ranks, len(pairs)))
     for rank in range(ranks):
         _update(problem, layout, pairs, overlap, rank)
     lowest, idle = offer(problem, layout, options), 0
     for turn in range(4 * len(layout.expert)):
-        best = _best_change(problem, layout, pairs, overlap, turn % ranks)
+        best = _best_change(problem, layout, pairs, overlap, turn % ranks, scratch)
         idle += 1
         if best.slot != EMPTY:
             old = layout.expert[best.slot]
@@ -51,23 +58,30 @@ def separate(problem: Problem, layout: Layout, options: Options, pairs: Floats) 
             return
 
 
-@inner
+@lean
 def _update(problem: Problem, layout: Layout, pairs: Floats, overlap: Floats, rank: int) -> None:
     """overlap: [ranks, experts] the product of each rank's load with each expert's."""
-    overlap[rank] = 0
-    for expert in layout.expert[rank * problem.width : (rank + 1) * problem.width]:
+    for other in range(len(pairs)):
+        overlap[rank, other] = 0
+    for slot in range(rank * problem.width, (rank + 1) * problem.width):
+        expert = layout.expert[slot]
         part = 1 / layout.replicas[expert]
         for other in range(len(pairs)):
             overlap[rank, other] += part * pairs[expert, other]
 
 
-@inner
-def _best_change(problem: Problem, layout: Layout, pairs: Floats, overlap: Floats, rank: int) -> Change:
-    width, price, part = problem.width, problem.price, 1 / layout.replicas
+@lean
+def _best_change(
+    problem: Problem, layout: Layout, pairs: Floats, overlap: Floats, rank: int, scratch: Floats
+) -> Change:
+    width, price, part = problem.width, problem.price, scratch[0]
     start = rank // problem.domain_size * problem.domain_size * width
     # Each expert's product with the mean of its holders' loads.
-    at_home = np.zeros(len(pairs))
-    for slot, expert in enumerate(layout.expert):
+    at_home = scratch[1]
+    for expert in range(len(pairs)):
+        part[expert], at_home[expert] = 1 / layout.replicas[expert], 0
+    for slot in range(len(layout.expert)):
+        expert = layout.expert[slot]
         at_home[expert] += part[expert] * overlap[slot // width, expert]
 
     best = Change(1e-12, EMPTY, EMPTY, EMPTY)

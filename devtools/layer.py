@@ -9,13 +9,15 @@ import torch.distributed as dist
 
 from sglang_ep.config import EpConfig
 from sglang_ep.eplb.background import PlannerThread, RankSum
-from sglang_ep.eplb.meter import DECODE, PREFILL, BalanceMeter
+from sglang_ep.eplb.meter import BalanceMeter
 from sglang_ep.eplb.slots_ahead import LastingSlots
+from sglang_ep.eplb.steps import DECODE, PREFILL
 from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.layers.moe import all_to_all
 from sglang_ep.layers.moe.all_to_all import Routes
-from sglang_ep.layers.moe.balancer import Balancer, SlotUse
+from sglang_ep.layers.moe.balancer import Balancer
 from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
+from sglang_ep.layers.moe.holdings import SlotUse
 from sglang_ep.layers.moe.moonep.base import MoonEP
 from sglang_ep.layers.moe.moonep.copies import SlotCopier
 from sglang_ep.layers.moe.moonep.exact import ExactSlots

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import runpy
+import secrets
 import signal
 import socket
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,7 +26,7 @@ from devtools.forks import CONTEXT
 from devtools.network import Network, enter
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-DP_ATTENTION = ("--tp", "2", "--dp", "2", "--enable-dp-attention")
+DP_ATTENTION = ("--tp", "2", "--attn-dp-size", "2")
 MOONEP_WITH_EPLB = (
     *DP_ATTENTION,
     "--moe-a2a-backend",
@@ -36,6 +38,8 @@ MOONEP_WITH_EPLB = (
 
 # Without these, SGLang and gloo look for an address that other hosts could reach.
 LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# SGLang 1.0 answers its control routes only under such a key.
+ADMIN_KEY = secrets.token_hex(8)
 READY = "The server is fired up"
 
 _START_TIMEOUT = 900
@@ -47,16 +51,21 @@ class Server:
     url: str
     folder: Path  # holds the log and the recorder's dumps, until the server stops
     process: Any = None  # the launcher
+    api_key: str | None = None
 
     @property
     def log(self) -> str:
         return (self.folder / "server.log").read_text(errors="replace")
 
     def get(self, route: str) -> Any:
-        return self._checked(requests.get(self.url + route, timeout=_REQUEST_TIMEOUT)).json()
+        return self._checked(
+            requests.get(self.url + route, headers=self._headers(route), timeout=_REQUEST_TIMEOUT)
+        ).json()
 
     def post(self, route: str, **body: Any) -> Any:
-        response = self._checked(requests.post(self.url + route, json=body, timeout=_REQUEST_TIMEOUT))
+        response = self._checked(
+            requests.post(self.url + route, json=body, headers=self._headers(route), timeout=_REQUEST_TIMEOUT)
+        )
         # The router leaves the content type off a reply that it has merged.
         return response.json() if response.text.startswith(("{", "[")) else response.text
 
@@ -88,6 +97,10 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
         self.process.join()
+
+    def _headers(self, route: str) -> dict[str, str]:
+        key = self.api_key if self.api_key and route in ("/generate", "/server_info") else ADMIN_KEY
+        return {"Authorization": f"Bearer {key}"}
 
     def _checked(self, response: requests.Response) -> requests.Response:
         if not response.ok:
@@ -123,13 +136,16 @@ def start(
         port, log = free_port(), Path(folder, "server.log")
         command = [module, *arguments, "--host", "127.0.0.1", "--port", str(port)]
         variables = {**os.environ, **LOOPBACK, "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": folder, **(env or {})}
+        if module == "sglang.launch_server":
+            command += ["--admin-api-key", ADMIN_KEY]
         log.touch()
         if network:
             network.expose(port)
         steps = [step for step in (network and partial(enter, network.keeper), prepare) if step]
         process = CONTEXT.Process(target=_launch, args=(None if forked else python, command, variables, log, steps))
         process.start()
-        server = Server(f"http://127.0.0.1:{port}", Path(folder), process)
+        api_key = dict(pairwise(arguments)).get("--api-key")
+        server = Server(f"http://127.0.0.1:{port}", Path(folder), process, api_key)
         try:
             yield server
         finally:

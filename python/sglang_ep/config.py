@@ -1,13 +1,18 @@
 """`EpConfig`: our own launch options. It travels on SGLang's `ServerArgs`, and so reaches every process."""
 
 import math
+import os
 from dataclasses import dataclass, field, fields
 
 MOONEP = "moonep"
 BALANCED = "balanced"
 HIERARCHICAL = "incremental_hierarchical"
 INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
+# `/set_internal_state` takes a mode's index.
+OFF, SHADOW, ON = MODES = ("off", "shadow", "on")
+LOAD_ROUTE = "/ep/dump_load"
 CHOICES = {
+    "ep_mode": MODES,
     "ep_model_files": ("auto", "plugin", "sglang"),
     "ep_transport": ("auto", "deepep", "torch"),
     "moonep_plan": ("ahead", "exact"),
@@ -18,6 +23,7 @@ TABLE_WINDOW = 32
 # What the recorder keeps for the user, however often EPLB rebalances.
 LEAST_RECORDED_STEPS = 1000
 _MOONEP_NUMBERS = ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost")
+_ASK_FOR_MEASURES = ("enable_expert_distribution_metrics", "ep_mode")
 MOONEP_OPTIONS = (*_MOONEP_NUMBERS, "moonep_plan", "moonep_slot_memory")
 
 # `ServerArgs` takes no new fields, but it keeps and pickles attributes that start with an underscore.
@@ -59,6 +65,7 @@ class EpConfig:
     moonep_plan: str = "ahead"
     moonep_slot_memory: str = "per-layer"
     ep_skip_startup_check: bool = False
+    ep_mode: str = ON
     plan: Plan = field(default_factory=Plan)
 
     def __post_init__(self) -> None:
@@ -75,6 +82,11 @@ class EpConfig:
             raise LaunchError(f"--eplb-max-moves-per-step must be 1 or more, got {self.eplb_max_moves_per_step}")
         if not 0 <= (self.eplb_move_cost or 0) < math.inf:
             raise LaunchError(f"--eplb-move-cost must be finite and 0 or more, got {self.eplb_move_cost}")
+
+    @property
+    def measures(self) -> bool:
+        """Whether the balance of every step is measured."""
+        return self.plan.balanced or self.plan.incremental or bool(self.given(*_ASK_FOR_MEASURES))
 
     @property
     def prefetch_slots(self) -> int:
@@ -94,6 +106,11 @@ class EpConfig:
     def slots_serve_decode(self) -> bool:
         """Whether decode's table may use the prefetch slots."""
         return bool(self.prefetch_slots) and not self.plans_batches and not self.shares_slots
+
+    def resumes(self, initial_location: str) -> bool:
+        """Whether that value of `--init-expert-location` names the file that `--eplb-save-placement` does."""
+        saved = self.eplb_save_placement
+        return saved is not None and os.path.realpath(saved) == os.path.realpath(initial_location)
 
     def given(self, *names: str) -> list[str]:
         """Those of the options that differ from their defaults."""

@@ -4,7 +4,9 @@ import functools
 import os
 from importlib.metadata import entry_points, version
 
-SUPPORTED_SGLANG = "0.5.23"
+TESTED_SGLANG = ("0.5.23", "1.0.1")
+# Set to 1, this lets a launch use us on any other release.
+ALLOW_UNTESTED = "SGLANG_EP_ALLOW_UNTESTED"
 ENTRY_POINT = "sglang_ep"
 
 _ACCELERATORS = ("cuda", "xpu", "mps", "npu", "hpu", "musa")
@@ -13,6 +15,18 @@ _ACCELERATORS = ("cuda", "xpu", "mps", "npu", "hpu", "musa")
 def installed_sglang() -> str:
     """The version without its local part, which names a build and not a change."""
     return version("sglang").partition("+")[0]
+
+
+def may_patch() -> bool:
+    return installed_sglang() in TESTED_SGLANG or os.environ.get(ALLOW_UNTESTED) == "1"
+
+
+def untested_release() -> str:
+    """What to tell a user who has one."""
+    return (
+        f"sglang-ep supports SGLang {' and '.join(TESTED_SGLANG)}, but {installed_sglang()} is installed. "
+        f"Install one of those, or set {ALLOW_UNTESTED}=1 to try this one"
+    )
 
 
 @functools.cache
@@ -37,6 +51,6 @@ def prefers_our_files(choice: str) -> bool:
 
 def activate_platform() -> str | None:
     """The `sglang.srt.platforms` entry point. On a version that we do not support, the plugin stops the launch."""
-    if needs_portable_platform() and installed_sglang() == SUPPORTED_SGLANG:
+    if needs_portable_platform() and may_patch():
         return "sglang_ep.portable.platform:PortablePlatform"
     return None

@@ -4,9 +4,9 @@ import cloudpickle
 import pytest
 
 from devtools import forks
-from devtools.server import LOOPBACK
+from devtools.server import ADMIN_KEY, LOOPBACK
 
-os.environ.update(LOOPBACK)
+os.environ.update(LOOPBACK, SGLANG_ADMIN_API_KEY=ADMIN_KEY)
 pytest.register_assert_rewrite("support")
 
 

@@ -1,7 +1,14 @@
 """Small random checkpoints, written by transformers, with nothing left at a value that could hide a fault."""
 
 import torch
-from transformers import AutoModelForCausalLM, DeepseekV2Config, DeepseekV3Config, DeepseekV4Config, GraniteMoeConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DeepseekV2Config,
+    DeepseekV3Config,
+    DeepseekV4Config,
+    GraniteMoeConfig,
+)
 
 VOCABULARY = 301
 _COMMON = {
@@ -95,6 +102,33 @@ def deepseek_v4_config(**changes):
 
 
 DEEPSEEK_CONFIGS = {"v2": deepseek_v2_config, "v3": deepseek_v3_config, "v4": deepseek_v4_config}
+
+
+def _grouped_attention(kind, architecture, **own):
+    shape = {"num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 64}
+    return AutoConfig.for_model(kind, **_COMMON | shape | own, num_experts_per_tok=3, architectures=[architecture])
+
+
+# Families that SGLang's own files serve.
+OTHER_CONFIGS = {
+    "qwen3": lambda: _grouped_attention(
+        "qwen3_moe", "Qwen3MoeForCausalLM", num_experts=16, moe_intermediate_size=32, norm_topk_prob=True
+    ),
+    "kimi-k2": lambda: deepseek_v3_config(
+        **RELEASED_V3_KEYS, n_routed_experts=384, n_group=1, topk_group=1, num_experts_per_tok=8, num_hidden_layers=3,
+        moe_intermediate_size=16,
+    ),
+    "qwen2": lambda: _grouped_attention(
+        "qwen2_moe", "Qwen2MoeForCausalLM", num_experts=16, moe_intermediate_size=32, shared_expert_intermediate_size=64
+    ),
+    "glm4": lambda: _grouped_attention(
+        "glm4_moe", "Glm4MoeForCausalLM", n_routed_experts=16, moe_intermediate_size=32, use_qk_norm=True
+    ),
+    "minimax": lambda: _grouped_attention(
+        "minimax_m2", "MiniMaxM2ForCausalLM", num_local_experts=16, scoring_func="sigmoid", use_routing_bias=True,
+        use_qk_norm=True, rotary_dim=16,
+    ),
+}  # fmt: skip
 
 
 def random_model(config, seed=0):

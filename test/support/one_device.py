@@ -9,7 +9,8 @@ import torch
 
 from sglang_ep.eplb.slots_ahead import SharedSlots
 from sglang_ep.kernels.balance import Source
-from sglang_ep.layers.moe.balancer import Balancer, SlotUse
+from sglang_ep.layers.moe.balancer import Balancer
+from sglang_ep.layers.moe.holdings import SlotUse
 from sglang_ep.layers.moe.moonep.copies import SlotCopier, fill_slots
 from sglang_ep.layers.moe.moonep.pages import pages_for
 from sglang_ep.layers.moe.moonep.shared_memory import share_slots

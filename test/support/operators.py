@@ -3,8 +3,9 @@
 import shlex
 
 COMMAND = shlex.split("""
-    --trust-remote-code --model-path DeepSeek-V4-Pro --disable-cuda-graph --tp 8 --dp 8 --enable-dp-attention
-    --enable-dp-lm-head --moe-a2a-backend deepep --chunked-prefill-size 32768 --enable-prefill-delayer
+    --trust-remote-code --model-path DeepSeek-V4-Pro --disable-decode-cuda-graph --disable-prefill-cuda-graph
+    --tp 8 --attn-dp-size 8 --enable-dp-lm-head --moe-a2a-backend deepep
+    --chunked-prefill-size 32768 --enable-prefill-delayer
     --swa-full-tokens-ratio 0.1 --mem-fraction-static 0.87 --max-running-requests 512 --deepep-mode normal
     --disaggregation-mode prefill --disaggregation-transfer-backend mooncake --disaggregation-ib-device mlx5_4
     --dist-init-addr HOST:5757 --nnodes 1 --node-rank 0 --port 9091 --enable-expert-distribution-metrics --enable-eplb
@@ -16,7 +17,7 @@ COMMAND = shlex.split("""
 _GIVEN_BY_THE_PAIR = ("--model-path", "--disaggregation-mode", "--dist-init-addr", "--port")
 _SMALLER = {
     "--tp": 2,
-    "--dp": 2,
+    "--attn-dp-size": 2,
     "--chunked-prefill-size": 512,
     "--max-running-requests": 16,
     "--eplb-rebalance-num-iterations": 7,

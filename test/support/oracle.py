@@ -6,11 +6,16 @@ import json
 
 import requests
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM
 
 from devtools.reference import INNER_TIE, NEAR_TIE, find_deciding_tie
+from support.checkpoints import random_prompts
 
 REBALANCE_OFTEN = ("--enable-eplb", "--ep-num-redundant-experts", "4", "--eplb-rebalance-num-iterations", "5")
+# One move a step, so that most steps fall within a migration.
+INCREMENTAL = (*REBALANCE_OFTEN, "--eplb-algorithm", "incremental", "--eplb-move-cost", "0")
+INCREMENTAL += ("--eplb-max-moves-per-step", "1")
 COPY_EAGERLY = ("--moe-a2a-backend", "moonep", "--moonep-tolerance", "0", "--moonep-copy-cost", "0")
 EXACT, SHARED = ("--moonep-plan", "exact"), ("--moonep-slot-memory", "shared")
 SMALL_MODEL = ("--skip-tokenizer-init", "--max-total-tokens", "4096")
@@ -38,6 +43,25 @@ def rebalances(server):
     return server.log.count("rebalance end")
 
 
+def serve_through_slots(server, oracle, router=None):
+    """Prefill until routes have gone to a prefetch slot. How soon that is depends on the planner's thread."""
+    before = server.moonep_totals()["prefetched_routes"]
+    for seed in range(100, 130):
+        oracle.check(router or server, random_prompts([150, 90], seed=seed), 1)
+        if server.moonep_totals()["prefetched_routes"] > before:
+            return
+    raise AssertionError("No route went to a prefetch slot")
+
+
+def metrics(server):
+    """Ours, as {"name:label:label": value}."""
+    families = text_string_to_metric_families(requests.get(f"{server.url}/metrics", timeout=60).text)
+    samples = (sample for family in families for sample in family.samples if sample.name.startswith("sglang_ep"))
+    return {
+        ":".join([sample.name.removeprefix("sglang_ep_"), *sample.labels.values()]): sample.value for sample in samples
+    }
+
+
 def recorded_counts(server, prompt):
     """The recorder's [layers, experts] for one prefill."""
     return recorded_steps(server, prompt, 1)[0].sum(dim=0)
@@ -48,8 +72,10 @@ def recorded_steps(server, prompt, new_tokens):
     server.post("/flush_cache?timeout=30")
     server.post("/start_expert_distribution_record")
     (reply,) = generate(server, [prompt], new_tokens)
+    earlier = set(server.folder.glob("*.pt"))
     server.post("/dump_expert_distribution_record")
-    steps = torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"]
+    (dump,) = set(server.folder.glob("*.pt")) - earlier
+    steps = torch.load(dump, weights_only=True)["logical_count"]
     return steps[steps.flatten(1).any(dim=1)], reply["output_ids"]
 
 

@@ -11,9 +11,9 @@ _TIMEOUTS = (10, 1800)
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, admin_api_key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._api_key, self._admin_api_key = api_key, admin_api_key
 
     def server_info(self) -> dict[str, Any]:
         info = self._json(self._request("GET", "/server_info"))
@@ -21,26 +21,50 @@ class Client:
             raise CommandError(f"{self.url}: it is not an SGLang server; behind a router, name one of its workers")
         return info
 
-    def post(self, route: str) -> None:
-        self._request("POST", route)
+    def ep_status(self, info: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        """What each DP replica says under `sglang_ep`, in order. Only the first has a shadow's figures."""
+        states = (info or self.server_info()).get("internal_states") or [{}]
+        if not all("sglang_ep" in state for state in states):
+            raise CommandError(
+                f"{self.url}: it does not run an MoE model under this sglang-ep or a later one. A launch with none of "
+                "our flags is plain SGLang; --enable-expert-distribution-metrics is the least that changes that"
+            )
+        return sorted((state["sglang_ep"] for state in states), key=lambda status: status["rank"])
+
+    def post(self, route: str) -> bytes:
+        """For a control route."""
+        return self._request("POST", route, control=True).content
+
+    def set_state(self, **values: int) -> list[bool]:
+        """Whether each DP replica took them."""
+        return list(
+            self._json(self._request("POST", "/set_internal_state", control=True, json={"server_args": values}))
+        )
 
     def generate(self, **body: object) -> Any:
         return self._json(self._request("POST", "/generate", json=body))
 
-    def _request(self, method: str, route: str, **options: Any) -> requests.Response:
+    def _request(self, method: str, route: str, control: bool = False, **options: Any) -> requests.Response:
+        key = (control and self._admin_api_key) or self._api_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            response = requests.request(method, self.url + route, headers=self._headers, timeout=_TIMEOUTS, **options)
+            response = requests.request(method, self.url + route, headers=headers, timeout=_TIMEOUTS, **options)
         except requests.Timeout:
             raise CommandError(f"{self.url}: it did not answer {route} in time") from None
         except requests.ConnectionError:
             raise CommandError(f"{self.url}: cannot connect for {route}; is the server running?") from None
         except (requests.RequestException, ValueError) as error:
             raise CommandError(f"{self.url}: the request cannot be made ({type(error).__name__})") from None
+        if control and response.status_code == 403:
+            raise CommandError(
+                f"{self.url}: it refuses {route} to everyone, since it was launched with no --admin-api-key"
+            )
         if response.status_code in (401, 403):
-            raise CommandError(f"{self.url}: it refused {route}; give its key with --api-key")
+            option = "--admin-api-key, or with --api-key if it has only that" if control else "--api-key"
+            raise CommandError(f"{self.url}: it refused {route}; give its key with {option}")
         if not response.ok:
             raise CommandError(
-                f"{self.url}: {route} failed with {response.status_code}: {' '.join(response.text.split())[:200]}"
+                f"{self.url}: {route} failed with {response.status_code}: {' '.join(response.text.split())[:400]}"
             )
         return response
 

@@ -31,7 +31,7 @@ def run() -> Result:
         torch_fault = _import_fault("torch")
         portable = not torch_fault and host.needs_portable_platform()
         transports = _transports(torch_fault)
-        usable = not torch_fault and versions["sglang"] and host.installed_sglang() == host.SUPPORTED_SGLANG
+        usable = not torch_fault and versions["sglang"] and host.may_patch()
         unneeded = () if portable else series.PORTABLE
         patches = [
             {"name": name, "used_by": use, "state": _try(name, name in unneeded) if usable else "not tried"}
@@ -62,11 +62,11 @@ def _version(package: str) -> str | None:
 
 
 def _installation_problems(has_sglang: bool) -> list[str]:
-    problems, wanted = [], f"install sglang=={host.SUPPORTED_SGLANG}"
+    problems, wanted = [], f"install sglang {' or '.join(host.TESTED_SGLANG)}"
     if not has_sglang:
         problems.append(f"SGLang is not installed. The other commands work without it; to serve, {wanted}")
-    elif host.installed_sglang() != host.SUPPORTED_SGLANG:
-        problems.append(f"SGLang {host.installed_sglang()} is not supported: {wanted}")
+    elif not host.may_patch():
+        problems.append(host.untested_release())
     for group in ("sglang.srt.plugins", "sglang.srt.platforms"):
         if host.ENTRY_POINT not in metadata.entry_points(group=group).names:
             problems.append(f"SGLang cannot find us under {group}: install sglang-ep with pip")

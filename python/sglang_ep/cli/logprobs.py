@@ -10,6 +10,7 @@ from sglang_ep.cli.terminal import CommandError, Result
 # The highest few are compared in order. More are asked for, to find tokens that several replies have.
 _HIGHEST, _CANDIDATES = 5, 20
 _NUDGED = 3
+_BATCH = 16
 # Replaces a NaN or an infinity, so that it counts as a large difference.
 _FARTHEST = 100.0
 
@@ -17,16 +18,21 @@ _FARTHEST = 100.0
 class Reply(NamedTuple):
     """tokens: the prompt's, then the answer's. logprobs: [tokens - 1, 6] the token's, then the highest.
 
-    by_token: at each of those positions, all that the server gave.
+    by_token: at each of those positions, all that the server gave. source: what `parse` made it from.
     """
 
     tokens: list[int]
     logprobs: np.ndarray
     by_token: list[dict[int, float]]
     prompt_length: int
+    source: dict[str, Any]
 
 
 def ask(client: Client, inputs: list[str] | list[list[int]], new_tokens: int) -> list[Reply]:
+    if len(inputs) > _BATCH:
+        return [
+            reply for at in range(0, len(inputs), _BATCH) for reply in ask(client, inputs[at : at + _BATCH], new_tokens)
+        ]
     replies = client.generate(
         **{"text" if isinstance(inputs[0], str) else "input_ids": inputs},
         sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
@@ -35,14 +41,14 @@ def ask(client: Client, inputs: list[str] | list[list[int]], new_tokens: int) ->
         top_logprobs_num=_CANDIDATES,
     )
     try:
-        return [_parse(reply["meta_info"]) for reply, _ in zip(replies, inputs, strict=True)]
+        return [parse(reply["meta_info"]) for reply, _ in zip(replies, inputs, strict=True)]
     except (KeyError, TypeError, ValueError, IndexError):
         raise CommandError(
             f"{client.url}: its answers lack the log-probabilities of their prompts and tokens"
         ) from None
 
 
-def _parse(meta: dict[str, Any]) -> Reply:
+def parse(meta: dict[str, Any]) -> Reply:
     chosen, highest = (meta[f"input_{name}_logprobs"] + meta[f"output_{name}_logprobs"] for name in ("token", "top"))
     if not meta["output_token_logprobs"]:
         raise ValueError
@@ -50,9 +56,17 @@ def _parse(meta: dict[str, Any]) -> Reply:
     entries = [[token, *top] for token, top in zip(chosen[1:], highest[1:], strict=True)]
     rows = [[entry[0] for entry in position[: 1 + _HIGHEST]] for position in entries]
     by_token = [{entry[1]: entry[0] for entry in position} for position in entries]
-    return Reply(
-        [token[1] for token in chosen], np.array(rows, np.float64), by_token, len(meta["input_token_logprobs"])
-    )
+    source = {
+        key: meta[key] for side in ("input", "output") for key in (f"{side}_token_logprobs", f"{side}_top_logprobs")
+    }
+    tokens = [int(token[1]) for token in chosen]
+    return Reply(tokens, np.array(rows, np.float64), by_token, len(meta["input_token_logprobs"]), source)
+
+
+def read_back(client: Client, answers: list[Reply]) -> tuple[list[Reply], list[Reply]]:
+    """Its prefill of each answer, and of each `nudged` answer."""
+    tokens = [answer.tokens for answer in answers]
+    return ask(client, tokens, 1), ask(client, list(map(nudged, tokens)), 1)
 
 
 def compare(answer: Reply, other: Reply, reading: Reply, other_reading: Reply) -> Result:

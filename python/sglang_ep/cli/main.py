@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from sglang_ep.cli.terminal import CommandError, show
-from sglang_ep.config import EpConfig
+from sglang_ep.config import MODES, EpConfig
 from sglang_ep.planning.cost_model import PRESETS
 from sglang_ep.traces.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
 
@@ -50,6 +50,12 @@ _step_tokens = click.option(
     "--step-tokens", type=click.IntRange(1, 2**30), help="Tokens in a step, over all ranks, if LOAD has no steps."
 )
 _api_key = click.option("--api-key", envvar="SGLANG_API_KEY", show_envvar=True, help="The server's key, if it has one.")
+_admin_api_key = click.option(
+    "--admin-api-key",
+    envvar="SGLANG_ADMIN_API_KEY",
+    show_envvar=True,
+    help="Its key for control routes, if it has one.",
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120})
@@ -134,10 +140,13 @@ def report(**options: Any) -> None:
 @commands.command()
 @click.argument("url")
 @click.option("--seconds", type=_Finite(0, 1e6, min_open=True), default=60, help="How long to record.")
-@click.option("-o", "--output", type=_PATH, default="load.pt", help="A .pt, .json or .npz file.")
-@click.option("--dump-dir", type=_PATH, help="Where this host sees the server's dumps.  [default: where it writes]")
+@click.option(
+    "-o", "--output", type=_PATH, help="A .pt, .json or .npz file.  [default: load.pt, or load.npz without torch]"
+)
+@click.option("--dump-dir", type=_PATH, help="Read the server's dump from this folder, and not over HTTP.")
 @click.option("--allow-reset", is_flag=True, help="On plain SGLang, discard the counts that its EPLB has so far.")
 @_api_key
+@_admin_api_key
 @_json
 def record(**options: Any) -> None:
     """Take a running server's load, without disturbing its EPLB."""
@@ -146,9 +155,11 @@ def record(**options: Any) -> None:
 
 @commands.command()
 @click.argument("url_a")
-@click.argument("url_b")
+@click.argument("url_b", required=False)
+@click.option("--save", type=_PATH, help="Keep the one server's answers in this file, for --against.")
+@click.option("--against", type=_PATH, help="Compare the one server with the answers in this file.")
 @click.option("--prompts", type=_PATH, help="A text file with a prompt on each line.  [default: 16 built in]")
-@click.option("--new-tokens", type=click.IntRange(2, 2**16), default=32, help="To generate for each prompt.")
+@click.option("--new-tokens", type=click.IntRange(2, 2**16), help="To generate for each prompt.  [default: 32]")
 @click.option(
     "--tolerance",
     type=_POSITIVE,
@@ -157,8 +168,41 @@ def record(**options: Any) -> None:
 @_api_key
 @_json
 def verify(**options: Any) -> None:
-    """Check that server B answers as server A does. Exits with 1 if they differ by more than rounding."""
+    """Check that server B answers as server A does. Exits with 1 if they differ by more than rounding.
+
+    With one cluster, run it with --save, restart the server, and run it with --against.
+    """
     _run("verify", **options)
+
+
+@commands.command()
+@click.argument("url")
+@click.argument("mode", type=click.Choice(MODES[::-1], case_sensitive=False), required=False)
+@_api_key
+@_admin_api_key
+@_json
+def mode(**options: Any) -> None:
+    """Show or set a running server's mode.
+
+    off splits, copies and moves nothing. shadow serves as off does, and reports the balance that on would have had.
+    """
+    _run("mode", **options)
+
+
+@commands.command()
+@click.argument("url")
+@_api_key
+@_json
+def status(**options: Any) -> None:
+    """Show a running server's mode, balance, memory, last rebalance and options."""
+    _run("status", **options)
+
+
+@commands.command("compile")
+@_json
+def compile_planners(**options: Any) -> None:
+    """Compile the planners now, as when building an image, so that no launch waits for them."""
+    _run("compile", **options)
 
 
 @commands.command()

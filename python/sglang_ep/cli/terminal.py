@@ -73,7 +73,7 @@ def announcing_compilation() -> Iterator[None]:
             if not self.announced:
                 self.announced = True
                 message = (
-                    "Compiling the planners for this host. That takes a minute or two, once: Numba keeps them on disk."
+                    "Compiling the planners for this host. That may take a minute, once: Numba keeps them on disk."
                 )
                 print(message, file=sys.stderr, flush=True)
 

@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from sglang_ep.cli import logprobs
+from sglang_ep.cli.answers import Answers
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.prompts import PROMPTS, read_prompts, token_prompts
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
+from sglang_ep.traces.writing import check_output
 
-_BATCH = 16
+_NEW_TOKENS = 32
 # A server can agree with itself exactly, and still round differently from one with another parallel layout.
 _LEAST_TOLERANCE = {"float32": 1e-4, "float16": 0.05, "bfloat16": 0.2}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
@@ -27,25 +29,53 @@ _SHARE_THAT_REPEATS, _STANDARD_ERRORS, _LEAST_PROMPTS = 0.15, 3, 8
 
 
 def run(
-    *, url_a: str, url_b: str, prompts: Path | None, new_tokens: int, tolerance: float | None, api_key: str | None
+    *,
+    url_a: str,
+    url_b: str | None,
+    save: Path | None,
+    against: Path | None,
+    prompts: Path | None,
+    new_tokens: int | None,
+    tolerance: float | None,
+    api_key: str | None,
 ) -> Result:
-    texts = read_prompts(prompts) if prompts else list(PROMPTS)
-    first, second = Client(url_a, api_key), Client(url_b, api_key)
-    infos, remarks = (first.server_info(), second.server_info()), []
-    asked: list[str] | list[list[int]] = texts
-    if infos[0].get("skip_tokenizer_init"):
-        if prompts:
-            raise CommandError(f"{first.url}: it has no tokenizer, and cannot take --prompts")
-        asked = token_prompts()
+    if [url_b, save, against].count(None) != 2:
+        raise CommandError("give two URLs, or one with --save, or one with --against")
+    if against and (prompts or new_tokens):
+        raise CommandError(f"--prompts and --new-tokens are those that {against} was saved with; leave them out")
+    if save:
+        check_output(save, inputs=(prompts,))
+    saved, texts = Answers.read(against) if against else None, read_prompts(prompts) if prompts else None
+    client = Client(url_b or url_a, api_key)
+    info = client.server_info()
+    first = saved or _ask(Client(url_a, api_key), texts, new_tokens or _NEW_TOKENS)
+    if save:
+        first.write(save)
+        return {"saved": str(save), "url": first.url, "prompts": len(first.replies)}
+
+    with progress("Comparing"):
+        result = _judge(_compare(first, client), (first.info, info), tolerance)
+    same = first.are_from(info) or (not against and first.url == client.url)
+    if same and against:
+        result["notes"].append("The server has not been restarted since it gave these answers.")
+    servers = [str(against or first.url), client.url]
+    return result | {"servers": servers, "same_server": same and not against}
+
+
+def _ask(client: Client, texts: list[str] | None, new_tokens: int) -> Answers:
+    info = client.server_info()
+    if info.get("skip_tokenizer_init") and texts:
+        raise CommandError(f"{client.url}: it has no tokenizer, and cannot take --prompts")
+    with progress(f"Asking {client.url}"):
+        return Answers.ask(
+            client, info, token_prompts() if info.get("skip_tokenizer_init") else texts or list(PROMPTS), new_tokens
+        )
+
+
+def _judge(rows: list[Result], infos: tuple[Result, Result], tolerance: float | None) -> Result:
+    remarks = []
     if infos[0]["model_path"] != infos[1]["model_path"]:
         remarks.append(f"The servers name different models: {infos[0]['model_path']} and {infos[1]['model_path']}.")
-
-    with progress("Comparing", len(asked)) as advance:
-        rows = []
-        for start in range(0, len(asked), _BATCH):
-            rows += _compare(first, second, asked[start : start + _BATCH], new_tokens)
-            advance(_BATCH)
-
     noise = [float(np.median([row["noise"][side] for row in rows])) for side in range(2)]
     repeats, is_systematic = _repetition(np.array([row["repeated"] for row in rows]))
     # Weights in another precision differ in the same way every time, and that is still rounding.
@@ -68,7 +98,6 @@ def run(
     return {
         "ok": ok,
         "verdict": "rounding" if ok else "wrong",
-        "servers": [first.url, second.url],
         "prompts": len(rows),
         "positions": sum(row["positions"] for row in rows),
         "same_tokens": sum(row["same_tokens"] for row in rows),
@@ -82,17 +111,14 @@ def run(
     }
 
 
-def _compare(first: Client, second: Client, prompts: list[str] | list[list[int]], new_tokens: int) -> list[Result]:
-    answers = logprobs.ask(first, prompts, new_tokens)
-    others = logprobs.ask(second, [answer.tokens[: answer.prompt_length] for answer in answers], new_tokens)
-    readings = [
-        logprobs.ask(client, [change(answer.tokens) for answer in answers], 1)
-        for change in (list, logprobs.nudged)
-        for client in (first, second)
-    ]
+def _compare(first: Answers, second: Client) -> list[Result]:
+    answers = [answer for answer, _, _ in first.replies]
+    others = logprobs.ask(second, [answer.tokens[: answer.prompt_length] for answer in answers], first.new_tokens)
+    seconds = zip(others, *logprobs.read_back(second, answers), strict=True)
     return [
-        logprobs.compare(answer, other, *read[:2]) | {"repeated": logprobs.repeated(read)}
-        for answer, other, *read in zip(answers, others, *readings, strict=True)
+        logprobs.compare(answer, other, read, other_read)
+        | {"repeated": logprobs.repeated([read, other_read, nudged, other_nudged])}
+        for (answer, read, nudged), (other, other_read, other_nudged) in zip(first.replies, seconds, strict=True)
     ]
 
 
@@ -105,6 +131,9 @@ def _repetition(repeated: np.ndarray) -> tuple[float, bool]:
 
 
 def describe(result: Result) -> Lines:
+    if "saved" in result:
+        yield f"Saved {result['prompts']} answers of {result['url']}. Compare with: --against {result['saved']}"
+        return
     yield f"A: {result['servers'][0]}  B: {result['servers'][1]}"
     rows = (
         ("Prompts with the same greedy tokens", f"{result['same_tokens']} of {result['prompts']}"),
@@ -119,7 +148,12 @@ def describe(result: Result) -> Lines:
     )
     yield table((f"{result['positions']:,} positions", ""), rows)
     yield from notes(result)
-    if result["ok"]:
+    if result["same_server"]:
+        yield (
+            f"A and B are the same server, which {'agrees' if result['ok'] else 'DISAGREES'} with itself. That shows "
+            "only its noise. To check a change, use --save before it and --against after."
+        )
+    elif result["ok"]:
         yield "PASS: the servers differ by no more than rounding."
     else:
         yield "FAIL: the servers differ by more than rounding, as they do when a token meets a wrong expert."

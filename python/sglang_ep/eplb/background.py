@@ -1,17 +1,20 @@
 """Work that all ranks do alike, off the serving thread: summing counts, and planning."""
 
 import logging
+import time
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-logger = logging.getLogger(__name__)
+from sglang_ep.eplb import jobs
+from sglang_ep.eplb.steps import PlanRejectedError, Result
 
-Result = TypeVar("Result")
+logger = logging.getLogger(__name__)
 
 _CATCH_UP_SECONDS = 0.1
 
@@ -22,15 +25,22 @@ class RankSum:
     group: all the ranks, on the host. Nothing else may use it, since its collectives come from another thread.
     """
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, late: jobs.Late = lambda *_: None) -> None:
         module = torch.get_device_module(device)
         # By default, a thread that waits for a CUDA event spins.
         self._new_event = partial(module.Event, blocking=True) if device.type == "cuda" else module.Event
         self._group, self._thread = group, ThreadPoolExecutor(1, "ep-counts", module.set_device, (device,))
         self._last: tuple[torch.Event, Future[Any]] | None = None
+        # When each sum that is under way was asked for.
+        self._late, self._asked_at, self._warned_at = late, deque[float](), 0.0
 
     def submit(self, tensors: Sequence[torch.Tensor], then: Callable[..., Result]) -> Future[Result]:
         """The tensors may be overwritten at once. then: is called on the other thread, with their sums as arrays."""
+        self._asked_at.append(now := time.monotonic())
+        # A collective cannot be tried again by one rank alone, so this only tells of it.
+        if now - max(self._asked_at[0], self._warned_at) > jobs.DEADLINE_SECONDS:
+            self._late("counts", jobs.DEADLINE_SECONDS)
+            self._warned_at = now
         joined = torch.cat([tensor.flatten() for tensor in tensors])
         on_host, copied = joined.to("cpu", non_blocking=True), self._new_event()
         copied.record()
@@ -58,38 +68,37 @@ class RankSum:
         except Exception:
             logger.exception("The ranks' expert counts could not be summed")
             raise
-
-
-class PlanRejectedError(Exception):
-    """It is raised on every rank at the same step."""
+        finally:
+            self._asked_at.popleft()
 
 
 class PlannerThread:
-    """group: all the ranks, on the host."""
+    """A `Planner` for one kind of plan. group: all the ranks, on the host."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._thread = group, ThreadPoolExecutor(1, "ep-planner")
+    def __init__(self, group: dist.ProcessGroup, name: str = "planner", late: jobs.Late = lambda *_: None) -> None:
+        self._group, self._name, self._late, self._missed = group, name, late, 0
 
     def run(
         self, plan: Callable[[], Result], digest: Callable[[Result], int] = lambda _: 0
     ) -> Generator[None, None, Result]:
-        """All ranks start this at the same step, and advance it once a step. It returns on all at the same step.
-
-        digest: of what must be the same on every rank.
-        """
-        planning = self._thread.submit(plan)
-        unfinished = True
+        job = jobs.Job(self._name, plan, self._missed)
+        planning, unfinished = job.future, True
         yield
         while unfinished:
             done = planning.done()
             error = planning.exception() if done else None
             own = digest(planning.result()) if done and not error else 0
-            votes = torch.tensor([not done, error is not None, own, -own], dtype=torch.int64, device="cpu")
+            votes = torch.tensor([not done, error is not None, own, -own, job.overdue], dtype=torch.int64, device="cpu")
             # The votes are read a step later, so that no rank waits for them.
             voting = dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._group, async_op=True)
             yield
             voting.wait()
-            unfinished, failed, highest, minus_lowest = votes.tolist()
+            unfinished, failed, highest, minus_lowest, overdue = votes.tolist()
+            if overdue:
+                self._missed += 1
+                self._late(self._name, job.seconds)
+                raise PlanRejectedError(f"the planner did not finish in {job.seconds:g} s")
+        self._missed = 0
         if error:
             logger.error("A planner failed", exc_info=error)
             raise PlanRejectedError(f"the planner failed ({error})")

@@ -8,9 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from sglang_ep.eplb.background import PlannerThread, PlanRejectedError
-from sglang_ep.eplb.meter import DECODE, Window
-from sglang_ep.layers.moe.balancer import Balancer
+from sglang_ep.eplb.steps import DECODE, Planner, PlanRejectedError, Window
+from sglang_ep.layers.moe.holdings import Holdings
 from sglang_ep.layers.moe.rows import LogicalIds, RowIds
 from sglang_ep.planning.replica_table import plan_table
 
@@ -24,9 +23,18 @@ class DecodeTables:
     """
 
     def __init__(
-        self, balancer: Balancer, planner: PlannerThread, expert_cost: float, planned: Callable[[float], None]
+        self,
+        balancer: Holdings,
+        planner: Planner,
+        expert_cost: float,
+        planned: Callable[[float], None],
+        must_agree: bool,
     ) -> None:
-        """planned: is told how many seconds each plan took."""
+        """planned: is told how many seconds each plan took.
+
+        must_agree: all ranks have the same tokens, and would compute a route twice, or never, if their tables differed.
+        """
+        self._must_agree = must_agree
         self._balancer, self._planner, self._expert_cost, self._planned = balancer, planner, expert_cost, planned
         self._windows: list[Window] = []
         self._load: np.ndarray | None = None
@@ -43,15 +51,13 @@ class DecodeTables:
         self._outdated = self._has_load
 
     def before_step(self, prefill: bool) -> None:
-        self.steps += not prefill
+        self.steps += not prefill and not self._balancer.paused
         next(self._steps)
 
     def _run(self) -> Iterator[None]:
-        balancer = self._balancer
-        # Ranks that all have the same tokens would count a route twice, or never, if their tables differed.
-        must_agree = balancer.source.rank < 0
+        balancer, must_agree = self._balancer, self._must_agree
         while True:
-            while not self._outdated:
+            while not self._outdated or balancer.paused:
                 yield
             windows, held = self._windows, balancer.decode_rows()
             self._windows, self._outdated = [], False

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sglang_ep.config import LaunchError
+from sglang_ep.config import EpConfig, LaunchError
 from sglang_ep.traces.arrays import as_array
 from sglang_ep.traces.containers import read_content
 from sglang_ep.traces.faults import FileError, naming
@@ -14,6 +14,11 @@ from sglang_ep.traces.load import LOAD_KEY, to_trace
 from sglang_ep.traces.placement import SGLANG_KEY, checked_placement
 
 TRIVIAL = "trivial"
+
+
+def is_first_boot(value: str, config: EpConfig) -> bool:
+    """Whether the server is to start from the placement that it saves, and has saved none yet."""
+    return config.resumes(value) and not Path(value).exists()
 
 
 def read_initial_location(value: str, *, layers: int, experts: int, slots: int) -> tuple[str, np.ndarray]:

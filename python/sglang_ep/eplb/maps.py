@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 
+from sglang_ep import compat
 from sglang_ep.planning.plain_dispatch import slots_of_experts, static_targets
 
 
@@ -28,3 +29,4 @@ def switch_layer(metadata: ExpertLocationMetadata, layer: int, placement: np.nda
         rows["logical_to_rank_dispatch_physical_map"] = static_targets(placement, metadata.ep_size, nodes)[rank]
     for name, row in rows.items():
         getattr(metadata, name)[layer].copy_(torch.from_numpy(row))
+    compat.maps_changed(metadata)

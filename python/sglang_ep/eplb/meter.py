@@ -1,22 +1,17 @@
 """Measure the balance of every step, from counts that stay on the device and are summed over ranks every few steps."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from sglang_ep.config import TABLE_WINDOW
 from sglang_ep.eplb.background import RankSum
+from sglang_ep.eplb.steps import DECODE, FIRST_WINDOW, PHASES, PREFILL, Window
 from sglang_ep.layers.moe.balancer import StepCounts
 from sglang_ep.layers.moe.rows import Rows
-
-PREFILL, DECODE = PHASES = ("prefill", "decode")
-# Decode's windows double from this many steps, so that a new server soon has figures and a table.
-_FIRST_WINDOW = 4
 
 
 @dataclass(frozen=True)
@@ -32,18 +27,11 @@ class Balance:
         return Balance(*(own + more for own, more in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
-class Window(NamedTuple):
-    """Some steps of one phase. routes: [layers, experts] all ranks', once they have been summed."""
-
-    phase: str
-    steps: int
-    routes: Future[np.ndarray]
-
-
 class BalanceMeter:
     """Every rank makes the same calls.
 
     listeners: are told of each window as it ends. They are all that the slots, decode's table and EPLB plan from.
+    paused: they are told of none.
     slots_used: is told, on another thread, of a window's uses of prefetch slots, and of their routes.
     """
 
@@ -60,9 +48,9 @@ class BalanceMeter:
         # Each step's loads are kept apart, since every layer of every step waits for its own busiest rank.
         loads = TABLE_WINDOW, 2 + rows.prefetch, shape[0], rows.ranks
         self._loads, self._by_expert = (torch.zeros(size, dtype=torch.int32, device=device) for size in (loads, shape))
-        self._window, self._steps = _FIRST_WINDOW, 0
+        self._window, self._steps, self.paused = FIRST_WINDOW, 0, False
         self._totals = dict.fromkeys(PHASES, Balance())
-        self.listeners: list[Callable[[Window], None]] = []
+        self.listeners: list[Callable[[Window], object]] = []
         self.slots_used: Callable[[int, int], None] = lambda *_: None
 
     def add(self, counts: StepCounts, phase: str, *, alone: bool = False) -> None:
@@ -100,7 +88,7 @@ class BalanceMeter:
 
     def _sum(self, phase: str, loads: torch.Tensor, by_expert: torch.Tensor) -> None:
         window = Window(phase, len(loads), self._rank_sum.submit((loads, by_expert), partial(self._summed, phase)))
-        for listener in self.listeners:
+        for listener in () if self.paused else self.listeners:
             listener(window)
 
     def _summed(self, phase: str, loads: np.ndarray, by_expert: np.ndarray) -> np.ndarray:

@@ -37,8 +37,8 @@ class Migration:
         self.nbytes = 0
 
     @property
-    def done(self) -> bool:
-        return not self._layers
+    def layers_left(self) -> int:
+        return len(self._layers)
 
     def restart_layer(self) -> None:
         """The weights have been updated, so what is staged is out of date."""

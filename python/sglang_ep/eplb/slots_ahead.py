@@ -8,11 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from sglang_ep.eplb.background import PlannerThread, PlanRejectedError
-from sglang_ep.eplb.meter import PREFILL, Window
-from sglang_ep.layers.moe.balancer import Balancer
-from sglang_ep.layers.moe.moonep.base import MoonEP
-from sglang_ep.layers.moe.moonep.copies import SlotCopier
+from sglang_ep.eplb.steps import PREFILL, Planner, PlanRejectedError, Window
+from sglang_ep.layers.moe.holdings import Holdings
+from sglang_ep.layers.moe.moonep.base import Copier, MoonEP
 from sglang_ep.layers.moe.rows import LogicalIds
 from sglang_ep.planning.slot_planner import COPIES_IN_DECODE, COPIES_IN_PREFILL, PLAN_INTERVAL, SlotPlanner
 
@@ -24,11 +22,11 @@ class SlotsAhead(MoonEP):
 
     def __init__(
         self,
-        balancer: Balancer,
-        copier: SlotCopier,
+        balancer: Holdings,
+        copier: Copier,
         layers: Sequence[int],
         policy: SlotPlanner,
-        planner: PlannerThread,
+        planner: Planner,
         planned: Callable[[float], None],
         refilled: Callable[[], None],
     ) -> None:
@@ -59,7 +57,7 @@ class SlotsAhead(MoonEP):
     def _run(self) -> Iterator[None]:
         balancer = self.balancer
         while True:
-            while not self._windows or self._since_plan < PLAN_INTERVAL:
+            while not self._windows or self._since_plan < PLAN_INTERVAL or balancer.paused:
                 yield
             windows, held, updates = self._windows, balancer.held.copy(), self._updates
             self._windows, self._since_plan = [], 0
@@ -116,7 +114,7 @@ class LastingSlots(SlotsAhead):
 
     def _change(self, layers: np.ndarray, before: LogicalIds, after: LogicalIds, updates: int) -> Iterator[None]:
         left = layers
-        while len(left):
+        while len(left) and not self.balancer.paused:
             copies = COPIES_IN_PREFILL if self.prefill else COPIES_IN_DECODE
             some, left = np.split(left, [max(copies // self.balancer.rows.prefetch, 1)])
             changing = after[some] != before[some]
@@ -152,7 +150,7 @@ class SharedSlots(SlotsAhead):
         self.copier.join(layer)
 
     def _fill(self, layer: int) -> None:
-        if self.prefill and layer not in self._started:
+        if self.prefill and layer not in self._started and not self.balancer.paused:
             self._started.add(layer)
             wanted = self.balancer.held[layer, :, self.balancer.rows.placed :]
             self.totals.copies += self.copier.start(layer, LogicalIds(wanted))

@@ -3,9 +3,8 @@
 import os
 from pathlib import Path
 
-from sglang.srt.utils.hf_transformers_utils import get_config
-
-from sglang_ep.eplb.initial_location import TRIVIAL, read_initial_location
+from sglang_ep import compat
+from sglang_ep.eplb.initial_location import TRIVIAL, is_first_boot, read_initial_location
 from sglang_ep.launch.request import Launch
 from sglang_ep.models.loading.formats import QUANT_METHODS
 
@@ -64,6 +63,7 @@ def expert_parallel_layer(launch: Launch) -> str | None:
         "--moe-a2a-backend": launch.all_to_all,
         "--enable-eplb": launch.args.enable_eplb,
         "--ep-dispatch-algorithm balanced": launch.plan.balanced,
+        "--ep-mode": launch.config.given("ep_mode"),
         "--ep-num-redundant-experts": launch.args.ep_num_redundant_experts,
         "--init-expert-location": launch.args.init_expert_location != "trivial",
     }
@@ -95,8 +95,9 @@ def kv_head_sizes(launch: Launch) -> tuple[int, int]:
 def initial_location(launch: Launch) -> None:
     """Raises by itself, since the file's reader words the cause."""
     layers, experts = launch.layout.num_layers, launch.layout.num_logical_experts
-    if launch.args.init_expert_location != TRIVIAL:
-        read_initial_location(launch.args.init_expert_location, layers=layers, experts=experts, slots=launch.slots)
+    given = launch.args.init_expert_location
+    if given != TRIVIAL and not is_first_boot(given, launch.config):
+        read_initial_location(given, layers=layers, experts=experts, slots=launch.slots)
 
 
 def deepep_rows(launch: Launch) -> str | None:
@@ -121,7 +122,7 @@ def nextn_layer(launch: Launch) -> str | None:
     if launch.architecture != NEXTN_TARGET:
         return f"runs --speculative-algorithm only with {NEXTN_TARGET}, not {launch.architecture}"
     if path := args.speculative_draft_model_path:
-        config = get_config(path, args.trust_remote_code, args.speculative_draft_model_revision)
+        config = compat.find("get_config")(path, args.trust_remote_code, args.speculative_draft_model_revision)
         if config.architectures[0] not in (NEXTN_TARGET, f"{NEXTN_TARGET}NextN"):
             return f"needs a NextN layer in --speculative-draft-model-path, which holds {config.architectures[0]}"
     if not getattr(config, "num_nextn_predict_layers", 0):

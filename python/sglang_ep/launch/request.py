@@ -55,7 +55,7 @@ class Launch:
 
     @property
     def all_to_all(self) -> bool:
-        return bool(self.args.moe_a2a_backend != "none")
+        return self.args.moe_a2a_backend not in (None, "none")
 
     @property
     def expert_ranks(self) -> int:

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from sglang.srt.layers.moe.utils import MoeA2ABackend
 from sglang.srt.server_args import ServerArgs
 
 from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_STEPS, MOONEP, EpConfig, Plan, flag
@@ -59,6 +60,9 @@ def declare_flags(launch: Launch) -> Declared:
         # The ring is only the user's, and need not be as short as the time between rebalances.
         steps = max(args.eplb_rebalance_num_iterations, LEAST_RECORDED_STEPS)
         declared["expert_distribution_recorder_buffer_size"] = steps
+    if config.given("ep_mode") and not plan.balanced and args.expert_distribution_recorder_mode is None:
+        # With no balancer, the counts come from the recorder.
+        declared["expert_distribution_recorder_mode"] = "stat"
     if config.enable_expert_distribution_metrics and args.expert_balancedness_report_mode == "off":
         declared["expert_balancedness_report_mode"] = "both" if args.enable_metrics else "server_log"
     return declared | _declare_portable(launch) if launch.portable else declared
@@ -95,6 +99,10 @@ def _ignores_norm(launch: Launch) -> bool:
 
 def _warn_of_idle_flags(launch: Launch) -> None:
     config, plan = launch.config, launch.plan
+    if plan.moonep and MOONEP in (backend.value for backend in MoeA2ABackend):
+        logger.warning(
+            "This SGLang has a moonep of its own, and sglang-ep's runs. For SGLang's, set SGLANG_PLUGINS=none"
+        )
     if plan.balanced and not plan.moonep and not launch.args.ep_num_redundant_experts:
         logger.warning("%s has no replicas to split routes over: give --ep-num-redundant-experts", BALANCED)
     balances_decode = config.slots_serve_decode or (config.plans_batches and launch.args.deepep_mode == "normal")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from sglang_ep import compat
 from sglang_ep.config import flag
 from sglang_ep.launch.request import Launch
 
@@ -51,7 +52,7 @@ def switched_on(*names: str, why: str = "", off: Collection[object] = ()) -> lis
         given = f"{flag(name)} {{args.{name}}}" if off else flag(name)
         return when(
             f"`{flag(name)}`",
-            lambda launch: (value := getattr(launch.args, name)) and value not in off,
+            lambda launch: (value := compat.argument(launch.args, name)) and value not in off,
             f"cannot run with {given}: {why}" if why else f"cannot run with {given}",
         )
 

@@ -13,7 +13,7 @@ from sglang_ep.models.deepseek_common.rotary import rope_type
 from sglang_ep.models.deepseek_common.v2_config import SCORING_FUNCTIONS, TOPK_METHODS, rope_of, routing_of
 from sglang_ep.portable.platform import ATTENTION_BACKEND
 
-_ATTENTION_RANKS = "--tp-size, over --dp-size under DP attention,"
+_ATTENTION_RANKS = "--tp-size, over --attn-dp-size,"
 _ROPES = ("default", "yarn")
 
 
@@ -42,6 +42,7 @@ BALANCER = Scope("`balanced` and `moonep`", Stage.FLAGS, lambda x: x.plan.balanc
                  why="it takes over the experts' weights"),
     *switched_on("dwdp_size", off=[1], why="it takes over the experts' weights"),
     *switched_on("offload_group_size", off=[-1], why="it takes over the experts' weights"),
+    *switched_on("cuda_graph_persistence", why="a saved graph would not find the balancer's tables"),
     set_to("ep_dispatch_algorithm", "lp", why="it chooses the replicas itself"),
     set_to("moe_runner_backend", "triton_kernel", why="it routes from the logits, and takes no expert ids"),
     set_to("expert_distribution_recorder_mode", "stat_approx", why="use stat"),
@@ -53,12 +54,12 @@ TABLE = (
         when("`--tp-size` below 1", lambda x: x.args.tp_size < 1, "needs --tp-size of 1 or more, got {args.tp_size}"),
         when("`--ep-num-redundant-experts` below 0", lambda x: x.args.ep_num_redundant_experts < 0,
              "needs --ep-num-redundant-experts of 0 or more, got {args.ep_num_redundant_experts}"),
-        divides("--dp-size (--attn-dp-size)", "--tp-size {}", lambda x: (x.args.attn_dp_size, x.args.tp_size)),
+        divides("--attn-dp-size (--dp-size)", "--tp-size {}", lambda x: (x.args.attn_dp_size, x.args.tp_size)),
         divides("--ep-size", "--tp-size {}", lambda x: (x.args.ep_size, x.args.tp_size)),
         divides("--nnodes", "the {} ranks", lambda x: (x.args.nnodes, x.args.tp_size * x.args.pp_size)),
-        when("`--dp-size` with an all-to-all backend or `--moe-dense-tp-size`, and no `--enable-dp-attention`",
+        when("Separate replicas (`--dp-size`) with an all-to-all backend or `--moe-dense-tp-size`",
              lambda x: x.args.dp_size > 1 and (x.all_to_all or x.args.moe_dense_tp_size),
-             "needs --enable-dp-attention with --dp-size: SGLang cannot run separate replicas with "
+             "needs --attn-dp-size in place of --dp-size: SGLang cannot run separate replicas with "
              "--moe-a2a-backend or --moe-dense-tp-size"),
         Rule("An `--eplb-save-placement` that is not a `.json` file that can be written", checks.placement_file),
     ]),
@@ -79,6 +80,7 @@ TABLE = (
     Scope("`moonep`", Stage.FLAGS, lambda x: x.plan.moonep, [
         *switched_on("enable_two_batch_overlap", "enable_single_batch_overlap",
                      why="it plans and dispatches a batch as a whole"),
+        *switched_on("training_free_loop", why="its slots are filled for one pass through each layer"),
     ], who="MoonEP"),
     Scope("`--moonep-plan exact`", Stage.FLAGS, lambda x: x.config.plans_batches, [
         set_to("deepep_mode", "low_latency", why="that exchanges no counts to plan from; use --moonep-plan ahead"),
@@ -111,7 +113,7 @@ TABLE = (
              lambda x: x.args.enable_two_batch_overlap and not x.all_to_all,
              "needs --moe-a2a-backend deepep for --enable-two-batch-overlap"),
         only("device", None, "cpu"),
-        only("moe_a2a_backend", "none", "deepep", MOONEP),
+        only("moe_a2a_backend", None, "none", "deepep", MOONEP),
         only("moe_runner_backend", "auto"),
         only("attention_backend", None, ATTENTION_BACKEND, "torch_native"),
         only("kv_cache_dtype", "auto", "bf16", "bfloat16"),
@@ -145,7 +147,6 @@ TABLE = (
         *(only(name, None, ATTENTION_BACKEND) for name in ("attention_backend", "speculative_draft_attention_backend")),
         only("speculative_moe_runner_backend", None, "auto"),
         *(only(name, 1) for name in ("speculative_accept_threshold_single", "speculative_accept_threshold_acc")),
-        only("disaggregation_mode", "null"),
         only("pp_size", 1),
     ], who="NextN on the portable platform"),
 
@@ -158,6 +159,11 @@ TABLE = (
           lambda x: x.runs_our_file or x.plan.moonep or (x.portable and x.all_to_all), [
         Rule("Expert bias: `mlp_bias`, `moe_bias`, `expert_bias`, gpt-oss", checks.expert_bias),
         config_key("hidden_act", lambda x: getattr(x.model, "hidden_act", "silu"), ["silu"]),
+    ]),
+    Scope("`balanced`, `moonep` and `incremental`", Stage.MODEL, lambda x: x.plan.balanced or x.plan.incremental, [
+        when("Experts that compute nothing (`zero_expert_num`), as LongCat has",
+             lambda x: getattr(x.model, "zero_expert_num", 0),
+             "cannot balance a model whose config sets `zero_expert_num`: those experts' ids are the replicas'"),
     ]),
     Scope("Our model files", Stage.MODEL, lambda x: x.runs_our_file, [
         Rule("A quantisation that [the loader](models.md#checkpoints) does not know, or of an unquantised checkpoint",

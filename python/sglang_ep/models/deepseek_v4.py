@@ -10,11 +10,11 @@ from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-from sglang.srt.utils import set_weight_attrs
 from torch import nn
 from torch.nn.functional import rms_norm, softplus
 from transformers import PretrainedConfig
 
+from sglang_ep import compat
 from sglang_ep.layers.compressed import SPARSE_RATIO
 from sglang_ep.layers.compressed.inputs import blocks_pooled
 from sglang_ep.layers.linear import FusedReplicatedLinear, GroupedLinear
@@ -92,7 +92,7 @@ class HashRouter(Router):
         super().__init__(config, biased=False)
         table = torch.zeros(config.vocab_size, config.num_experts_per_tok, dtype=torch.int32)
         self.tid2eid = nn.Parameter(table, requires_grad=False)
-        set_weight_attrs(self.tid2eid, {"value_limit": config.n_routed_experts})
+        compat.find("set_weight_attrs")(self.tid2eid, {"value_limit": config.n_routed_experts})
         self._score = SCORING_FUNCTIONS[config.scoring_func]
 
     def route(self, hidden_states: torch.Tensor, gating_output: torch.Tensor, **_: object) -> tuple[torch.Tensor, ...]:

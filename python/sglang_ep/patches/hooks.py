@@ -9,13 +9,22 @@ from sglang.srt.plugins import hook_registry
 
 
 def _hook(target: str, kind: str, function: Callable[..., Any]) -> None:
+    propagate = hook_registry._propagate_patch
     # The registry logs a line for each hook, which would bury the launch's own.
-    level = hook_registry.logger.level
-    hook_registry.logger.setLevel(logging.WARNING)
+    hook_registry.logger.addFilter(_is_warning)
+    # It also searches every module for the old function, which takes long, and no module imports a method.
+    hook_registry._propagate_patch = lambda old, new, owner: (
+        0 if isinstance(owner, type) else propagate(old, new, owner)
+    )
     try:
         hook_registry.HookRegistry._apply_target(target, [(hook_registry.HookType(kind), function, None)])
     finally:
-        hook_registry.logger.setLevel(level)
+        hook_registry._propagate_patch = propagate
+        hook_registry.logger.removeFilter(_is_warning)
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
 
 
 def before(target: str, function: Callable[..., None]) -> None:

@@ -1,10 +1,14 @@
 """Which patches a launch needs, and applying them."""
 
 import importlib
+import itertools
 import logging
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Protocol
+
+import yaml
 
 from sglang_ep import host
 from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, MOONEP, OPTIONS, EpConfig, LaunchError, flag
@@ -22,7 +26,7 @@ ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry")
 ANY_HOST = _in(
     "core",
     """model_registry runtime server_info moe_layer expert_slots standard_routes initial_location eplb_algorithm
-    recorder_counts recorder_rings""",
+    recorder_counts recorder_rings mode load_route""",
 )
 # Under `balanced` or `moonep`, on any host.
 BALANCER = _in("core", "balancer direct_updates")
@@ -45,34 +49,36 @@ class Arguments(Protocol):
     eplb_algorithm: str
 
 
+_OUR_CHOICES = {
+    "moe_a2a_backend": (MOONEP,),
+    "ep_dispatch_algorithm": (BALANCED,),
+    "eplb_algorithm": INCREMENTAL_ALGORITHMS,
+}
 _applied: set[str] = set()
 
 
 def install() -> None:
     """The `sglang.srt.plugins` entry point."""
     try:
-        if host.installed_sglang() != host.SUPPORTED_SGLANG:
-            raise LaunchError(
-                f"sglang-ep supports SGLang {host.SUPPORTED_SGLANG}, but {host.installed_sglang()} is installed; "
-                f"install sglang=={host.SUPPORTED_SGLANG}"
-            )
+        if not host.may_patch():
+            raise LaunchError(host.untested_release())
+        if host.installed_sglang() not in host.TESTED_SGLANG:
+            logger.warning("sglang-ep has not been tested with SGLang %s", host.installed_sglang())
         apply_patches(ENTRY)
     except LaunchError as error:
-        if host.needs_portable_platform() or _names_our_flags(sys.argv):
+        if _names_our_flags(sys.argv[1:]) or (host.may_patch() and host.needs_portable_platform()):
             # SGLang logs and ignores an Exception from a plugin, and would then run without us.
             raise SystemExit(str(error)) from error
-        logger.warning("%s. This launch does not need it, and goes on without it.", error)
+        logger.warning("%s. This launch has none of its flags, and goes on as plain SGLang.", error)
 
 
 def needs_us(server_args: Arguments) -> bool:
     config = EpConfig.of(server_args)
     return (
         host.needs_portable_platform()
-        or server_args.moe_a2a_backend == MOONEP
-        or server_args.ep_dispatch_algorithm == BALANCED
-        or server_args.eplb_algorithm in INCREMENTAL_ALGORITHMS
+        or any(getattr(server_args, name) in values for name, values in _OUR_CHOICES.items())
         or config.ep_model_files == "plugin"
-        or bool(config.given("eplb_save_placement", "enable_expert_distribution_metrics"))
+        or bool(config.given("eplb_save_placement", "enable_expert_distribution_metrics", "ep_mode"))
     )
 
 
@@ -102,5 +108,12 @@ def apply_patches(names: Iterable[str]) -> None:
 
 
 def _names_our_flags(argv: list[str]) -> bool:
-    words = {word for argument in argv for word in argument.split("=", 1)}
-    return bool(words & {MOONEP, BALANCED, *INCREMENTAL_ALGORITHMS, *map(flag, OPTIONS)})
+    """For when SGLang's parser cannot be asked. A word of ours that is another flag's value does not count."""
+    words = [
+        word for argument in argv for word in (argument.split("=", 1) if argument.startswith("--") else [argument])
+    ]
+    given: dict[str, object] = dict(itertools.zip_longest(words, words[1:]))
+    if (path := Path(str(given.get("--config", "")))).is_file():
+        given = {flag(key): value for key, value in (yaml.safe_load(path.read_bytes()) or {}).items()} | given
+    chosen = (given.get(flag(name)) in values for name, values in _OUR_CHOICES.items())
+    return any(chosen) or any(flag(name) in given for name in OPTIONS)

@@ -90,7 +90,7 @@ def observe(horizon: Ints, costs: Ints, copied: bool, tolerance: float) -> None:
         horizon[rank] = horizon[rank] + 1 if costs[rank] > ceiling and not copied else 0
 
 
-@cached()
+@cached(nogil=True)
 def _plan(state: _State, counts: Ints, resident: Ints, expert_cost: int) -> tuple[Ints, Ints]:
     prefetched, horizon, tolerance, copy_cost, node_size, shared = state
     if shared:

@@ -81,6 +81,9 @@ class RebalancePolicy:
         self.forget()
         return Decision(placement, before, self._balance(load, placement))
 
+    def next_placement(self, counts: np.ndarray, steps: int, current: np.ndarray) -> np.ndarray:
+        return self.decide(counts, steps, current).placement
+
     def _remember(self, counts: np.ndarray, steps: int) -> tuple[np.ndarray, int]:
         self._windows.append((counts, steps))
         while len(self._windows) > 1 and sum(length for _, length in self._windows) > _MEMORY_STEPS:

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
+from sglang_ep import compat
 from sglang_ep.kernels.cpu.decode_attention import decode_attention
 from sglang_ep.kernels.cpu.extend_attention import Bucket, extend_attention, plan_buckets
 from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time, warm_up_attention
@@ -78,7 +79,7 @@ class PortableAttention(TorchNativeAttnBackend):
             raise NotImplementedError("The portable attention backend does not cap attention logits")
         pool = self.token_to_kv_pool
         if save_kv_cache and k is not None:
-            pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc, self.swa_out_cache_loc), k, v)
+            pool.set_kv_buffer(layer, compat.write_location(self, forward_batch.out_cache_loc), k, v)
         keys = pool.get_key_buffer(layer.layer_id)
         # A latent row is the key, and its first columns are the value.
         values = keys if self._latent else pool.get_value_buffer(layer.layer_id)

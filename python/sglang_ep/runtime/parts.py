@@ -18,16 +18,22 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from sglang_ep.config import HIERARCHICAL, EpConfig, LaunchError
 from sglang_ep.eplb.background import PlannerThread, RankSum
 from sglang_ep.eplb.decode_tables import DecodeTables
+from sglang_ep.eplb.initial_location import TRIVIAL
 from sglang_ep.eplb.maps import switch_layer
 from sglang_ep.eplb.meter import BalanceMeter
+from sglang_ep.eplb.metrics import Metrics
 from sglang_ep.eplb.migration import Weights
-from sglang_ep.eplb.observer import Metrics, Observer
+from sglang_ep.eplb.observer import Observer
+from sglang_ep.eplb.placement_file import PlacementFile
 from sglang_ep.eplb.rebalancer import Rebalancer
+from sglang_ep.eplb.replay import Deployment, Replay
+from sglang_ep.eplb.shadow import Shadow
 from sglang_ep.eplb.slots_ahead import LastingSlots, SharedSlots
 from sglang_ep.eplb.staging import Staging
 from sglang_ep.eplb.window import LoadWindow
 from sglang_ep.kernels.balance import Source, Tokens
-from sglang_ep.layers.moe.balancer import Balancer, SlotUse
+from sglang_ep.layers.moe.balancer import Balancer
+from sglang_ep.layers.moe.holdings import SlotUse, slot_use_of
 from sglang_ep.layers.moe.layout import expert_transport, follow_slots, live_placements
 from sglang_ep.layers.moe.moonep.base import MoonEP
 from sglang_ep.layers.moe.moonep.copies import SlotCopier
@@ -40,10 +46,11 @@ from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.planning.batch_planner import warm_up_batches
 from sglang_ep.planning.copy_sources import warm_up_sources
 from sglang_ep.planning.cost_model import CPU_COSTS, GPU_COSTS
+from sglang_ep.planning.expected_routes import warm_up_expected_routes
 from sglang_ep.planning.placement.plan import warm_up_placement
 from sglang_ep.planning.rebalance import RebalancePolicy
 from sglang_ep.planning.replica_table import warm_up_table
-from sglang_ep.planning.slot_planner import SlotPlanner, warm_up_slots
+from sglang_ep.planning.slot_planner import warm_up_slots
 
 logger = logging.getLogger(__name__)
 
@@ -57,18 +64,46 @@ def log_once(message: str, *args: object) -> None:
 
 
 def make_observer(config: EpConfig) -> Observer:
-    parallel, path = get_parallel(), config.eplb_save_placement
+    parallel, initial = get_parallel(), get_exec().moe.init_expert_location
+    observer = Observer(Metrics() if get_server_args().enable_metrics and parallel.tp_rank == 0 else None)
     # On every node, so that each finds the file when it restarts.
-    saves = parallel.tp_rank % max(parallel.tp_size // parallel.nnodes, 1) == 0
-    keeps_metrics = get_server_args().enable_metrics and parallel.tp_rank == 0
-    return Observer(Metrics() if keeps_metrics else None, Path(path) if path and saves else None)
+    if (path := config.eplb_save_placement) and parallel.tp_rank % max(parallel.tp_size // parallel.nnodes, 1) == 0:
+        observer.file = PlacementFile(Path(path), config.resumes(initial), observer.late)
+        if observer.file.has_anothers and initial == TRIVIAL:
+            logger.warning("%s has a placement already. To start from it, give it to --init-expert-location too", path)
+        else:
+            observer.file.save(live_placements())
+    return observer
+
+
+def describe_deployment(config: EpConfig, rows: Rows, device: torch.device) -> Deployment:
+    parallel, moe, on_cpu = get_parallel(), get_exec().moe, device.type == "cpu"
+    given = {"copy": config.moonep_copy_cost, "move": config.eplb_move_cost}
+    costs = (CPU_COSTS if on_cpu else GPU_COSTS)._replace(
+        **{key: cost for key, cost in given.items() if cost is not None}
+    )
+    nodes = min(max(parallel.nnodes // parallel.pp_size, 1), rows.ranks)
+    return Deployment(
+        config,
+        rows.ranks,
+        nodes,
+        costs,
+        # In a GPU's prefill the reads hide behind the arithmetic, and the plan without them is exact and quicker.
+        prefill_read=costs.read if on_cpu else 0,
+        static=not config.plan.balanced and moe.ep_dispatch_algorithm == "static",
+        # A copy from another node is too slow to repeat at every step, and would take a group out of its node.
+        copy_nodes=nodes if config.shares_slots or moe.eplb_algorithm.endswith("hierarchical") else 1,
+        plans_decode=bool(config.plans_batches and moe.deepep_mode == "normal"),
+        interval=moe.eplb_rebalance_num_iterations,
+    )
 
 
 @dataclass
 class Builder:
     """Every rank makes the same calls. It has what the parts share: the threads, and the meter that feeds them all."""
 
-    config: EpConfig
+    deployment: Deployment
+    model_config: ModelConfig
     rows: Rows
     layers: dict[int, FusedMoE]
     tensors_of: Callable[[int], list[torch.Tensor]]
@@ -77,20 +112,20 @@ class Builder:
 
     def __post_init__(self) -> None:
         parallel, self._metadata = get_parallel(), get_global_expert_location_metadata()
-        self._costs = CPU_COSTS if self.device.type == "cpu" else GPU_COSTS
-        self._nodes = min(max(parallel.nnodes // parallel.pp_size, 1), self.rows.ranks)
-        self._rank_sum = RankSum(dist.new_subgroups(parallel.tp_size, backend="gloo")[0], self.device)
-        self._planner = PlannerThread(parallel.tp_group.cpu_group)
+        self.config, self._costs, self._nodes = self.deployment.config, self.deployment.costs, self.deployment.nodes
+        self.rank_sum = RankSum(
+            dist.new_subgroups(parallel.tp_size, backend="gloo")[0], self.device, self.observer.late
+        )
+        self._planner = partial(PlannerThread, parallel.tp_group.cpu_group, late=self.observer.late)
         self._shape = self._metadata.num_layers, self._metadata.num_logical_experts
-        self.meter = BalanceMeter(self._shape, self.rows, self.device, self._rank_sum, self.observer.measured)
+        self.meter = BalanceMeter(self._shape, self.rows, self.device, self.rank_sum, self.observer.measured)
 
     def balancer(self, same_tokens: bool) -> Balancer:
         """same_tokens: every rank routes every token."""
         config, rank = self.config, get_parallel().moe_ep_rank
         source = Source(-1 if same_tokens else rank, self.rows.ranks // self._nodes)
         static_rank = None if get_moe_a2a_backend().is_none() else rank
-        ahead = SlotUse.SPLIT if config.shares_slots else SlotUse.BOTH
-        slot_use = ahead if config.prefetch_slots and not config.plans_batches else SlotUse.NEITHER
+        slot_use = slot_use_of(config)
         balancer = Balancer(live_placements(), self.rows, source, static_rank, self.device, slot_use)
         if slot_use is SlotUse.SPLIT and not balancer.can_split:
             raise LaunchError("There are too many ranks and replicas for the local split, which shared slots need")
@@ -101,32 +136,28 @@ class Builder:
     def tables(self, balancer: Balancer) -> DecodeTables | None:
         if not self._has_choices:
             return None
-        tables = DecodeTables(balancer, self._planner, self._costs.read, partial(self.observer.planned, "table"))
+        planned = partial(self.observer.planned, "table")
+        tables = DecodeTables(balancer, self._planner("table"), self._costs.read, planned, balancer.source.rank < 0)
         self.meter.listeners.append(tables.observe)
         return tables
 
-    def moonep(self, balancer: Balancer, slots_changed: Callable[[], None]) -> MoonEP:
+    def copier(self, balancer: Balancer) -> SlotCopier:
+        return SlotCopier(balancer, self._copy_transport(), self.tensors_of, self.device)
+
+    def moonep(self, balancer: Balancer, copier: SlotCopier, slots_changed: Callable[[], None]) -> MoonEP:
         config, layers = self.config, sorted(self.layers)
-        copier = SlotCopier(balancer, self._copy_transport(), self.tensors_of, self.device)
-        copy_cost = self._costs.copy if config.moonep_copy_cost is None else config.moonep_copy_cost
-        tolerance, shared = config.moonep_tolerance, config.shares_slots
-        # In a GPU's prefill the reads hide behind the arithmetic, and the plan without them is exact and quicker.
-        prefill_read = self._costs.read if self.device.type == "cpu" else 0
+        tolerance, shared, copy_cost = config.moonep_tolerance, config.shares_slots, self._costs.copy
         moonep: MoonEP
         if config.plans_batches:
             moonep = ExactSlots(
                 balancer, copier, expert_transport(), tolerance=tolerance, copy_cost=copy_cost, shared=shared
             )
             for layer in self.layers.values():
-                plan_before_dispatch(layer, moonep, prefill_read, self._costs.read)
+                plan_before_dispatch(layer, moonep, self.deployment.prefill_read, self._costs.read)
         elif config.prefetch_slots and layers:
-            # A copy from another node is too slow to repeat at every step, and would take a group out of its node.
-            nodes = self._nodes if shared or get_exec().moe.eplb_algorithm.endswith("hierarchical") else 1
-            policy = SlotPlanner(
-                tolerance=tolerance, copy_cost=copy_cost, read_cost=prefill_read, nodes=nodes, shared=shared
-            )
+            policy = self.deployment.slot_planner()
             planned, kind = partial(self.observer.planned, "slots"), SharedSlots if shared else LastingSlots
-            moonep = kind(balancer, copier, layers, policy, self._planner, planned, slots_changed)
+            moonep = kind(balancer, copier, layers, policy, self._planner("slots"), planned, slots_changed)
             self.meter.listeners.append(moonep.observe)
             self.meter.slots_used = moonep.slots_used
         else:
@@ -137,31 +168,22 @@ class Builder:
         if slots := self.rows.prefetch:
             nbytes = slots * sum(tensor[0].nbytes for layer in layers for tensor in self.tensors_of(layer))
             nbytes -= share_slots(map(self.tensors_of, layers), self.rows, pages_for(self.device)) if shared else 0
+            self.observer.takes("slots", nbytes)
             log_once(
                 "MoonEP: %d prefetch slots in each of %d layers take %.1f MiB on each rank",
                 *(slots, len(layers), nbytes / 2**20),
             )
         return moonep
 
-    def rebalancer(self, model_config: ModelConfig, weights: Callable[[], Weights]) -> Rebalancer:
-        parallel, moe, config = get_parallel(), get_exec().moe, self.config
-        interval, groups = moe.eplb_rebalance_num_iterations, None
-        if moe.eplb_algorithm == HIERARCHICAL:
-            groups = ModelConfigForExpertLocation.from_model_config(model_config).num_groups
+    def rebalancer(self, weights: Callable[[], Weights]) -> Rebalancer:
+        parallel, moe, config, interval = get_parallel(), get_exec().moe, self.config, self.deployment.interval
         transport = Transport(parallel.moe_ep_group.device_group)
         transport.warm_up(self.device)
         rebalancer = Rebalancer(
-            policy=RebalancePolicy(
-                self.rows.ranks,
-                self._costs.move if config.eplb_move_cost is None else config.eplb_move_cost,
-                self._nodes,
-                groups,
-                moe.eplb_min_rebalancing_utilization_threshold,
-                static=not config.plan.balanced and moe.ep_dispatch_algorithm == "static",
-            ),
-            window=LoadWindow(*self._shape, interval, self.meter, self._rank_sum),
+            policy=self._rebalance_policy(),
+            window=LoadWindow(*self._shape, interval, self.meter, self.rank_sum),
             staging=Staging(transport, timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)),
-            planner=self._planner,
+            planner=self._planner("placement"),
             group=parallel.tp_group.cpu_group,
             placement=live_placements,
             weights=weights,
@@ -172,6 +194,7 @@ class Builder:
             max_layers_per_step=moe.eplb_rebalance_layers_per_chunk,
         )
         rebalancer.staging.reserve(weights().values())
+        self.observer.takes("staging", rebalancer.staging.nbytes)
         log_once(
             "Incremental EPLB over %d ranks on %d node(s): every %d steps, at most %d moves a step, "
             "through %.1f MiB reserved on each rank",
@@ -182,6 +205,19 @@ class Builder:
         for layer, placement in enumerate(live_placements()):
             rebalancer.switch(layer, placement)
         return rebalancer
+
+    def shadow(self, balancer: Balancer | None) -> Shadow:
+        """From the live placement."""
+        placement, source = live_placements(), balancer.source.rank if balancer else -1
+
+        def build() -> Replay:
+            rebalance = self._rebalance_policy().next_placement if self.config.plan.incremental else None
+            return Replay(self.deployment, placement, rebalance)
+
+        replays = get_parallel().tp_rank == 0
+        return Shadow(
+            self.rank_sum, self.observer, source if source >= 0 else None, self.rows.ranks, build if replays else None
+        )
 
     def compile(self, balancer: Balancer | None, tokens: Tokens) -> None:
         """All that a step or the planner thread would otherwise wait for. It has no collective."""
@@ -195,6 +231,7 @@ class Builder:
             (config.prefetch_slots or config.plan.incremental, warm_up_sources),
             (config.prefetch_slots and not config.plans_batches, warm_up_slots),
             (config.plan.incremental, warm_up_placement),
+            (True, warm_up_expected_routes),
         ):
             if wanted:
                 warm_up()
@@ -203,6 +240,15 @@ class Builder:
     def _has_choices(self) -> bool:
         """Whether decode's table can have more than one row for an expert."""
         return bool(self._metadata.num_physical_experts > self._shape[1] or self.config.slots_serve_decode)
+
+    def _rebalance_policy(self) -> RebalancePolicy:
+        moe, groups = get_exec().moe, None
+        if moe.eplb_algorithm == HIERARCHICAL:
+            groups = ModelConfigForExpertLocation.from_model_config(self.model_config).num_groups
+        threshold = moe.eplb_min_rebalancing_utilization_threshold
+        return RebalancePolicy(
+            self.rows.ranks, self._costs.move, self._nodes, groups, threshold, self.deployment.static
+        )
 
     def _copy_transport(self) -> Transport:
         """On a group of its own, since the model's collectives would queue behind a copy."""

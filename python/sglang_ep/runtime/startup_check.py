@@ -65,7 +65,7 @@ class LayerCheck:
 
         def move(old: np.ndarray, new: np.ndarray) -> None:
             migration = Migration(staging, old[None], new[None], 1, lambda *_: None)
-            while not migration.done:
+            while migration.layers_left:
                 migration.advance({0: [tensor[: rows.placed] for tensor in self.tensors]}, max_moves=rows.ranks)
 
         move(self.placement, moved)

@@ -31,7 +31,7 @@ class Decoder:
         self.balancer = Balancer(np.array([[0, 1, 0, 2]] * 2), Rows(2, 2), source, None, CPU)
         self.planner, self.rank_sum = PlannerThread(dist.group.WORLD), RankSum(dist.new_group(), CPU)
         self.meter = BalanceMeter((2, 3), Rows(2, 2), CPU, self.rank_sum, lambda *_: None)
-        self.tables = DecodeTables(self.balancer, self.planner, 150, lambda _: None)
+        self.tables = DecodeTables(self.balancer, self.planner, 150, lambda _: None, same_tokens)
         self.meter.listeners.append(self.tables.observe)
         self.plans = []
 

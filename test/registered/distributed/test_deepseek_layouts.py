@@ -10,7 +10,7 @@ from support.runner import prefill_in_chunks
 
 pytestmark = pytest.mark.slow
 
-MIXED = ("--tp", "4", "--dp", "2", "--enable-dp-attention", "--max-total-tokens", "4096")
+MIXED = ("--tp", "4", "--attn-dp-size", "2", "--max-total-tokens", "4096")
 # For each replica and chunk, where each of its prompts is cut.
 ENDS = (
     [(1, 3), (2, 126), (7, 129), (131, 258), (133, 391)],

@@ -28,7 +28,7 @@ def fill_late(transport, tensors, resident, wanted, node_size, fill=copies.fill_
 class Server:
     def __init__(self):
         self.layer, self.slots, self.errors = Layer(np.arange(EXPERTS), "ahead", slots=2), [], []
-        self.tables = DecodeTables(self.layer.balancer, self.layer.planner, 0, lambda _: None)
+        self.tables = DecodeTables(self.layer.balancer, self.layer.planner, 0, lambda _: None, must_agree=False)
         self.layer.meter.listeners.append(self.tables.observe)
         self.layer.moonep._refilled = self.tables.experts_moved
         self.in_slots = 0

@@ -115,6 +115,7 @@ def test_verify_passes_rounding_and_fails_two_swapped_experts(plain, balanced, t
     assert "FAIL" in out
 
 
+@pytest.mark.each_release
 def test_doctor_tries_every_patch_and_names_one_that_fails():
     without_a_target = "import sglang.srt.layers.rotary_embedding.factory as factory; del factory.get_rope_cpu"
     with ProcessPoolExecutor(1, CONTEXT, exec, (without_a_target, {})) as process:

@@ -17,6 +17,7 @@ from support.oracle import (
     generate_with_retraction,
     rebalances,
     recorded_steps,
+    serve_through_slots,
 )
 
 pytestmark = pytest.mark.slow
@@ -65,7 +66,7 @@ def test_greedy_tokens_equal_transformers(server, layout, oracle):
     oracle.check(server, random_prompts(PROMPT_LENGTHS), 20)
     if layout == "moonep":
         assert rebalances(server) - before >= 4 * 2
-        assert server.moonep_totals()["prefetched_routes"] > 0
+        serve_through_slots(server, oracle)
         moved = {int(layer) for layer in re.findall(r"layer=(\d+): changed=", server.log)}
         assert moved >= {layer for layer, counts in enumerate(oracle.counts([2])) if counts.any()}
 

@@ -14,8 +14,9 @@ from sglang_ep.config import LaunchError
 from sglang_ep.launch.disaggregation import require_mooncake
 from support import faults
 from support.checkpoints import deepseek_v3_config, deepseek_v4_config, granite_config, random_prompts, write_checkpoint
+from support.nextn import DraftOracle, write_nextn_checkpoint
 from support.operators import two_rank_flags
-from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalances
+from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalances, serve_through_slots
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +83,7 @@ def test_tokens_equal_transformers_while_both_servers_rebalance(pair, setup, ora
         oracle.check(pair.router, random_prompts([9], seed=seed), 2)
     oracle.check(pair.router, random_prompts([5, 259], seed=100), 4)
     if setup != "operators":
-        assert pair.prefill.moonep_totals()["prefetched_routes"] > 0
+        serve_through_slots(pair.prefill, oracle, pair.router)
         assert pair.decode.get("/server_info")["internal_states"][0]["decode_table"]["plans"] > 0
 
 
@@ -154,3 +155,24 @@ def test_other_kinds_of_cache_are_sent_and_survive_a_retraction_for_want_of_room
     with serve_pair(model, flags, (*flags, "--num-reserved-decode-tokens", "1"), env=ENV, forked=True) as running:
         replies = Oracle(model).check(running.router, random_prompts([1, 7, 33, 45]), 100)
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+
+
+def test_v3_drafts_as_it_would_on_one_server_with_moonep_on_prefill_and_balanced_on_decode(tmp_path):
+    model, steps = write_nextn_checkpoint(tmp_path), 2
+    flags, oracle = (
+        (*OURS, "--speculative-algorithm", "NEXTN", "--speculative-num-steps", str(steps)),
+        DraftOracle(model),
+    )
+    with serve_pair(model, (*flags, *COPY_EAGERLY), (*flags, *BALANCED), env=ENV, forked=True) as running:
+        serve_through_slots(running.prefill, oracle, running.router)
+        for seed in itertools.count():
+            prompts = random_prompts([1, 7, 33, 301], seed=seed)
+            replies = oracle.check(running.router, prompts, 24)
+            # The draft's cache and first guess come from the prefill server. Wrong ones would take more passes.
+            for prompt, reply in zip(prompts, replies, strict=True):
+                passes = len(list(oracle.chains(prompt, reply["output_ids"], steps)))
+                assert reply["meta_info"]["spec_verify_ct"] == passes < 23
+            if min(rebalances(running.prefill), rebalances(running.decode)) >= 2:
+                break
+            assert seed < 30
+        assert running.decode.state()["decode_table"]["plans"] > 0

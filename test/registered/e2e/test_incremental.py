@@ -6,27 +6,15 @@ import time
 
 import numpy as np
 import pytest
-import requests
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 
 from devtools.server import DP_ATTENTION, serve
 from support.checkpoints import DEEPSEEK_CONFIGS, RELEASED_V3_KEYS, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, generate
+from support.oracle import COPY_EAGERLY, INCREMENTAL, REBALANCE_OFTEN, SMALL_MODEL, Oracle, generate, metrics
 from support.overlap import log_overlapped_steps
 
 pytestmark = pytest.mark.slow
 
-# One move a step, so that most steps fall within a migration.
-INCREMENTAL = (
-    *REBALANCE_OFTEN,
-    "--eplb-algorithm",
-    "incremental",
-    "--eplb-move-cost",
-    "0",
-    "--eplb-max-moves-per-step",
-    "1",
-)
 BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
 STOCK = ("--ep-model-files", "sglang")
 SETUPS = {
@@ -36,7 +24,7 @@ SETUPS = {
         (*DP_ATTENTION, *BALANCED, *STOCK, "--enable-two-batch-overlap", "--ep-transport", "torch"),
     ),
     "v3 fused, moonep": ("v3", (*DP_ATTENTION, *COPY_EAGERLY, "--enforce-shared-experts-fusion")),
-    "v2, static": ("v2", ("--tp", "4", "--dp", "2", "--enable-dp-attention", *BALANCED[:-1], "static")),
+    "v2, static": ("v2", ("--tp", "4", "--attn-dp-size", "2", *BALANCED[:-1], "static")),
     "v3, no all-to-all, balanced by default": ("v3", ("--tp", "2", "--ep-size", "2")),
     "SGLang's v3, DP attention, no all-to-all, balanced by default": ("v3", (*DP_ATTENTION, "--ep-size", "2", *STOCK)),
 }
@@ -45,14 +33,6 @@ REBALANCED = re.compile(r"EPLB rebalance end: .* (\d+) moves")
 
 def config_of(family):
     return DEEPSEEK_CONFIGS[family](**RELEASED_V3_KEYS if family == "v3" else {})
-
-
-def metrics(server):
-    families = text_string_to_metric_families(requests.get(f"{server.url}/metrics", timeout=60).text)
-    samples = (sample for family in families for sample in family.samples if sample.name.startswith("sglang_ep"))
-    return {
-        ":".join([sample.name.removeprefix("sglang_ep_"), *sample.labels.values()]): sample.value for sample in samples
-    }
 
 
 @pytest.fixture(scope="module", params=SETUPS)

@@ -2,6 +2,7 @@
 
 import base64
 import pickle
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -12,7 +13,16 @@ import torch
 
 from devtools.server import serve
 from support.checkpoints import granite_config, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, EXACT, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances, recorded_counts
+from support.oracle import (
+    COPY_EAGERLY,
+    EXACT,
+    REBALANCE_OFTEN,
+    SMALL_MODEL,
+    Oracle,
+    rebalances,
+    recorded_counts,
+    serve_through_slots,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +31,7 @@ UV = (sys.executable, "-m", "uv", "--quiet")
 
 # The threshold is one that no batch meets, so that it is worked out and every rebalance still happens.
 FLAGS = (
-    *("--tp", "4", "--dp", "2", "--enable-dp-attention", "--chunked-prefill-size", "128", "--page-size", "4"),
+    *("--tp", "4", "--attn-dp-size", "2", "--chunked-prefill-size", "128", "--page-size", "4"),
     *(
         "--expert-balancedness-report-mode",
         "server_log",
@@ -57,6 +67,11 @@ def server(checkpoint, tmp_path_factory):
     wheels = tmp_path_factory.mktemp("wheels")
     subprocess.run([*UV, "build", "--wheel", "--out-dir", wheels, ROOT], check=True)
     python = install(next(wheels.glob("*.whl")), tmp_path_factory.mktemp("venv"))
+    # Compiling it all again is test_image.py's job.
+    for cache in (ROOT / "python").rglob("*.nb[ic]"):
+        copy = next(python.parents[1].glob("lib/*/site-packages")) / cache.relative_to(ROOT / "python")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(cache, copy)
     load = tmp_path_factory.mktemp("load") / "dump.pt"
     torch.save({"logical_count": torch.arange(3 * 8).view(1, 3, 8) ** 2}, load)
     every_step = (*COPY_EAGERLY, *EXACT, "--deepep-mode", "normal")
@@ -69,7 +84,7 @@ def test_greedy_tokens_equal_transformers_across_rebalances(server, oracle):
     before = rebalances(server)
     oracle.check(server, random_prompts([1, 7, 33, 150, 301]), 16)
     assert rebalances(server) - before >= 3 * 4
-    assert server.moonep_totals()["prefetched_routes"] > 0
+    serve_through_slots(server, oracle)
 
 
 def test_a_prefix_hit(server, oracle):

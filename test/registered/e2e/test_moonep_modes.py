@@ -8,13 +8,14 @@ import pytest
 from devtools.server import DP_ATTENTION, READY, serve, start
 from support.checkpoints import DEEPSEEK_CONFIGS, random_prompts, write_checkpoint
 from support.nextn import write_nextn_checkpoint
-from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances
+from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances, serve_through_slots
 from support.slot_faults import delay_copies, leave_a_tensor_behind
 
 pytestmark = pytest.mark.slow
 
 FLAGS = (*DP_ATTENTION, *COPY_EAGERLY, *SMALL_MODEL, *REBALANCE_OFTEN, "--eplb-algorithm", "incremental")
 FAMILIES = {"v3": ("--speculative-algorithm", "NEXTN", "--speculative-num-steps", "2"), "v4": ()}
+ON_EACH_RELEASE = [("v3", "ahead", "per-layer"), ("v4", "ahead", "shared")]
 
 
 @pytest.fixture(scope="module")
@@ -27,20 +28,19 @@ def checkpoints(tmp_path_factory):
     }
 
 
-def serve_through_slots(server, oracle):
-    """Until a prefill's routes have gone to a slot, and then some more steps."""
-    before = server.moonep_totals()["prefetched_routes"]
-    for seed in range(12):
+def serve_a_while(server, oracle):
+    for seed in range(3):
         oracle.check(server, random_prompts([150, 90], seed=seed), 1)
-        if seed >= 3 and server.moonep_totals()["prefetched_routes"] > before:
-            break
-    else:
-        pytest.fail("No route went to a prefetch slot")
+    serve_through_slots(server, oracle)
     oracle.check(server, random_prompts([1, 7, 33], seed=20), 24)
 
 
 @pytest.mark.parametrize(
-    ("family", "plan", "memory"), list(itertools.product(FAMILIES, ["ahead", "exact"], ["per-layer", "shared"]))
+    ("family", "plan", "memory"),
+    [
+        pytest.param(*case, marks=[pytest.mark.each_release] if case in ON_EACH_RELEASE else [])
+        for case in itertools.product(FAMILIES, ["ahead", "exact"], ["per-layer", "shared"])
+    ],
 )
 def test_tokens_equal_transformers_through_rebalances_and_a_reload(checkpoints, family, plan, memory):
     first, second = checkpoints[family]
@@ -49,9 +49,9 @@ def test_tokens_equal_transformers_through_rebalances_and_a_reload(checkpoints, 
     flags += ("--moonep-plan", plan, "--moonep-slot-memory", memory)
     with serve(first, flags, forked=True, prepare=delay_copies) as server:
         assert re.search(r"MiB on each rank.*(KV Cache is allocated|Memory pool end).*check passed", server.log, re.S)
-        serve_through_slots(server, Oracle(first))
+        serve_a_while(server, Oracle(first))
         assert server.post("/update_weights_from_disk", model_path=str(second))["success"]
-        serve_through_slots(server, Oracle(second))
+        serve_a_while(server, Oracle(second))
         assert rebalances(server) >= 2
         assert (server.moonep_totals()["slot_hits"] > 0) == (memory == "per-layer")
         shares = ["sglang-ep-slots" in part.path for process in server.processes() for part in process.memory_maps()]

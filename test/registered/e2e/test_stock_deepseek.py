@@ -7,7 +7,15 @@ import torch
 
 from devtools.server import DP_ATTENTION, serve
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances, recorded_counts
+from support.oracle import (
+    COPY_EAGERLY,
+    REBALANCE_OFTEN,
+    SMALL_MODEL,
+    Oracle,
+    rebalances,
+    recorded_counts,
+    serve_through_slots,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -57,9 +65,8 @@ def test_greedy_tokens_equal_transformers_across_rebalances(server, backend, ora
     oracle.check(server, random_prompts([1, 7, 33, 150, 301]), 24)
     assert rebalances(server) - before >= 4 * 2
     if backend == "moonep":
-        totals = server.moonep_totals()
-        assert totals["copies"] > 0
-        assert totals["prefetched_routes"] > 0
+        serve_through_slots(server, oracle)
+        assert server.moonep_totals()["copies"] > 0
         assert server.get("/server_info")["internal_states"][0]["decode_table"]["plans"] > 0
 
 

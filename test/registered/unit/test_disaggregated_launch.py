@@ -18,6 +18,9 @@ LAYERS, EXPERTS = 61, 384
 V4_PRO = {"hidden_size": 7168, "num_attention_heads": 128, "o_groups": 16, "moe_intermediate_size": 3072}
 
 
+pytestmark = pytest.mark.each_release
+
+
 @pytest.fixture
 def resolve(tmp_path, monkeypatch):
     """The operators' command, and any flags after it, in a folder that has the files that it names."""

@@ -14,6 +14,8 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang_ep.config import EpConfig, LaunchError, Plan
 from support.checkpoints import YARN, deepseek_v2_config, deepseek_v3_config, deepseek_v4_config, granite_config
 
+pytestmark = pytest.mark.each_release
+
 MOONEP = "--moe-a2a-backend moonep --tp 2"
 
 
@@ -99,9 +101,9 @@ def test_arguments_that_skip_the_parser_get_the_defaults(resolve, tmp_path):
         ("--ep-num-redundant-experts -2", "--ep-num-redundant-experts"),
         ("--tp 3", "try --ep-num-redundant-experts 1"),
         ("--tp 3 --ep-num-redundant-experts 1", "num_attention_heads"),
-        ("--tp 4 --dp 3 --enable-dp-attention", "--dp-size"),
+        ("--tp 4 --attn-dp-size 3", "--dp-size"),
         ("--tp 4 --nnodes 3", "--nnodes to divide the 4 ranks, but it is 3; try 2 or 4"),
-        ("--dp 2", "needs --enable-dp-attention"),
+        ("--dp 2", "needs --attn-dp-size"),
         ("--tp 1 --enable-eplb", "--enable-eplb"),
         ("--enable-eplb --expert-distribution-recorder-mode per_token", "recorder-mode per_token"),
         ("--moonep-prefetch-slots -1", "--moonep-prefetch-slots"),

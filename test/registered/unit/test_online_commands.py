@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from sglang_ep import read_load
-from sglang_ep.cli import record
-from support.command import refusal, result_of
+from sglang_ep.traces import dumps
+from support.command import refusal, result_of, run
 
 STEPS = torch.arange(1, 25).reshape(3, 2, 4)
 
@@ -93,7 +93,7 @@ def test_plain_sglangs_eplb_is_reset_only_on_request_and_never_stopped(recording
 
 
 def test_a_dump_on_another_host(recording, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "_WAIT_FOR_FILES", 0)
+    monkeypatch.setattr(dumps, "_WAIT_SECONDS", 0)
     (elsewhere := tmp_path / "elsewhere").mkdir()
     line = refusal(*recording()[0], "--dump-dir", elsewhere)
     assert "copy it here" in line
@@ -153,3 +153,36 @@ def test_noise_is_told_from_a_fault(stand_in, dtype, first, second, status):
 def test_a_server_that_cannot_be_compared_is_no_pass(stand_in):
     url, _ = stand_in({}, lambda *_: [])
     assert "lack the log-probabilities" in refusal("verify", url, url)
+
+
+def test_saved_answers_stand_in_for_the_first_server(stand_in, tmp_path):
+    def start(started, **kind):
+        info = {"dtype": "float32", "skip_tokenizer_init": True, "startup_time": {"load": started}, "api_key": "secret"}
+        return stand_in(info, model(**kind))[0]
+
+    url, file = start(1.5), tmp_path / "answers.json"
+    assert result_of("verify", url, "--save", file, "--new-tokens", 5)["prompts"] == 16
+    assert "secret" not in file.read_text()
+    assert "has not been restarted" in result_of("verify", url, "--against", file)["notes"][-1]
+    file.write_text(file.read_text(), encoding="utf-16")
+    restarted = result_of("verify", start(1.6), "--against", file)
+    assert (restarted["notes"], restarted["same_server"], restarted["positions"]) == ([], False, 16 * (48 + 5 - 1))
+    assert result_of("verify", start(1.7, fault=0.001), "--against", file, status=1)["verdict"] == "wrong"
+
+    assert "leave them out" in refusal("verify", url, "--against", file, "--new-tokens", 9)
+    for arguments in ((url,), (url, url, "--save", file)):
+        assert "give two URLs, or one" in refusal("verify", *arguments)
+    file.write_bytes(file.read_bytes()[:5000])
+    assert "not a whole file" in refusal("verify", url, "--against", file)
+
+
+@pytest.mark.parametrize(("info", "name"), [({}, "127.0.0.1"), ({"startup_time": {"load": 1.5}}, "localhost")])
+def test_one_server_twice_is_called_that(stand_in, info, name):
+    url, _ = stand_in({"skip_tokenizer_init": True} | info, model())
+    status, out, _ = run("verify", url, url.replace("127.0.0.1", name) + "/v1")
+    assert (status, "the same server" in out, "PASS" in out) == (0, True, False)
+
+
+@pytest.mark.parametrize("command", ["status", "mode"])
+def test_plain_sglang_has_no_mode(stand_in, command):
+    assert "plain SGLang" in refusal(command, stand_in({"internal_states": [{}]})[0])

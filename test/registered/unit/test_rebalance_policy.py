@@ -1,7 +1,5 @@
 """When a rebalance is worth it, and the parts of one that need no other rank."""
 
-import json
-import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +7,8 @@ import pytest
 import torch
 from sglang.srt.eplb import expert_location
 
-from sglang_ep.eplb.meter import Window
 from sglang_ep.eplb.migration import layer_moves
-from sglang_ep.eplb.observer import Observer
+from sglang_ep.eplb.steps import Window
 from sglang_ep.eplb.window import LoadWindow
 from sglang_ep.planning.metrics import balancedness, rank_loads
 from sglang_ep.planning.plain_dispatch import slots_of_experts, static_targets
@@ -93,22 +90,3 @@ def test_static_dispatch_takes_the_nearest_replica_and_shares_the_other_ranks_ou
 def test_an_expert_comes_from_its_own_node_where_it_can():
     old, new = np.array([0, 1, 2, 3, 4, 0, 5, 6]), np.array([0, 1, 2, 3, 4, 6, 5, 0])
     assert set(layer_moves(old, new, ranks=4, nodes=2)) == {(3, 1, 2, 1), (2, 1, 3, 1)}
-
-
-def test_a_failed_save_leaves_the_old_placement_whole(tmp_path, monkeypatch, caplog):
-    path = tmp_path / "placement.json"
-    observer = Observer(placement_file=path)
-
-    def save(placement):
-        observer.save(placement)
-        observer._writer.submit(int).result()
-
-    def full_disk(_):
-        raise OSError("No space left")
-
-    save(IN_ORDER)
-    monkeypatch.setattr(os, "fsync", full_disk)
-    save(IN_ORDER[:, ::-1])
-    assert "No space left" in caplog.text
-    assert json.loads(path.read_text()) == {"physical_to_logical_map": IN_ORDER.tolist()}
-    assert list(tmp_path.iterdir()) == [path]

@@ -13,6 +13,8 @@ from sglang_ep import host, patches
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.patches import series
 
+pytestmark = pytest.mark.each_release
+
 
 @pytest.fixture
 def gpu_host(monkeypatch):
@@ -28,7 +30,7 @@ def applied(monkeypatch):
 
 @pytest.fixture
 def other_sglang(monkeypatch):
-    monkeypatch.setattr(host, "installed_sglang", lambda: "1.0.1")
+    monkeypatch.setattr(host, "installed_sglang", lambda: "1.1.0")
 
 
 def test_every_patch_is_in_the_series_and_in_the_docs():
@@ -43,10 +45,11 @@ def test_the_docs_list_every_launch_rule():
 
 
 def test_only_the_patches_touch_private_state_that_is_not_ours():
-    # NamedTuple's method is public. The forking and a storage's address are multiprocessing's and torch's affairs.
+    # NamedTuple's method is public. The forking, the cache and a storage's address are not SGLang's affairs.
     private = re.compile(r"(?<!\bself)(?<!\bcls)\._(?!replace\b|swap_data_ptr_|_)\w+|from \S+ import .*\b_\w")
     package = Path(patches.__file__).parent.parent
-    files = [file for file in package.rglob("*.py") if "patches" not in file.parts and file.name != "forking.py"]
+    exempt = ("forking.py", "compile_cache.py", "compat.py")
+    files = [file for file in package.rglob("*.py") if "patches" not in file.parts and file.name not in exempt]
     assert len(files) > 100
     assert [(file.name, found) for file in files if (found := private.findall(file.read_text()))] == []
 
@@ -70,27 +73,43 @@ def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
 
 
 @pytest.mark.usefixtures("other_sglang")
-def test_another_sglang_stops_a_launch_that_needs_the_platform(monkeypatch, applied):
-    monkeypatch.setattr(host, "needs_portable_platform", lambda: True)
-    assert host.activate_platform() is None
-    with pytest.raises(SystemExit, match=r"supports SGLang 0\.5\.23, but 1\.0\.1 is installed"):
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--moe-a2a-backend moonep",
+        "--eplb-algorithm=incremental",
+        "--ep-mode off",
+        "--ep-skip-startup-check",
+        "--config",
+    ],
+)
+def test_an_untested_sglang_stops_a_launch_with_our_flags_unless_it_is_allowed(monkeypatch, applied, flags, tmp_path):
+    (config := tmp_path / "launch.yaml").write_text("tp-size: 8\nep-dispatch-algorithm: balanced")
+    monkeypatch.setattr(sys, "argv", ["launch_server", *flags.replace("--config", f"--config {config}").split()])
+    with pytest.raises(SystemExit, match=r"0\.5\.23 and 1\.0\.1, but 1\.1\.0 is .*SGLANG_EP_ALLOW_UNTESTED=1"):
         series.install()
-    assert applied == []
+    assert (applied, host.activate_platform()) == ([], None)
+    monkeypatch.setenv("SGLANG_EP_ALLOW_UNTESTED", "1")
+    series.install()
+    assert applied == list(series.ENTRY)
 
 
-@pytest.mark.usefixtures("other_sglang", "gpu_host")
-@pytest.mark.parametrize("flags", ["--moe-a2a-backend moonep", "--moe-a2a-backend=moonep", "--ep-model-files plugin"])
-def test_another_sglang_stops_a_gpu_launch_that_names_our_flags(monkeypatch, flags):
+@pytest.mark.usefixtures("other_sglang")
+@pytest.mark.parametrize("flags", ["--moe-a2a-backend deepep", "--served-model-name balanced", "--model-path=moonep"])
+def test_an_untested_sglang_leaves_any_other_launch_alone(monkeypatch, applied, flags):
     monkeypatch.setattr(sys, "argv", ["launch_server", *flags.split()])
-    with pytest.raises(SystemExit, match="supports SGLang"):
-        series.install()
-
-
-@pytest.mark.usefixtures("other_sglang", "gpu_host")
-def test_another_sglang_leaves_any_other_launch_alone(monkeypatch, applied):
-    monkeypatch.setattr(sys, "argv", ["launch_server", "--moe-a2a-backend", "deepep"])
     series.install()
     assert applied == []
+
+
+def test_only_one_module_asks_which_release_is_installed():
+    files = Path(patches.__file__).parent.parent.rglob("*.py")
+    # The other two only name it in messages, or compare it with the tested ones.
+    assert {file.name for file in files if "installed_sglang" in file.read_text()} == {
+        "compat.py",
+        "host.py",
+        "series.py",
+    }
 
 
 def test_the_platform_yields_to_an_accelerator_or_another_engine(monkeypatch):

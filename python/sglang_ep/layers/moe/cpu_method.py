@@ -8,8 +8,8 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
-from sglang.srt.utils import set_weight_attrs
 
+from sglang_ep import compat
 from sglang_ep.kernels.cpu.precision import require_fit
 from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
 
@@ -34,7 +34,9 @@ class CpuExpertMethod(FusedMoEMethodBase):
         width = intermediate_size_per_partition
         for name, shape in {"w13_weight": (2 * width, hidden_size), "w2_weight": (hidden_size, width)}.items():
             parameter = torch.nn.Parameter(torch.empty((num_experts, *shape), dtype=self._dtype), requires_grad=False)
-            set_weight_attrs(parameter, attributes | {"weight_loader": partial(_check_and_load, layer, weight_loader)})
+            compat.find("set_weight_attrs")(
+                parameter, attributes | {"weight_loader": partial(_check_and_load, layer, weight_loader)}
+            )
             layer.register_parameter(name, parameter)
 
     def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata, get_global_expert_location_metadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.hash_topk import HashTopK
+from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
 from sglang_ep.config import EpConfig, LaunchError
@@ -49,6 +51,9 @@ def placed_layers(model: torch.nn.Module, rows: Rows) -> dict[int, FusedMoE]:
         raise LaunchError(f"sglang-ep cannot balance {name}: it needs one of SGLang's `FusedMoE` in each MoE layer")
     if any(layer.num_global_routed_experts != rows.total for layer in found):
         raise LaunchError(f"sglang-ep cannot balance {name}: its MoE layers ignore --ep-num-redundant-experts")
+    routers = (module for module in model.modules() if isinstance(module, TopK | HashTopK))
+    if layers.keys() - {router.layer_id for router in routers}:
+        raise LaunchError(f"sglang-ep cannot balance {name}: it needs one of SGLang's `TopK` in each MoE layer")
     return layers
 
 

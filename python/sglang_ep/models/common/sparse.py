@@ -7,9 +7,10 @@ from sglang.srt.configs.shared_experts import SharedExpertsConfig
 from sglang.srt.layers.moe.ep_moe import layer as ep_moe
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from sglang.srt.layers.moe.utils import get_num_fused_shared_experts, has_per_rank_fused_shared_slots
-from sglang.srt.runtime_context import get_exec, get_flags, get_model, get_parallel
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 from torch import nn
 
+from sglang_ep import compat
 from sglang_ep.layers.moe.expert_tensors import expert_tensors
 
 
@@ -40,7 +41,7 @@ class SparseBlock(nn.Module):
         # With no all-to-all every rank computes the shared expert for every token, and the results are summed.
         self._shared_weight = shared_weight / (1 if self._shared_slot_on_each_rank else ranks)
         # A draft's experts stay where they are, and so have no replicas.
-        redundant = 0 if get_flags().moe.in_speculative_scope else get_exec().moe.ep_num_redundant_experts
+        redundant = 0 if compat.building_draft() else get_exec().moe.ep_num_redundant_experts
         self.gate = gate
         self.experts: Any = ep_moe.get_moe_impl_class(quant_config)(
             num_experts=experts + redundant + fused * (ranks if self._shared_slot_on_each_rank else 1),

@@ -63,10 +63,12 @@ def _resolve(resolve: Callable[..., Any], *, layer_id: int, is_draft: bool, **in
     return live, Routing(algorithm, runtime.rows.total, layer_id, live)
 
 
-def _map(sglangs: Callable[..., torch.Tensor], ids: torch.Tensor, info: object, *args: object) -> torch.Tensor:
+def _map(
+    sglangs: Callable[..., torch.Tensor], ids: torch.Tensor, info: object, *args: object, **options: object
+) -> torch.Tensor:
     if not isinstance(info, Routing):
-        return sglangs(ids, info, *args)
-    return sglangs(ids, None, *args) if info.layer is None else _rewrite(ids, info.layer, info.live)
+        return sglangs(ids, info, *args, **options)
+    return sglangs(ids, None, *args, **options) if info.layer is None else _rewrite(ids, info.layer, info.live)
 
 
 @torch.compiler.disable

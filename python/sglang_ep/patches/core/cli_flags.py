@@ -14,6 +14,8 @@ from sglang_ep.config import BALANCED, CHOICES, INCREMENTAL_ALGORITHMS, MOONEP, 
 from sglang_ep.patches import hooks
 
 _HELP = {
+    "ep_mode": "off: split, copy and move nothing. shadow: as off, and report the balance that on would have had. "
+    "`sglang-ep mode` changes it while the server runs. Default: %(default)s.",
     "ep_model_files": "Whose model files run. auto: sglang-ep's on the portable platform, where it has one; else "
     "SGLang's.",
     "moonep_prefetch_slots": "Spare expert rows on each rank, in each MoE layer, for copies of hot experts. "
@@ -35,7 +37,8 @@ _HELP = {
     "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU, 1000 on "
     "a GPU.",
     "eplb_save_placement": "Keep the live placement in this .json file, which --init-expert-location takes.",
-    "enable_expert_distribution_metrics": "Log each step's balancedness, and export it if --enable-metrics is given.",
+    "enable_expert_distribution_metrics": "Log each step's balancedness, and measure it by phase under any placement "
+    "or EPLB. With --enable-metrics, export it.",
 }
 _PARSING: dict[str, dict[str, Any]] = {
     **{name: {"choices": choices} for name, choices in CHOICES.items()},

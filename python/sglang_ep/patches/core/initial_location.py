@@ -1,21 +1,27 @@
-"""Has each rank read `--init-expert-location` with the reader that the launcher checked it with.
+"""Has each rank read `--init-expert-location` with the reader that the launcher checked it with. If that is the file of
+`--eplb-save-placement`, has all ranks take the first one's, and start in order if it has none yet.
 
-Why: SGLang's own fails on a byte-order mark, UTF-16 or an upper-case extension, and trusts what it reads.
+Why: SGLang's reader fails on a byte-order mark, UTF-16 or an upper-case extension, and trusts what it reads. Each node
+saves a file of its own, and ranks that began from different placements would send tokens to the wrong experts.
 
-Drop when: SGLang checks the file, and reads it however it was saved.
+Drop when: SGLang checks the file, reads it however it was saved, and on one rank.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata, ModelConfigForExpertLocation
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
-from sglang_ep.eplb.initial_location import TRIVIAL, read_initial_location
+from sglang_ep.config import EpConfig
+from sglang_ep.eplb.initial_location import TRIVIAL, is_first_boot, read_initial_location
 from sglang_ep.patches import hooks
 from sglang_ep.traces.placement import SGLANG_KEY
+
+logger = logging.getLogger(__name__)
 
 
 def apply() -> None:
@@ -27,9 +33,16 @@ def _read(read_sglangs: Callable[..., Any], model_config: Any, moe_ep_rank: int)
     if moe.init_expert_location == TRIVIAL or model is None:
         return read_sglangs(model_config, moe_ep_rank)
     experts = model.num_logical_experts
-    key, array = read_initial_location(
-        moe.init_expert_location, layers=model.num_layers, experts=experts, slots=experts + moe.ep_num_redundant_experts
-    )
+    given, config, found = moe.init_expert_location, EpConfig.of(get_server_args()), None
+    if not is_first_boot(given, config):
+        slots = experts + moe.ep_num_redundant_experts
+        found = read_initial_location(given, layers=model.num_layers, experts=experts, slots=slots)
+    if config.resumes(given):
+        found = get_parallel().tp_group.broadcast_object(found)
+    if found is None:
+        logger.warning("%s does not exist yet, so this first boot starts with the experts in order", given)
+        return ExpertLocationMetadata.init_trivial(model_config, moe_ep_rank)
+    key, array = found
     if key == SGLANG_KEY:
         return ExpertLocationMetadata.init_by_mapping(model_config, torch.from_numpy(array), moe_ep_rank=moe_ep_rank)
     # torch can sum no unsigned type but the narrowest.

@@ -16,8 +16,9 @@ from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
 from sglang.srt.layers.moe.token_dispatcher.base import BaseDispatcher
-from sglang.srt.runtime_context import get_exec, get_flags, get_server_args
+from sglang.srt.runtime_context import get_exec, get_server_args
 
+from sglang_ep import compat
 from sglang_ep.config import EpConfig, LaunchError, Plan
 from sglang_ep.launch.gpu import STANDARD_INPUT_RUNNERS
 from sglang_ep.layers.moe.dispatcher import DeepEPForTriton, TorchDispatcher
@@ -49,7 +50,10 @@ def _plan() -> Plan:
 def _add_rows(build: Callable[..., None], layer: FusedMoE, num_experts: int, *args: object, **options: int) -> None:
     if metadata := get_global_expert_location_metadata():
         rows, shared = placed_rows(metadata), options.get("num_fused_shared_experts", 0)
-        if options.get("uses_expert_location", True) and not get_flags().moe.in_speculative_scope:
+        if options.get("uses_expert_location", True) and not compat.building_draft():
+            # Some model files, such as GLM-4's, leave the redundant experts out.
+            if num_experts == metadata.num_logical_experts + shared:
+                num_experts = metadata.num_physical_experts + shared
             num_experts += rows.ranks * rows.prefetch
         # With a fused shared expert, the draft's router has to know of the spare rows, and only ours does.
         elif (wanted := _draft_rows()) and (_plan().balanced or not shared):

@@ -13,8 +13,9 @@ from collections.abc import Callable
 import torch
 from sglang.srt.eplb import expert_distribution
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
-from sglang.srt.runtime_context import get_exec, get_flags, get_server_args
+from sglang.srt.runtime_context import get_exec, get_server_args
 
+from sglang_ep import compat
 from sglang_ep.config import EpConfig
 from sglang_ep.patches import hooks
 from sglang_ep.patches.batches import router_tokens
@@ -37,16 +38,18 @@ def apply() -> None:
     hooks.around(f"{_RECORDER}._SinglePassGatherer.init_new", _gatherer)
     for name in ("_SelectExpertsSinglePassGatherer", "_DetailSinglePassGatherer"):
         hooks.around(f"{_RECORDER}.{name}.on_select_experts", _record_own_routes)
-    hooks.after(f"{_RECORDER}.should_record_forward_pass", lambda wanted, _: wanted and not _is_draft())
+    hooks.after(f"{_RECORDER}.should_record_forward_pass", lambda wanted, _: wanted and not compat.running_draft())
     hooks.around(f"{_RECORDER}._ExpertDistributionRecorderReal._on_hook", _unless_draft)
+    # A kernel that is given this counts every token, which with no all-to-all are not all the rank's own.
+    hooks.around(f"{_RECORDER}._ExpertDistributionRecorderReal.get_current_pass_count_buffer", _if_all_tokens_count)
 
 
-def _is_draft() -> bool:
-    return bool(get_flags().moe.speculative_context)
+def _if_all_tokens_count(buffer: Callable[..., object], *args: object) -> object:
+    return None if EpRuntime.current and EpRuntime.current.same_tokens else buffer(*args)
 
 
 def _unless_draft(record: Callable[..., None], *args: object, **kwargs: object) -> None:
-    if not _is_draft():
+    if not compat.running_draft():
         record(*args, **kwargs)
 
 

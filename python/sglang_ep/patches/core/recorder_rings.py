@@ -1,5 +1,5 @@
 """Has the recorder file each step's counts under the experts that its slots held at that step. Under EPLB, keeps what
-the recorder's HTTP endpoints record apart from what EPLB counts.
+the recorder's HTTP endpoints record apart from what EPLB counts. Has one rank write a dump, where several would.
 
 Why: it converts all steps by the placement at the time of the dump, which is wrong if any layer has changed since. And
 the endpoints and EPLB share one ring, so a start or a dump discards what the next rebalance would have seen, and a
@@ -31,7 +31,8 @@ def apply() -> None:
 
 def _recorder(sglangs: Callable[..., object], metadata: ExpertLocationMetadata, rank: int) -> object:
     moe = get_exec().moe
-    if EpConfig.of(get_server_args()).plan.incremental:
+    config = EpConfig.of(get_server_args())
+    if config.plan.incremental or (config.measures and not config.plan.balanced and not moe.enable_eplb):
         return AlwaysCountingRecorder(metadata, rank)
     if moe.enable_eplb and moe.expert_distribution_recorder_mode in ("stat", "stat_approx"):
         return SharedRecorder(metadata, rank)
@@ -57,6 +58,10 @@ class LogicalStatAccumulator(expert_distribution._StatAccumulator):
         expert_distribution._UtilizationRateAccumulatorMixin.append(self, forward_pass_id, gatherer_key, data, outputs)
         physical, placement = data["global_physical_count"], self._live.physical_to_logical_map
         self._global_physical_count_of_buffered_step.append(logical_counts(physical, placement, physical.shape[1]))
+
+    def dump(self, output_mode: str) -> object:
+        # SGLang writes on expert rank 0, and with no expert parallelism every rank is that.
+        return super().dump("object" if torch.distributed.get_rank() else output_mode)
 
     def twin(self, steps: int) -> "LogicalStatAccumulator":
         """One with an empty ring of its own, which reports no balancedness."""
@@ -100,14 +105,15 @@ class SharedRecorder(expert_distribution._ExpertDistributionRecorderReal):
         return None
 
     def _on_forward_pass_end(self, forward_pass_id: int, outputs: dict[str, object]) -> None:
-        super()._on_forward_pass_end(forward_pass_id, outputs)
-        if self._users and self._user_records and self._record_current_pass:
-            for key, gatherer in self._single_pass_gatherers.items():
-                self._users.append(forward_pass_id, key, gatherer.collect(), outputs)
+        for key, gatherer in self._single_pass_gatherers.items() if self._record_current_pass else ():
+            data = _collect(gatherer)
+            self._accumulator.append(forward_pass_id, key, data, outputs)
+            if self._users and self._user_records:
+                self._users.append(forward_pass_id, key, data, outputs)
 
 
 class AlwaysCountingRecorder(expert_distribution._ExpertDistributionRecorderReal):
-    """Every step is counted for the rebalancer. Start, stop and dump act only on what the user records."""
+    """Every step is counted for the runtime. Start, stop and dump act only on what the user records."""
 
     def __init__(self, metadata: ExpertLocationMetadata, rank: int) -> None:
         self._user_records = True
@@ -129,8 +135,13 @@ class AlwaysCountingRecorder(expert_distribution._ExpertDistributionRecorderReal
         if not self._record_current_pass:
             return
         for key, gatherer in self._single_pass_gatherers.items():
-            data = gatherer.collect()
-            if (runtime := EpRuntime.current) and not runtime.balancer:
-                runtime.recorded(data["global_physical_count"])
+            data = _collect(gatherer)
             if self._user_records:
                 self._accumulator.append(forward_pass_id, key, data, outputs)
+
+
+def _collect(gatherer: Any) -> dict[str, torch.Tensor]:
+    data = gatherer.collect()
+    if (runtime := EpRuntime.current) and runtime.meter and not runtime.balancer:
+        runtime.recorded(data["global_physical_count"])
+    return data

@@ -9,6 +9,7 @@ Drop when: SGLang calls plugins at these points, and lets one supply the EPLB ma
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
@@ -16,6 +17,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_server_args
 
+from sglang_ep import compat
 from sglang_ep.config import EpConfig
 from sglang_ep.layers.moe.layout import live_placements
 from sglang_ep.patches import hooks
@@ -52,13 +54,15 @@ def _sglangs_manager(build: Callable[[ModelRunner], None], runner: ModelRunner) 
 
 def _start(_: None, runner: ModelRunner) -> None:
     if get_global_expert_location_metadata() is not None and not runner.is_draft_worker:
-        EpRuntime.current = EpRuntime(runner.model, runner.model_config)
+        with compat.model_scope(runner):
+            EpRuntime.current = EpRuntime(runner.model, runner.model_config)
 
 
-def _check(*_: object) -> None:
+def _check(_: None, scheduler: Any) -> None:
     """Only now, since the dispatcher's buffers would otherwise be taken from the KV cache's memory."""
     if EpRuntime.current:
-        EpRuntime.current.check()
+        with compat.model_scope(scheduler.tp_worker.model_runner):
+            EpRuntime.current.check()
 
 
 def _step(
@@ -91,10 +95,11 @@ def _rebalance(
     if runtime.moonep:
         # SGLang rebalances before the step has ended.
         runtime.moonep.copier.join_all()
+    if runtime.layers:
         weights = runtime.placed_tensors()
     result = update(updater, weights, new, update_layer_ids=update_layer_ids, **options)
     after = live_placements()
-    runtime.observer.moved(int(arrivals(before, after, runtime.rows.ranks).sum()))
+    runtime.observer.moved(int(arrivals(before, after, runtime.rows.ranks).sum()), after)
     if max(weights.keys()) in update_layer_ids:
-        runtime.observer.rebalanced(after)
+        runtime.observer.rebalanced()
     return result

@@ -1,5 +1,5 @@
-"""Makes `/server_info` report `moonep`, `balanced` and our flags, and adds to each scheduler's state the balance so
-far, and the folder that the recorder dumps to.
+"""Makes `/server_info` report `moonep`, `balanced`, our flags, and under `sglang_ep` our version, the live mode and the
+options in effect. Adds to each scheduler's state the balance so far, and the folder that the recorder dumps to.
 
 Why: they resolve to `deepep` and `dynamic`, which is not what runs, and our flags are not fields of `ServerArgs`. No
 reply says where a dump went.
@@ -7,6 +7,7 @@ reply says where a dump went.
 Drop when: SGLang knows `moonep`, and lets a plugin add to `/server_info`.
 """
 
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,10 +17,15 @@ from sglang.srt.runtime_context import get_exec
 from sglang.srt.server_args import ServerArgs
 
 from sglang_ep.config import BALANCED, MOONEP, OPTIONS, EpConfig
-from sglang_ep.eplb.meter import DECODE, PREFILL
-from sglang_ep.layers.moe.moonep.copies import PrefetchTotals
+from sglang_ep.eplb.steps import DECODE, PREFILL
+from sglang_ep.layers.moe.moonep.base import PrefetchTotals
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
+from sglang_ep.runtime.status import status_of
+
+_KEY = "sglang_ep"
+# In the HTTP server's process: what the first scheduler has just said, for the top level of the same reply.
+_live: dict[str, object] = {}
 
 
 def apply() -> None:
@@ -28,11 +34,21 @@ def apply() -> None:
         "sglang.srt.managers.scheduler_components.internal_state.SchedulerInternalStateController.get_internal_state",
         _add_state,
     )
+    hooks.around("sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin.get_internal_state", _keep_state)
+
+
+async def _keep_state(ask: Callable[..., Awaitable[list[dict]]], *args: object) -> list[dict]:
+    states = await ask(*args)
+    if states and _KEY in states[0]:
+        # They come in the order in which they answered.
+        first = min(states, key=lambda state: state[_KEY]["rank"])
+        _live.update({key: first[key] for key in (_KEY, "ep_mode")})
+    return states
 
 
 def _add_flags(resolved: dict[str, object], server_args: ServerArgs) -> None:
     config = EpConfig.of(server_args)
-    resolved.update({name: getattr(config, name) for name in OPTIONS})
+    resolved.update({name: getattr(config, name) for name in OPTIONS} | _live)
     if config.plan.moonep:
         resolved["moe_a2a_backend"] = MOONEP
     if server_args.ep_dispatch_algorithm == BALANCED or (config.plan.balanced and not config.plan.moonep):
@@ -42,9 +58,12 @@ def _add_flags(resolved: dict[str, object], server_args: ServerArgs) -> None:
 def _add_state(reply: GetInternalStateReqOutput, *_: object) -> None:
     state, folder = reply.internal_state, Path(envs.SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR.get())
     state["expert_distribution_recorder_dir"] = str(folder.absolute())
-    if not (runtime := EpRuntime.current) or not runtime.meter:
+    if not (runtime := EpRuntime.current):
         return
-    totals = runtime.meter.totals()
+    totals = runtime.meter.totals() if runtime.meter else {}
+    state[_KEY], state["ep_mode"] = status_of(runtime), runtime.switch.asked
+    if not totals:
+        return
     state["balance"] = {phase: asdict(balance) for phase, balance in totals.items()}
     if runtime.balancer:
         # This key has the steps that DeepEP runs in normal mode.

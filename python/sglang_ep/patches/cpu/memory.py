@@ -11,6 +11,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_server_args
 
+from sglang_ep import compat
 from sglang_ep.patches import hooks
 from sglang_ep.portable.memory import kv_cache_bytes, ranks_on_host
 
@@ -18,7 +19,7 @@ from sglang_ep.portable.memory import kv_cache_bytes, ranks_on_host
 def apply() -> None:
     hooks.around("sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes", _budget)
     # Used only to divide free memory by NUMA nodes, which our ranks are not tied to. It needs `lscpu`.
-    hooks.replace("sglang.srt.utils.common.get_cpu_ids_by_node", lambda: ["all"])
+    hooks.replace(compat.path_of("get_cpu_ids_by_node"), lambda: ["all"])
 
 
 def _budget(profile: Callable[..., int], *args: Any, **kwargs: Any) -> int:

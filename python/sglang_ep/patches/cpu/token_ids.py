@@ -15,7 +15,7 @@ def apply() -> None:
     hooks.before("sglang.srt.managers.tokenizer_manager.TokenizerManager._validate_one_request", _check)
 
 
-def _check(manager: Any, request: Any, input_ids: Sequence[int] | None) -> None:
+def _check(manager: Any, request: Any, input_ids: Sequence[int] | None, **_: object) -> None:
     # An image's placeholders may lie outside, and are replaced before the look-up.
     if not input_ids or request.contains_mm_input():
         return

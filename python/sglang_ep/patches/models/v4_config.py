@@ -6,12 +6,12 @@ transformers writes.
 Drop when: SGLang uses transformers' class.
 """
 
-from sglang.srt.utils.hf_transformers.common import _CONFIG_REGISTRY
-
+from sglang_ep import compat
 from sglang_ep.models.deepseek_common.v4_config import V4Config
 
 
 def apply() -> None:
-    if V4Config.model_type not in _CONFIG_REGISTRY:
+    registry = compat.find("_CONFIG_REGISTRY")
+    if V4Config.model_type not in registry:
         raise KeyError(f"SGLang has no config class of its own for {V4Config.model_type}")
-    _CONFIG_REGISTRY[V4Config.model_type] = V4Config
+    registry[V4Config.model_type] = V4Config

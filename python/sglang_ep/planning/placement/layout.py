@@ -1,6 +1,6 @@
 """The state that the placement searches work on: one layer's slots, and the load that they put on each rank."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +54,7 @@ class Scratch(NamedTuple):
 
 
 # EMPTY, as a type that does not make Numba compile a function again for that one value.
-NONE = np.int64(EMPTY)
+NONE = cast(int, np.int64(EMPTY))
 
 
 def prices(current: Ints, experts: int, ranks: int, node_size: int) -> NDArray[np.float32]:

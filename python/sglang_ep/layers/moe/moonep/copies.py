@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -15,15 +14,6 @@ from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.planning.copy_sources import copy_sources
 
 Action = Callable[[], object]
-
-
-@dataclass
-class PrefetchTotals:
-    """Since the start, over all layers and ranks. They are the same on every rank."""
-
-    copies: int = 0
-    slot_hits: int = 0
-    prefetched_routes: int = 0
 
 
 class CopyQueue(Protocol):
@@ -58,7 +48,7 @@ class SideThread:
 
 
 class SlotCopier:
-    """Every rank makes the same calls."""
+    """The `Copier` of a server."""
 
     def __init__(
         self,
@@ -73,7 +63,6 @@ class SlotCopier:
         self._running: dict[int, Action] = {}
 
     def start(self, layer: int, wanted: LogicalIds) -> int:
-        """wanted: [ranks, B] the expert to copy into each slot, -1 to leave it as it is. Returns the copies."""
         if copies := int(np.count_nonzero(wanted >= 0)):
             resident, node_size = self._balancer.resident(layer).copy(), self._balancer.source.node_size
             wanted = LogicalIds(np.array(wanted, np.int64, order="C"))
@@ -82,7 +71,6 @@ class SlotCopier:
         return copies
 
     def join(self, layer: int) -> None:
-        """Call this before the layer's slots are read, or its experts are written."""
         if wait := self._running.pop(layer, None):
             wait()
 
@@ -96,7 +84,7 @@ def fill_slots(
 ) -> None:
     """Every rank calls this alike.
 
-    tensors: all of a layer's per-expert tensors, [rows, ...]. resident: [ranks, placed]. wanted: as for `start`.
+    tensors: all of a layer's per-expert tensors, [rows, ...]. resident: [ranks, placed]. wanted: as for `Copier.start`.
     """
     sends, receives = [], []
     for holder, row, rank, slot in copy_sources(resident, wanted, node_size).tolist():

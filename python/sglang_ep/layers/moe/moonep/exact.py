@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from sglang_ep.layers.moe.balancer import Balancer, to_device
-from sglang_ep.layers.moe.moonep.base import MoonEP
-from sglang_ep.layers.moe.moonep.copies import PrefetchTotals, SlotCopier
+from sglang_ep.layers.moe.moonep.base import MoonEP, PrefetchTotals
+from sglang_ep.layers.moe.moonep.copies import SlotCopier
 from sglang_ep.layers.moe.rows import LogicalIds
 from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.planning.batch_planner import BatchPlanner
@@ -15,6 +15,8 @@ from sglang_ep.planning.batch_planner import BatchPlanner
 
 class ExactSlots(MoonEP):
     """seconds: the host's time from the counts' arrival until the plan and the copies have left, added up."""
+
+    balancer: Balancer
 
     def __init__(
         self,

@@ -24,7 +24,9 @@ def plan_before_dispatch(layer: FusedMoE, planner: ExactSlots, prefill_read: flo
 
     def redirect(_: object, hidden: torch.Tensor, routes: StandardTopKOutput) -> tuple[torch.Tensor, object]:
         # Outside a step, the batch is a warm-up's or the start-up check's.
-        if planner.prefill is None or get_deepep_mode().resolve(get_is_extend_in_batch()).is_low_latency():
+        if planner.prefill is None or planner.balancer.paused:
+            return hidden, routes
+        if get_deepep_mode().resolve(get_is_extend_in_batch()).is_low_latency():
             return hidden, routes
         ids, read = routes.topk_ids, prefill_read if get_is_extend_in_batch() else decode_read
         if not shared:

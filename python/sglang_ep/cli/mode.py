@@ -1,0 +1,35 @@
+"""`sglang-ep mode`"""
+
+from sglang_ep.cli.client import Client
+from sglang_ep.cli.terminal import CommandError, Lines, Result
+from sglang_ep.config import MODES, SHADOW
+
+
+def run(*, url: str, mode: str | None, api_key: str | None, admin_api_key: str | None) -> Result:
+    client = Client(url, api_key, admin_api_key)
+    before = after = client.ep_status()
+    if mode == SHADOW and not before[0]["measures"]:
+        raise CommandError(f"{client.url}: its launch has nothing of ours to switch on, and so nothing to shadow")
+    if mode:
+        if not all(client.set_state(ep_mode=MODES.index(mode))):
+            raise CommandError(f"{client.url}: it did not take the mode {mode}; its log says why")
+        after = client.ep_status()
+    modes = [status["mode"] for status in after]
+    return {
+        "ok": len(set(modes)) == 1,
+        "url": client.url,
+        "mode": modes[0],
+        "previous": before[0]["mode"],
+        "by_replica": modes,
+        "in_effect": all(status["mode_since_step"] is not None for status in after),
+    }
+
+
+def describe(result: Result) -> Lines:
+    if not result["ok"]:
+        yield f"Its replicas differ: {', '.join(result['by_replica'])}. Set the mode again."
+    elif result["previous"] == result["mode"]:
+        yield result["mode"]
+    else:
+        when = "" if result["in_effect"] else ", from the next step"
+        yield f"{result['mode']} (was {result['previous']}){when}. A restart goes back to the launch's --ep-mode."

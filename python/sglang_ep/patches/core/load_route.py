@@ -1,0 +1,61 @@
+"""Adds `POST /ep/dump_load`, which dumps the recorder as `/dump_expert_distribution_record` does and under the same
+key, and answers with the load as a `.npz` file.
+
+Why: SGLang leaves its dump on the server's own disk, in a format that needs torch.
+
+Drop when: SGLang's route returns what it has dumped.
+"""
+
+import asyncio
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from fastapi import Response
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_exec, get_parallel
+
+from sglang_ep import compat
+from sglang_ep.config import LOAD_ROUTE
+from sglang_ep.patches import hooks
+from sglang_ep.traces.dumps import DumpError, Dumps
+from sglang_ep.traces.load import LOAD_KEY
+
+_HTTP_SERVER = "sglang.srt.entrypoints.http_server"
+
+
+def apply() -> None:
+    hooks.after("sglang.srt.managers.tokenizer_manager.TokenizerManager.__init__", _add_route)
+
+
+def _add_route(_: None, manager: Any, *__: object, **___: object) -> None:
+    # `sglang.Engine` has no HTTP server.
+    if not (server := sys.modules.get(_HTTP_SERVER)):
+        return
+    one_at_a_time = asyncio.Lock()
+
+    async def dump_load() -> Response:
+        # With no recorder, a dump would end the schedulers.
+        if not (mode := get_exec().moe.expert_distribution_recorder_mode):
+            return Response("The recorder is off: launch with --expert-distribution-recorder-mode stat", 400)
+        folder, parallel = Path(envs.SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR.get()), get_parallel()
+        async with one_at_a_time:
+            dumps = Dumps(folder, mode, parallel.tp_size, parallel.dp_size)
+            await manager.dump_expert_distribution_record()
+            return await asyncio.to_thread(_reply, dumps)
+
+    server.app.add_api_route(LOAD_ROUTE, dump_load, methods=["POST"])
+    routes = {getattr(route, "path", None): route for route in server.app.routes}
+    compat.protect_like(routes[LOAD_ROUTE], routes["/dump_expert_distribution_record"])
+
+
+def _reply(dumps: Dumps) -> Response:
+    try:
+        trace, files = dumps.read()
+    except DumpError as error:
+        return Response(str(error), 409)
+    named: dict[str, Any] = {LOAD_KEY: trace.counts, "files": [str(file) for file in files]}
+    np.savez_compressed(content := io.BytesIO(), **named)
+    return Response(content.getvalue(), media_type="application/octet-stream")

@@ -1,0 +1,53 @@
+"""What `/server_info` says of a rank under `sglang_ep`, and `sglang-ep status` prints."""
+
+from importlib.metadata import version
+
+from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
+
+from sglang_ep.config import BALANCED, MOONEP
+from sglang_ep.runtime.ep_runtime import EpRuntime
+
+
+def status_of(runtime: EpRuntime) -> dict[str, object]:
+    switch, observer = runtime.switch, runtime.observer
+    return {
+        "version": version("sglang-ep"),
+        "rank": get_parallel().tp_rank,
+        "mode": switch.asked,
+        # A mode that is asked for takes effect with the next step, which an idle server has not run.
+        "mode_since_step": switch.since if switch.asked == switch.mode else None,
+        "steps": switch.steps,
+        "measures": runtime.meter is not None,
+        "options": _options(runtime),
+        "balancedness": observer.balancedness(),
+        "memory_bytes": dict(observer.memory),
+        "last_rebalance": observer.last_rebalance,
+        "last_skipped_rebalance": observer.last_skip,
+        "late_jobs": dict(observer.late_jobs),
+    }
+
+
+def _options(runtime: EpRuntime) -> dict[str, object]:
+    """By their flags' names, with every `auto` and default settled. Those that do nothing here are left out."""
+    config, moe, deployment = runtime.config, get_exec().moe, runtime.deployment
+    plan = config.plan
+    options: dict[str, object] = {
+        "ep_size": deployment.ranks,
+        "ep_model_files": "plugin" if runtime.runs_our_file else "sglang",
+        "moe_a2a_backend": MOONEP if plan.moonep else moe.moe_a2a_backend,
+        "ep_dispatch_algorithm": BALANCED if plan.balanced else moe.ep_dispatch_algorithm,
+        "ep_num_redundant_experts": moe.ep_num_redundant_experts,
+        "enable_eplb": moe.enable_eplb,
+    }
+    if moe.moe_a2a_backend == "deepep":
+        options |= {"ep_transport": "torch" if plan.carrier == "torch" else "deepep", "deepep_mode": moe.deepep_mode}
+    if plan.moonep:
+        names = ("moonep_plan", "moonep_prefetch_slots", "moonep_slot_memory", "moonep_tolerance")
+        options |= {name: getattr(config, name) for name in names} | {"moonep_copy_cost": deployment.costs.copy}
+    if moe.enable_eplb:
+        options |= {"eplb_algorithm": moe.eplb_algorithm, "eplb_rebalance_num_iterations": deployment.interval}
+    if plan.incremental:
+        options |= {"eplb_max_moves_per_step": config.eplb_max_moves_per_step, "eplb_move_cost": deployment.costs.move}
+    if config.eplb_save_placement:
+        options["eplb_save_placement"] = config.eplb_save_placement
+    return options | {"enable_metrics": get_server_args().enable_metrics}

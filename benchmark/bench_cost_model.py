@@ -18,7 +18,7 @@ from scipy.optimize import nnls
 from benchmark.bench_layer import IN_ORDER, RANKS, draw_routes, prepare_rank
 from devtools.layer import RankLayer
 from devtools.ranks import run_ranks
-from sglang_ep.planning.cost_model import PRESETS, CostModel
+from sglang_ep.planning.cost_model import GRANITE_ON_CPU, CostModel
 
 SLOTS = 6
 FITTED_TOKENS, JUDGED_TOKENS = (1, 16, 128, 512), (4, 48, 256)
@@ -58,12 +58,14 @@ def measure(steps: int) -> np.ndarray:
 def predict(costs: CostModel, work: np.ndarray) -> np.ndarray:
     """work: [3, settings, steps, ranks]. Returns each setting's median."""
     planned = np.array([dispatch != "plain" for *_, dispatch in SETTINGS])[:, None]
-    return np.median(costs.layer_time(*work, planned), axis=1)
+    routes, active, copies = work
+    time = costs.layer_time(routes, active) + copies.max(axis=-1) * costs.copy_us + planned * costs.plan_us
+    return np.median(time, axis=1)
 
 
 def fit(work: np.ndarray, measured: np.ndarray, chosen: np.ndarray) -> CostModel:
     """By least relative error. The model is linear in its constants, given which rank is the slower."""
-    zero = replace(PRESETS["granite-cpu"], **dict.fromkeys(CONSTANTS, 0))
+    zero = replace(GRANITE_ON_CPU, **dict.fromkeys(CONSTANTS, 0))
     terms = np.stack([predict(replace(zero, **{name: 1}), work) for name in CONSTANTS], axis=1)
     constants, _ = nnls((terms / measured[:, None])[chosen], np.ones(chosen.sum()))
     return replace(zero, **dict(zip(CONSTANTS, constants, strict=True)))
@@ -83,7 +85,7 @@ def main() -> None:
     costs = fit(work, measured, fitted)
     print("Fitted: " + ", ".join(f"{name} {getattr(costs, name):.0f}" for name in CONSTANTS))
 
-    for name, model in (("The fit", costs), ("The preset granite-cpu", PRESETS["granite-cpu"])):
+    for name, model in (("The fit", costs), ("The preset granite-cpu", GRANITE_ON_CPU)):
         predicted = predict(model, work)
         judged = [values[~fitted].reshape(-1, len(DISPATCH)) for values in (predicted, measured)]
         print(f"{name}, on the sizes that were held out")

@@ -21,7 +21,7 @@ from sglang_ep.layers.moe.balancer import Balancer
 from sglang_ep.layers.moe.moonep.copies import SlotCopier
 from sglang_ep.layers.moe.moonep.exact import ExactSlots
 from sglang_ep.layers.moe.rows import Rows
-from sglang_ep.planning.cost_model import GPU_COSTS
+from sglang_ep.planning.cost_model import gpu_costs
 
 ROUTES, NODE_SIZE, CPU = 4096 * 8, 8, torch.device("cpu")
 
@@ -43,7 +43,7 @@ def measure(homes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     copier = SlotCopier(balancer, transport, lambda _: tensors, CPU)
     # At once, as a GPU's host does.
     copier._queue = SimpleNamespace(submit=lambda copy: copy())
-    exact = ExactSlots(balancer, copier, transport, tolerance=EpConfig.moonep_tolerance, copy_cost=GPU_COSTS.copy)
+    exact = ExactSlots(balancer, copier, transport, tolerance=EpConfig.moonep_tolerance, copy_cost=gpu_costs().copy)
     for step, layer in np.ndindex(seconds.shape):
         reports, started = np.pad(counts[step, layer], ((0, 0), (2, 0))), time.perf_counter()
         exact.plan(layer, reports, 0, CPU)

@@ -6,7 +6,6 @@ The folders are `bench_placement`'s and `bench_plan_step`'s. Each rank's own rou
 """
 
 import argparse
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,16 +13,14 @@ import numpy as np
 
 from benchmark.loads import read_load
 from sglang_ep import plan_placement
-from sglang_ep.config import EpConfig
-from sglang_ep.planning.cost_model import GPU_COSTS
-from sglang_ep.planning.local_split import first_rows, split_over
+from sglang_ep.config import EpConfig, Plan
+from sglang_ep.eplb.replay import Deployment, Replay
+from sglang_ep.planning.cost_model import gpu_costs
+from sglang_ep.planning.local_split import first_rows
 from sglang_ep.planning.metrics import balancedness
 from sglang_ep.planning.moonep_rule import moonep_rule
-from sglang_ep.planning.slot_planner import COPIES_IN_PREFILL, PLAN_INTERVAL, SlotPlanner, warm_up_slots
 
 ROUTES, NODE_SIZE, SIDE_BY_SIDE, REQUESTS = 4096 * 8, 8, 4, 4
-# The steps for which the ranks vote on a plan, if it is made within one step.
-LAG = 2
 
 # Each layer's homes, [layers, slots], and the steps, each [layers, ranks, experts].
 Traffic = tuple[np.ndarray, Iterator[np.ndarray]]
@@ -59,47 +56,25 @@ def turning(folder: Path, task: str, ranks: int, steps: int) -> Traffic:
     return plan_placement(pools[0].sum(axis=0), ranks=ranks), drawn
 
 
-def schedule(planner: SlotPlanner, resident: np.ndarray, slots: int, seconds: list[float]) -> Iterator[tuple]:
-    """As a prefill server has them in each step: the slots in use, [layers, ranks, B], and the copies."""
-    in_use = np.full((*resident.shape[:2], slots), -1)
-    yield in_use, 0
-    while True:
-        started = time.perf_counter()
-        planned = planner.plan(resident, in_use)
-        seconds.append((time.perf_counter() - started) / len(planned))
-        changed = np.flatnonzero((planned != in_use).any(axis=(1, 2)))
-        at_once = len(planned) if planner.shared else max(COPIES_IN_PREFILL // slots, 1)
-        turns = [changed[:0]] * LAG + [changed[start : start + at_once] for start in range(0, len(changed), at_once)]
-        planner.changed(changed)
-        for layers in turns + [changed[:0]] * (PLAN_INTERVAL - len(turns)):
-            before, in_use = in_use, in_use.copy()
-            in_use[layers] = planned[layers]
-            filling = in_use != before
-            yield (in_use, (in_use >= 0).sum()) if planner.shared else (np.where(filling, -1, in_use), filling.sum())
-
-
-def replay(traffic: Traffic, ranks: int, args: argparse.Namespace, planner: SlotPlanner) -> str:
-    homes, steps = traffic
-    resident, experts = homes.reshape(len(homes), ranks, -1), homes.shape[1]
-    plain, ours, seconds, copies, rule_copies = [], [], [], 0, 0
-    slots = schedule(planner, resident, args.slots, seconds)
-    for step, (counts, (in_use, copied)) in enumerate(zip(steps, slots, strict=False)):
-        planner.observe(counts.sum(axis=1))
-        if step < args.steps:
+def replay(traffic: Traffic, deployment: Deployment, scored_from: int) -> str:
+    (homes, steps), ranks = traffic, deployment.ranks
+    server, plain, ours, copies, rule_copies = Replay(deployment, homes), [], [], 0, 0
+    for step, counts in enumerate(steps):
+        if step < scored_from:
+            server.skip(counts.swapaxes(0, 1), prefill=True)
             continue
-        copies += copied
-        for own, rows, sources in zip(resident, np.concatenate((resident, in_use), axis=2), counts, strict=True):
-            is_home, holds = first_rows(own, experts) >= 0, first_rows(rows, experts) >= 0
+        work = server.step(counts.swapaxes(0, 1), prefill=True)
+        ours.append(work.routes)
+        copies += work.copies.sum()
+        for own, sources in zip(homes, counts, strict=True):
+            is_home = first_rows(own.reshape(ranks, -1), len(own)) >= 0
             at_home = sources.sum(axis=0)[:, None] * is_home
             plain.append(at_home.sum(axis=0))
             rule_copies += np.count_nonzero(moonep_rule(at_home)[~is_home])
-            splits = (split_over(routes, holds, rank, NODE_SIZE) for rank, routes in enumerate(sources))
-            ours.append(sum(splits).sum(axis=0))
-    half = len(ours) // 2
     return (
         f"homes alone {balancedness(plain):.4f}; ahead {balancedness(ours):.4f}, "
-        f"in the second half {balancedness(ours[half:]):.4f}; copies {copies / rule_copies:.1%} of MoonEP's rule; "
-        f"a layer's plan {np.median(seconds) * 1e3:.2f} ms, at most {max(seconds) * 1e3:.1f}"
+        f"in the second half {balancedness(ours[len(ours) // 2 :]):.4f}; "
+        f"copies {copies / rule_copies:.1%} of MoonEP's rule"
     )
 
 
@@ -112,17 +87,21 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=128, help="on each side of the turn; those after it are scored")
     parser.add_argument("--slots", type=int, default=EpConfig.moonep_prefetch_slots)
     parser.add_argument("--tolerance", type=float, default=EpConfig.moonep_tolerance)
-    parser.add_argument("--copy-cost", type=float, default=GPU_COSTS.copy)
+    parser.add_argument("--copy-cost", type=float, default=gpu_costs().copy)
     parser.add_argument("--shared", action="store_true", help="as under --moonep-slot-memory shared")
     args = parser.parse_args()
 
-    warm_up_slots()
+    config = EpConfig(
+        moonep_prefetch_slots=args.slots,
+        moonep_tolerance=args.tolerance,
+        moonep_slot_memory="shared" if args.shared else "per-layer",
+        plan=Plan(balanced=True, moonep=True),
+    )
     cases = [("V3", ranks, drifted(args.v3, args.loads, ranks, args.steps)) for ranks in (8, 16, 32)]
     cases += [("V2-Lite", ranks, turning(args.v2_lite, args.task, ranks, args.steps)) for ranks in (8, 16)]
     for name, ranks, traffic in cases:
-        nodes = ranks // NODE_SIZE if args.shared else 1
-        planner = SlotPlanner(tolerance=args.tolerance, copy_cost=args.copy_cost, nodes=nodes, shared=args.shared)
-        print(f"{name}, {ranks} ranks: {replay(traffic, ranks, args, planner)}", flush=True)
+        deployment = Deployment(config, ranks, ranks // NODE_SIZE, gpu_costs()._replace(copy=args.copy_cost))
+        print(f"{name}, {ranks} ranks: {replay(traffic, deployment, args.steps)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -59,12 +59,12 @@ class Server:
 
     def get(self, route: str) -> Any:
         return self._checked(
-            requests.get(self.url + route, headers=self._headers(route), timeout=_REQUEST_TIMEOUT)
+            requests.get(self.url + route, headers=self.headers(route), timeout=_REQUEST_TIMEOUT)
         ).json()
 
     def post(self, route: str, **body: Any) -> Any:
         response = self._checked(
-            requests.post(self.url + route, json=body, headers=self._headers(route), timeout=_REQUEST_TIMEOUT)
+            requests.post(self.url + route, json=body, headers=self.headers(route), timeout=_REQUEST_TIMEOUT)
         )
         # The router leaves the content type off a reply that it has merged.
         return response.json() if response.text.startswith(("{", "[")) else response.text
@@ -98,7 +98,7 @@ class Server:
         self.process.kill()
         self.process.join()
 
-    def _headers(self, route: str) -> dict[str, str]:
+    def headers(self, route: str) -> dict[str, str]:
         key = self.api_key if self.api_key and route in ("/generate", "/server_info") else ADMIN_KEY
         return {"Authorization": f"Bearer {key}"}
 

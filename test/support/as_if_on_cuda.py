@@ -61,6 +61,7 @@ def resolve(launch):
     from sglang.srt.server_args import prepare_server_args
 
     from sglang_ep.config import EpConfig
+    from sglang_ep.patches import series
 
     deepep.use_deepep = launch.get("deepep", True)
     os.environ.update(launch.get("env", {}))
@@ -82,7 +83,7 @@ def resolve(launch):
         "plan": asdict(EpConfig.of(args).plan),
         "layer": moe.__name__,
         "patched": before != [layer.create_moe_dispatcher, ModelRunner.forward, ExpertDistributionRecorder.init_new],
-        "plugin loaded": "sglang_ep.patches.core.resolve_launch" in sys.modules,
+        "plugin loaded": "core.resolve_launch" in series._applied,
     }
 
 

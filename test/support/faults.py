@@ -74,7 +74,9 @@ def stream(server, prompt, new_tokens, **options):
     sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "stream": True, **options}
     with (
-        requests.post(f"{server.url}/generate", json=body, stream=True, timeout=300) as response,
+        requests.post(
+            f"{server.url}/generate", json=body, headers=server.headers("/generate"), stream=True, timeout=300
+        ) as response,
         suppress(requests.exceptions.ChunkedEncodingError),
     ):
         response.raise_for_status()

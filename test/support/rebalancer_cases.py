@@ -1,17 +1,20 @@
 """A rebalancer on gloo ranks, round a model whose weights say which expert they are."""
 
+import itertools
 import logging
 import threading
 import time
 from datetime import timedelta
 from logging.handlers import BufferingHandler
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from devtools.layer import CPU
+from sglang_ep.eplb import jobs
 from sglang_ep.eplb.background import PlannerThread, RankSum
 from sglang_ep.eplb.meter import BalanceMeter
 from sglang_ep.eplb.observer import Observer
@@ -55,18 +58,18 @@ class Toy:
         self.staging.fetch = counted_fetch
         policy = RebalancePolicy(RANKS, move_cost=1, nodes=2)
         policy.decide = decide or policy.decide
-        rank_sum = RankSum(dist.new_group(), CPU)
+        rank_sum, observer = RankSum(dist.new_group(), CPU), Observer()
         self.meter = BalanceMeter((LAYERS, EXPERTS), Rows(RANKS, SLOTS // RANKS), CPU, rank_sum, lambda *_: None)
         self.rebalancer = Rebalancer(
             policy=policy,
             window=LoadWindow(LAYERS, EXPERTS, INTERVAL, self.meter, rank_sum),
             staging=self.staging,
-            planner=PlannerThread(dist.group.WORLD),
+            planner=PlannerThread(dist.group.WORLD, "placement", observer.late),
             group=dist.group.WORLD,
             placement=lambda: self.placement,
             weights=lambda: self.weights,
             switch=self.placement.__setitem__,
-            observer=Observer(),
+            observer=observer,
             interval=INTERVAL,
             max_moves_per_step=MOVES_A_STEP,
         )
@@ -105,6 +108,25 @@ class Toy:
         return SimpleNamespace(maps=np.array(maps), sends=self.sends, line=log.buffer[-1].getMessage())
 
 
+def with_a_planner_that_blocks_once():
+    calls, never = itertools.count(), threading.Event()
+
+    def decide(*_):
+        if dist.get_rank() == 2 and not next(calls):
+            never.wait()
+        return Decision(shuffled(1), 0.5, 0.9)
+
+    toy = Toy(decide)
+    with mock.patch.object(jobs, "DEADLINE_SECONDS", 0.2):
+        blocked = toy.run(lambda _: time.sleep(0.01))
+    blocked.sends, blocked.late = list(toy.sends), toy.rebalancer.observer.late_jobs
+    return {"one planner blocks": blocked, "the round after": toy.run()}
+
+
+def switch_off_midway(toy):
+    toy.rebalancer.paused = bool((toy.placement != shuffled(0)).any())
+
+
 def run_all():
     rank, reshuffle = dist.get_rank(), lambda *_: Decision(shuffled(1), 0.5, 0.9)
     released = threading.Event()
@@ -119,6 +141,8 @@ def run_all():
         return reshuffle()
 
     return {
+        **with_a_planner_that_blocks_once(),
+        "switched off": Toy(reshuffle).run(switch_off_midway),
         "planned": Toy().run(),
         "reshuffle": Toy(reshuffle).run(),
         "one rank late": Toy(reshuffle, delay=0.005 * (rank == 1)).run(),

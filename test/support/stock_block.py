@@ -173,7 +173,7 @@ class Block:
         staging = Staging(Transport(get_parallel().moe_ep_group.device_group), timedelta(minutes=1))
         staging.reserve(weights.values())
         migration = Migration(staging, old, new, 1, _switch)
-        while not migration.done:
+        while migration.layers_left:
             migration.advance(weights, max_moves=5)
 
     def step(self, seed, tokens, prefill=True, padding=0):

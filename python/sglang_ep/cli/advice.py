@@ -1,55 +1,79 @@
-"""Which method to launch with."""
+"""Which setting to launch with."""
 
-from sglang_ep.cli.methods import METHODS, Setup
+from sglang_ep.cli.methods import METHODS, Comparison
 from sglang_ep.cli.terminal import Result
 from sglang_ep.config import BALANCED, HIERARCHICAL, MOONEP
+from sglang_ep.eplb.steps import PREFILL
 
-# A smaller gain in MoE time is within the cost model's error, and attention dilutes it further.
+# A smaller gain in MoE time over no balancing is not worth a change, since attention dilutes it further.
 LEAST_GAIN = 1.05
-# What a method must gain over a simpler one.
-_MARGIN = 1.03
-_SIMPLEST_FIRST = ("incremental", "eplb", "table", "balanced", "moonep", "incremental_moonep")
+# Of the settings within this factor of the fastest, the one that takes the least memory is chosen.
+_MARGIN = 1.01
+# What `moonep` must gain over the others, for ruling out batch overlap.
+_MOONEP_MARGIN = 1.01
+_RECOMMENDED = ("balanced", "moonep", "incremental_moonep", "eplb")
 
 
-def advise(results: list[Result], setup: Setup, experts: int) -> Result:
-    speed_ups = {result["method"]: result["estimated_speed_up"] for result in results}
-    # Only steps as small as decode's are scored by the table, and a server does not split those.
-    decoding = "table" in speed_ups
-    names = [name for name in _SIMPLEST_FIRST if name in speed_ups and not (decoding and name == "balanced")]
-    highest = max(speed_ups[name] for name in names)
+def advise(rows: list[Result], baseline: Result | None, comparison: Comparison) -> Result:
+    """rows: every setting tried. baseline: SGLang's EPLB at its best, if any setting of it fits."""
+    fitting = [row for row in rows if row["method"] in _RECOMMENDED and row["fits"] is not False]
+    highest = max((row["estimated_speed_up"] for row in fitting), default=1.0)
     if highest < LEAST_GAIN:
-        return {"worth_it": False, "method": "none", "estimated_speed_up": highest, "flags": None, "rules_out": None}
-    name = next(name for name in names if speed_ups[name] >= max(highest / _MARGIN, LEAST_GAIN))
-    _, placement, dispatch = METHODS[name]
-    # By default a server would serve such steps from the table.
-    plans_decode = dispatch == "moonep" and decoding
+        nothing = {"worth_it": False, "method": "none", "estimated_speed_up": highest, "flags": None, "rules_out": None}
+        return nothing | {"fits": bool(fitting), "setting": None, "baseline": baseline}
+
+    def merit(row: Result) -> float:
+        return row["estimated_speed_up"] / (_MOONEP_MARGIN if METHODS[row["method"]].dispatch == "moonep" else 1)
+
+    near = [row for row in fitting if merit(row) * _MARGIN >= max(map(merit, fitting))]
+    best = min(near, key=lambda row: (row["extra_gb_per_rank"], _RECOMMENDED.index(row["method"])))
+    _, placement, dispatch = METHODS[best["method"]]
+    decodes, gpu = comparison.timeline.phase != PREFILL, comparison.setup.hardware.gpu
+    # By default a server would serve decode from the table.
+    plans_decode = dispatch == "moonep" and comparison.setup.exact and decodes
     ruled_out = {
         "batch overlap (--enable-two-batch-overlap, --enable-single-batch-overlap)": dispatch == "moonep",
         "CUDA graphs": plans_decode,
         "elastic EP": placement == "incremental",
     }
+    overlapping = [row for row in fitting if METHODS[row["method"]].dispatch != "moonep"]
+    fastest = min((row["estimated_ms_with_overlap"] for row in overlapping), default=None)
     return {
         "worth_it": True,
-        "method": name,
-        "estimated_speed_up": speed_ups[name],
-        "flags": _flags(placement, dispatch, setup, experts) + " --deepep-mode normal" * plans_decode,
+        "method": "table" if best["method"] == "balanced" and decodes else best["method"],
+        "estimated_speed_up": best["estimated_speed_up"],
+        "flags": _flags(best, comparison) + " --deepep-mode normal" * plans_decode,
         "rules_out": " and ".join(what for what, applies in ruled_out.items() if applies) or None,
+        "fits": True,
+        "setting": best,
+        "baseline": baseline,
+        "within_error": gpu and best["speed_up_over_eplb"] - 1 < gpu.error,
+        # How much faster the best setting that allows two-batch overlap is with it, than this one without.
+        "overlap_forgone": best["estimated_ms_per_step"] / fastest if fastest and dispatch == "moonep" else None,
     }
 
 
-def _flags(placement: str, dispatch: str, setup: Setup, experts: int) -> str:
+def _flags(row: Result, comparison: Comparison) -> str:
+    (_, placement, dispatch), setup = METHODS[row["method"]], comparison.setup
     flags = [f"--tp-size {setup.ranks} --ep-size {setup.ranks}"]
     if setup.nodes > 1:
         flags.append(f"--nnodes {setup.nodes}")
-    if redundant := -experts % setup.ranks if placement == "in order" else setup.redundant:
-        flags.append(f"--ep-num-redundant-experts {redundant}")
+    flags.append(f"--moe-a2a-backend {MOONEP if dispatch == 'moonep' else 'deepep'}")
+    if row["redundant"]:
+        flags.append(f"--ep-num-redundant-experts {row['redundant']}")
     if placement != "in order":
         flat, grouped = ("deepseek", "deepseek_hierarchical") if placement == "eplb" else ("incremental", HIERARCHICAL)
         flags.append(f"--enable-eplb --eplb-algorithm {grouped if setup.groups else flat}")
         flags.append(f"--eplb-rebalance-num-iterations {setup.interval}")
-    if dispatch in ("table", "balanced"):
-        flags.append(f"--moe-a2a-backend deepep --ep-dispatch-algorithm {BALANCED}")
+    if dispatch == "balanced" and row["redundant"]:
+        flags.append(f"--ep-dispatch-algorithm {BALANCED}")
+    if placement == "eplb" and not setup.static:
+        flags.append("--ep-dispatch-algorithm dynamic")
     if dispatch == "moonep":
-        flags.append(f"--moe-a2a-backend {MOONEP} --moonep-prefetch-slots {setup.prefetch_slots}")
-        flags.append(f"--moonep-copy-cost {setup.costs.copy_cost:.0f} --moonep-plan exact")
+        flags.append(
+            f"--moonep-prefetch-slots {row['prefetch_slots']} --moonep-copy-cost {comparison.planner_costs.copy}"
+        )
+        flags += ["--moonep-slot-memory shared"] * (row["slot_memory"] == "shared") + [
+            "--moonep-plan exact"
+        ] * setup.exact
     return " ".join(flags)

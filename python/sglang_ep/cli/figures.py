@@ -2,6 +2,7 @@
 
 import base64
 import io
+from operator import itemgetter
 from typing import Any
 
 import matplotlib
@@ -10,13 +11,21 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from sglang_ep.cli.methods import METHODS
 from sglang_ep.cli.scoring import Score
+from sglang_ep.cli.terminal import Result
 
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "sglang-ep", "font.size": 9, "axes.edgecolor": "#888"}
 _WIDTH = 11.5
 _MOST_POINTS = 1000
 # The colours run from 1/n to n times the mean, for the least of these that covers nearly all cells.
 _SPANS = (1.1, 1.25, 1.5, 2, 4, 8, 16)
+_GAIN = ("extra_gb_per_rank", "speed_up_over_eplb")
+_SERIES = {
+    "eplb": ("#b2182b", "s", "-"),
+    "balanced": ("#2166ac", "o", "-"),
+    "incremental_moonep": ("#1b7837", "^", " "),
+}
 
 
 def over_mean(loads: np.ndarray) -> np.ndarray:
@@ -39,6 +48,29 @@ def draw_all(totals: np.ndarray, placement: np.ndarray, before: Score, after: Sc
         if len(before.mean) > 1:
             pictures["time"] = _over_time(before, after)
     return pictures
+
+
+def gain_for_memory(layout: Result) -> str:
+    """layout: one of `simulate`'s. A setting that does not fit is hollow."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((_WIDTH, 2.9))
+        axes = figure.add_axes((0.065, 0.17, 0.7, 0.79))
+        axes.axhline(1, color="#888", linewidth=0.8)
+        for method, (colour, marker, line) in _SERIES.items():
+            rows = sorted((row for row in layout["sweep"] if row["method"] == method), key=itemgetter(*_GAIN))
+            memory, gains = zip(*map(itemgetter(*_GAIN), rows), strict=True)
+            axes.plot(memory, gains, line, marker=marker, color=colour, label=METHODS[method].title, linewidth=1.2)
+            for point in (itemgetter(*_GAIN)(row) for row in rows if row["fits"] is False):
+                axes.plot(*point, marker=marker, color=colour, markerfacecolor="white")
+        if best := layout["advice"]["setting"]:
+            axes.plot(
+                *itemgetter(*_GAIN)(best), "o", markersize=15, fillstyle="none", color="black", label="Recommended"
+            )
+        axes.set(xlabel="Extra memory on each rank, in GB", ylabel="MoE speed over SGLang's best")
+        axes.margins(y=0.12)
+        axes.grid(color="#e4e4e4")
+        axes.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, labelspacing=1)
+        return _as_url(figure)
 
 
 def _heat_maps(column: str, ratios: dict[str, np.ndarray]) -> str:

@@ -22,9 +22,9 @@ class Load:
     trace: Trace
 
     @classmethod
-    def open(cls, path: Path, dense_layers: int | None) -> "Load":
+    def open(cls, path: Path, dense_layers: int | None, experts: int | None) -> "Load":
         with progress(f"Reading {path}"), naming(path):
-            trace = read_trace(path)
+            trace = read_trace(path, experts)
             return cls(path, trace if dense_layers is None else trace.with_dense_layers(dense_layers))
 
     @cached_property

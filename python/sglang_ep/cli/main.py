@@ -4,15 +4,14 @@ import importlib
 import io
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
 from sglang_ep.cli.terminal import CommandError, show
-from sglang_ep.config import MODES, EpConfig
-from sglang_ep.planning.cost_model import PRESETS
+from sglang_ep.config import CHOICES, MODES
 from sglang_ep.traces.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
 
 _REFUSED, _INTERRUPTED = 2, 130
@@ -25,13 +24,13 @@ class _Finite(click.FloatRange):
         return number
 
 
-def _rank_counts(ctx: click.Context, param: click.Parameter, value: str) -> list[int]:
-    return list(dict.fromkeys(_COUNT(part, param, ctx) for part in value.split(",")))
+def _rank_counts(ctx: click.Context, param: click.Parameter, value: str | None) -> list[int] | None:
+    return None if value is None else list(dict.fromkeys(_COUNT(part, param, ctx) for part in value.split(",")))
 
 
 _PATH = click.Path(path_type=Path, readable=False)
 _COUNT, _SPARE = click.IntRange(1, MOST_SLOTS), click.IntRange(0, MOST_SLOTS)
-_POSITIVE, _TIME = _Finite(0, 1e9, min_open=True), _Finite(0, 1e9)
+_POSITIVE, _TIME, _SHARE = _Finite(0, 1e9, min_open=True), _Finite(0, 1e9), _Finite(0.01, 1)
 
 _load = click.argument("load", type=_PATH)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -49,6 +48,31 @@ _dense = click.option(
 _step_tokens = click.option(
     "--step-tokens", type=click.IntRange(1, 2**30), help="Tokens in a step, over all ranks, if LOAD has no steps."
 )
+_experts = click.option("--experts", type=_COUNT, help="The model's experts, if LOAD does not show the last of them.")
+_DEPLOYMENT = (
+    click.option(
+        "--model",
+        metavar="NAME|PATH",
+        help="A config.json, or one of v3, v4-pro, v4-flash, kimi-k2 and granite.  [default: the one of LOAD's shape]",
+    ),
+    click.option("--gpu", metavar="NAME|PATH", help="h100, h200, cpu, or a file of fit-costs.  [default: h100]"),
+    click.option(
+        "--phase",
+        type=click.Choice(["prefill", "decode"]),
+        help="What the server does.  [default: as LOAD shows, or both]",
+    ),
+    click.option("--moe-share", type=_SHARE, default=0.6, help="The MoE layers' share of a step's time."),
+    click.option("--mem-fraction", type=_SHARE, default=0.85, help="The server's --mem-fraction-static."),
+    click.option("--batch-overlap", is_flag=True, help="The server runs two-batch overlap, which moonep rules out."),
+)
+
+
+def _deployment(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_DEPLOYMENT):
+        command = option(command)
+    return command
+
+
 _api_key = click.option("--api-key", envvar="SGLANG_API_KEY", show_envvar=True, help="The server's key, if it has one.")
 _admin_api_key = click.option(
     "--admin-api-key",
@@ -83,6 +107,7 @@ def commands() -> None:
     help="Whose file to write.",
 )
 @_dense
+@_experts
 @click.option("-o", "--output", type=_PATH, help="The file to write. Without it, the plan is only described.")
 @_json
 def plan(**options: Any) -> None:
@@ -93,27 +118,38 @@ def plan(**options: Any) -> None:
 @commands.command()
 @_load
 @click.option("--score", type=_PATH, help="Other traffic to score on.  [default: LOAD's later half]")
-@click.option("--ranks", metavar="N,N,...", default="8", callback=_rank_counts, help="The rank counts to try.")
 @click.option(
-    "--redundant", type=_SPARE, help="Rounded up to divide by the ranks.  [default: an eighth of the experts]"
+    "--ranks",
+    metavar="N,N,...",
+    callback=_rank_counts,
+    help="The rank counts to try.  [default: 8, or the fewest that fit]",
 )
+@_deployment
+@click.option("--redundant", type=_SPARE, help="Try only this many, rounded up to divide by the ranks.")
 @click.option("--ranks-per-node", type=_COUNT, default=8, help="Prefetch copies stay within a node.")
 @_groups
-@click.option("--prefetch-slots", type=_SPARE, default=EpConfig.moonep_prefetch_slots, help="A rank's, under moonep.")
+@click.option("--prefetch-slots", type=_SPARE, help="Try only this many on a rank, under moonep.")
+@click.option("--moonep-plan", type=click.Choice(CHOICES["moonep_plan"]), default="ahead", help="As the server's flag.")
+@click.option(
+    "--eplb-dispatch", type=click.Choice(["static", "dynamic"]), default="static", help="SGLang's, under its EPLB."
+)
 @click.option("--rebalance-interval", type=click.IntRange(1, 2**30), default=1000, help="Steps between rebalances.")
 @_step_tokens
 @click.option("--max-steps", type=click.IntRange(1), help="The most steps to score.  [default: what takes seconds]")
 @_dense
+@_experts
 @click.option(
     "--preset",
-    type=click.Choice(list(PRESETS)),
-    help="The cost model.  [default: v4-pro-h100 for 384 experts, else v3-h100]",
+    type=click.Choice(["v3-h100", "v4-pro-h100", "v4-flash-h100", "granite-cpu"]),
+    help="A model and a GPU in one word.",
 )
 @click.option("--route-us", type=_Finite(1e-6, 1e9), help="Microseconds to compute one route.")
 @click.option("--read-us", type=_TIME, help="Microseconds to read one active expert.")
 @click.option("--copy-us", type=_TIME, help="Microseconds for an expert to reach another rank.")
 @click.option("--plan-us", type=_TIME, help="Microseconds to plan one batch in one layer.")
-@click.option("--layer-us", type=_TIME, help="Microseconds that every layer takes besides.")
+@click.option(
+    "--layer-us", type=_TIME, help="Microseconds that every layer takes besides, dispatch and combine included."
+)
 @click.option("--expert-mb", type=_POSITIVE, help="An expert's size.")
 @click.option("--top-k", type=_COUNT, help="A token's routes in each layer.")
 @_json
@@ -125,15 +161,21 @@ def simulate(**options: Any) -> None:
 @commands.command()
 @_load
 @click.option("--placement", type=_PATH, help="The placement to show as `after`.  [default: one is planned]")
-@click.option("--ranks", type=_COUNT, help="Expert-parallel ranks.  [default: the placement's, or 8]")
+@click.option(
+    "--ranks",
+    type=_COUNT,
+    help="Expert-parallel ranks.  [default: the placement's; with none, 8 or the fewest that fit]",
+)
+@_deployment
 @_redundant
 @_current
 @_step_tokens
 @_dense
+@_experts
 @click.option("-o", "--output", type=_PATH, default="report.html", help="The page to write.")
 @_json
 def report(**options: Any) -> None:
-    """Draw a load's imbalance on one page that works offline."""
+    """Draw a load's imbalance, and what balancing would gain, on one page that works offline."""
     _run("report", **options)
 
 
@@ -196,6 +238,17 @@ def mode(**options: Any) -> None:
 def status(**options: Any) -> None:
     """Show a running server's mode, balance, memory, last rebalance and options."""
     _run("status", **options)
+
+
+@commands.command()
+@click.argument("tables", nargs=-1, required=True, type=_PATH)
+@click.option("--device", help="Use the rows whose device has this in its name, such as H100.")
+@click.option("--memory-gb", type=_POSITIVE, default=85.5, help="One GPU's memory, in units of 10^9 bytes.")
+@click.option("-o", "--output", type=_PATH, help="The .json file to write, which --gpu takes.")
+@_json
+def fit_costs(**options: Any) -> None:
+    """Fit simulate's times to measured ones. TABLES are Parquet or CSV files as aiconfigurator's, or a folder."""
+    _run("fit_costs", **options)
 
 
 @commands.command("compile")

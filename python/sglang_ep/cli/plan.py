@@ -24,14 +24,16 @@ def run(
     max_moves: int | None,
     engine: str,
     dense_layers: int | None,
+    experts: int | None,
     output: Path | None,
 ) -> Result:
     if max_moves is not None and current is None:
         raise CommandError("--max-moves needs --from, the placement that moves are counted from")
     if output:
         check_output(output, PLACEMENT_SUFFIXES[engine], (load,))
-    source = Load.open(load, dense_layers)
-    start = source.placement(current, ranks, redundant).rows if current else None
+    source = Load.open(load, dense_layers, experts)
+    given = source.placement(current, ranks, redundant) if current else None
+    start = given.rows if given else None
     redundant = (redundant or 0) if start is None else start.shape[1] - source.experts
     source.check_layout(ranks, redundant, nodes, groups)
 
@@ -53,7 +55,7 @@ def run(
     if output:
         write_placement(output, placement, engine, ranks, source.is_moe)
 
-    remarks = source.notes
+    remarks = [*source.notes, *(given.notes if given else ())]
     if not source.trace.numbered and source.is_moe[0] and engine != "vllm-ascend":
         remarks.append(
             f"The first row of {load} was taken for layer 0. If dense layers come first, give --dense-layers."
@@ -95,7 +97,7 @@ def describe(result: Result) -> Lines:
     yield table((f"{result['ranks']} ranks, {result['redundant']} redundant", "Balancedness", "Moves"), rows)
     yield from notes(result)
     if result["output"]:
-        yield f"Wrote {result['output']}. Launch {result['format']} with:"
+        yield f"Wrote {result['output']}. Add to {result['format']}'s launch flags, in place of any of these names:"
         yield f"  {result['flags']}"
     else:
         yield "Nothing was written: give -o FILE."

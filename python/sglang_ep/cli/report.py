@@ -2,18 +2,23 @@
 
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
 
-from sglang_ep.cli import figures
+from sglang_ep.cli import figures, simulate_text
+from sglang_ep.cli.hardware import Hardware
 from sglang_ep.cli.inputs import Load, describe_load
 from sglang_ep.cli.scoring import Score
-from sglang_ep.cli.terminal import Lines, Result, announcing_compilation, notes, progress
+from sglang_ep.cli.simulate import check_size, compare
+from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress
+from sglang_ep.cli.traffic import Traffic
+from sglang_ep.planning.placement.plan import plan_placement
 from sglang_ep.traces.placement import in_order
 from sglang_ep.traces.writing import check_output, replacing
 
-_RANKS, _WORST = 8, 8
+_WORST = 8
 
 
 def run(
@@ -25,17 +30,26 @@ def run(
     current: Path | None,
     step_tokens: int | None,
     dense_layers: int | None,
+    experts: int | None,
+    model: str | None,
+    gpu: str | None,
+    mem_fraction: float,
     output: Path,
+    **options: Any,
 ) -> Result:
     check_output(output, inputs=(load, placement, current))
-    source = Load.open(load, dense_layers)
+    source = Load.open(load, dense_layers, experts)
     steps, remarks = source.steps(step_tokens)
     remarks += source.notes
-    if ranks is None:
-        stated = (source.placement(path, None, None).ranks for path in (placement, current) if path)
-        if not (ranks := next(filter(None, stated), None)):
-            ranks = _RANKS
-            remarks.append(f"No file says how many ranks there are, so {ranks} were assumed (--ranks).")
+    hardware = Hardware.choose(source, model, gpu, None, mem_fraction)
+    given = [source.placement(path, None, None) for path in (placement, current) if path]
+    remarks += [note for each in given for note in each.notes]
+    if not (ranks := ranks or next((each.ranks for each in given if each.ranks), None)):
+        if given:
+            raise CommandError(f"{placement or current} does not say how many ranks it is for: give --ranks")
+        ranks = hardware.fewest_ranks()
+        remarks.append(f"No file says how many ranks there are, so {ranks} were assumed (--ranks).")
+    check_size(source, ranks, None)
     before = source.placement(current, ranks, None if placement else redundant).rows if current else None
     after = source.placement(placement, ranks, redundant).rows if placement else _plan(source, ranks, redundant, before)
     if before is None:
@@ -44,6 +58,12 @@ def run(
         remarks.append("The placement was planned on this same load; `sglang-ep simulate` scores on other traffic.")
     if len(steps) == 1:
         remarks.append("The load has only totals, which look more even than their steps were.")
+
+    try:
+        comparison = compare(source, Traffic(source, None, step_tokens, None), hardware, ranks=[ranks], **options)
+    except CommandError as error:
+        comparison = None
+        remarks.append(f"There is no comparison with SGLang's EPLB. {error}.")
 
     with progress("Drawing"):
         scores = Score.of(steps, before, ranks), Score.of(steps, after, ranks)
@@ -56,6 +76,7 @@ def run(
             "balancedness_before": scores[0].balancedness,
             "balancedness_after": scores[1].balancedness,
             **_worst(source, after, *scores),
+            "comparison": comparison,
             "output": str(output),
             "notes": remarks,
         }
@@ -66,8 +87,6 @@ def run(
 
 
 def _plan(source: Load, ranks: int, redundant: int | None, current: np.ndarray | None) -> np.ndarray:
-    from sglang_ep.planning.placement.plan import plan_placement
-
     if redundant is None:
         redundant = -source.experts % ranks if current is None else current.shape[1] - source.experts
     source.check_layout(ranks, redundant)
@@ -109,7 +128,11 @@ def _page(result: Result, pictures: dict[str, str]) -> str:
     template = files("sglang_ep.cli").joinpath("report.html.jinja").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     return environment.from_string(template).render(
-        result=result, pictures=pictures, title=describe_load(result["load"])
+        result=result,
+        pictures=pictures,
+        text=simulate_text,
+        draw_gain=figures.gain_for_memory,
+        title=describe_load(result["load"]),
     )
 
 
@@ -117,5 +140,7 @@ def describe(result: Result) -> Lines:
     yield describe_load(result["load"])
     before, after = result["balancedness_before"], result["balancedness_after"]
     yield f"Balancedness on {result['ranks']} ranks: {before:.3f} before, {after:.3f} after"
+    for layout in simulate_text.all_layouts(result["comparison"]) if result["comparison"] else ():
+        yield from simulate_text.verdict(layout, result["comparison"])
     yield from notes(result)
     yield f"Wrote {result['output']}"

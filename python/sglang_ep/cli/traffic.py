@@ -1,36 +1,64 @@
-"""Which traffic `simulate` fits placements on, and which it scores them on."""
+"""Which traffic `simulate` fits placements on, and which it replays."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from sglang_ep.cli.inputs import Load
 from sglang_ep.cli.terminal import CommandError
+from sglang_ep.eplb.steps import DECODE, PHASES, PREFILL
 
-_TOKENS_A_RANK = 4096
+MIXED = "prefill and decode"
+_TOKENS_A_RANK = {PREFILL: 4096, DECODE: 128}
+# DeepEP's low-latency mode is usually set up for no more than the first on a rank, and never for more than the second.
+_SURELY_DECODE, _SURELY_PREFILL = 256, 1024
 # Planning a step takes time in proportion to layers and ranks. This many steps x layers x ranks take a few seconds.
-_BUDGET = 2**16
-# Drawn steps are much alike, so few are needed.
-_LEAST_DRAWN, _MOST_DRAWN = 4, 16
-# Simulated prefetch slots start empty, unlike a running server's, so this many steps fill them before scoring.
-_WARM_UP_STEPS = 8
+_BUDGET = 2**15
+# Drawn steps are much alike, so few are needed. Decode's are small, and differ more.
+_DRAWN = {PREFILL: 4, DECODE: 16}
+# A replay's slots and table start empty, unlike a running server's, and have settled after this many steps.
+_WARM_UP = {PREFILL: 12, DECODE: 32}
 # Slots keep their experts from step to step, so steps are sampled in consecutive runs of this length.
 _RUN = 16
-_WINDOW_PARTS = 8
+_WINDOW_PARTS, _MOST_PERIODS = 8, 4
 _LARGEST_COUNT = 2**40
 
 
-@dataclass(frozen=True)
-class Replay:
-    """All are int64 [steps, MoE layers, experts].
+class Run(NamedTuple):
+    """Consecutive steps, int64 [steps, MoE layers, experts]. The first `warm_up` of them are not scored."""
 
-    warm_up: run before `scored`, and not counted. window: what the next rebalance would see, of `window_steps` steps.
-    """
+    steps: np.ndarray
+    warm_up: int
 
-    warm_up: np.ndarray
-    scored: np.ndarray
+
+class Period(NamedTuple):
+    """From one rebalance to the next. window: [parts, MoE layers, experts] what that sees, in so many steps."""
+
+    runs: list[Run]
     window: np.ndarray
     window_steps: int
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """decode_routes: a step with no more routes in a layer is decode's. tokens: a rank's, in the median step."""
+
+    periods: list[Period]
+    decode_routes: float
+    tokens: int
+
+    def is_prefill(self, step: np.ndarray) -> bool:
+        return bool(step.sum(axis=1).max() > self.decode_routes)
+
+    @property
+    def scored(self) -> list[np.ndarray]:
+        return [step for period in self.periods for run in period.runs for step in run.steps[run.warm_up :]]
+
+    @property
+    def phase(self) -> str:
+        phases = {PREFILL if self.is_prefill(step) else DECODE for step in self.scored}
+        return phases.pop() if len(phases) == 1 else MIXED
 
 
 class Traffic:
@@ -41,6 +69,8 @@ class Traffic:
         self.fitted, self.notes = load.steps(step_tokens)
         self.is_moe = self._later_is_moe = load.is_moe
         self.per_step = len(self.fitted) > 1
+        # Tokens that were cut into steps of our choosing do not show a phase.
+        self._sized = bool(step_tokens) or (other or load).trace.counts.ndim == 3
         if other:
             shapes = [f"{source.is_moe.sum()} MoE layers of {source.experts} experts" for source in (other, load)]
             if shapes[0] != shapes[1]:
@@ -72,49 +102,79 @@ class Traffic:
                 "flatters them. Give other traffic with --score, or a load with steps."
             )
         if not self.per_step:
-            size = f"{step_tokens:,} tokens" if step_tokens else f"{_TOKENS_A_RANK:,} tokens a rank, as in prefill"
+            sizes = "{prefill:,} tokens a rank in prefill and {decode} in decode".format_map(_TOKENS_A_RANK)
             self.notes.append(
-                f"{scored.path} has only totals, so its steps are drawn from them at random, each of {size} "
-                "(--step-tokens). Real steps differ more, which favours balancing each batch."
+                f"{scored.path} has only totals, so its steps are drawn from them at random, each of "
+                f"{f'{step_tokens:,} tokens' if step_tokens else sizes} (--step-tokens). Real steps differ more, which "
+                "favours balancing each batch."
             )
+            if self.held_out:
+                self.notes.append(
+                    "The new traffic is served for one interval, then rebalanced for, then served for one more."
+                )
         elif step_tokens and scored.trace.topk_ids is None:
             self.notes.append(f"--step-tokens is not used, since {scored.path} has steps of its own.")
 
-    def steps_scored(self, ranks: int) -> int:
-        affordable = _BUDGET // (int(self.is_moe.sum()) * ranks)
-        if self.per_step:
-            return min(self._max_steps or max(affordable, _RUN), len(self.later))
-        return min(self._max_steps or max(affordable // 4, _LEAST_DRAWN), _MOST_DRAWN)
+    def phases(self, ranks: int, top_k: int) -> tuple[str | None, ...]:
+        """If none is given: both where the load does not show it, or else None, to go by each step's size."""
+        if not self._sized or not (self.per_step or self._step_tokens):
+            return PHASES
+        tokens = self._tokens(top_k) / ranks if self.per_step else np.array([(self._step_tokens or 0) / ranks])
+        unclear = (tokens > _SURELY_DECODE) & (tokens <= _SURELY_PREFILL)
+        return PHASES if tokens[unclear].sum() > tokens.sum() / 2 else (None,)
 
-    def replay(self, ranks: int, top_k: int, interval: int) -> Replay:
+    def timeline(self, ranks: int, top_k: int, interval: int, phase: str | None) -> Timeline:
+        limit = {None: _SURELY_DECODE * ranks * top_k, PREFILL: -1, DECODE: np.inf}[phase]
         if self.per_step:
-            return self._recorded(self.steps_scored(ranks), interval)
-        totals = self.later[0, self._later_is_moe].astype(np.float64)
-        shares, routes = (
-            totals / totals.sum(axis=1, keepdims=True),
-            (self._step_tokens or _TOKENS_A_RANK * ranks) * top_k,
-        )
-        rng, steps = np.random.default_rng(0), self.steps_scored(ranks)
-        drawn = rng.multinomial(routes, shares, (min(steps, _WARM_UP_STEPS) + steps, len(shares)))
-        window = rng.multinomial(min(routes * interval, _LARGEST_COUNT), shares, (1, len(shares)))
-        return Replay(drawn[:-steps], drawn[-steps:], window, interval)
+            tokens = float(np.median(self._tokens(top_k)))
+            periods = self._recorded(ranks, interval, _WARM_UP[PREFILL if tokens * top_k > limit else DECODE])
+        else:
+            tokens = self._step_tokens or _TOKENS_A_RANK[phase or PREFILL] * ranks
+            periods = self._drawn(int(tokens) * top_k, interval, PREFILL if tokens * top_k > limit else DECODE)
+        return Timeline(periods, limit, round(tokens / ranks))
 
-    def _recorded(self, steps: int, interval: int) -> Replay:
-        chosen = np.arange(len(self.later))
-        if len(chosen) > steps:
-            runs = np.array_split(np.arange(steps), -(-steps // _RUN))
-            skipped = (len(chosen) - steps) * (np.arange(len(runs)) + 0.5) / len(runs)
+    def _tokens(self, top_k: int) -> np.ndarray:
+        """[steps]"""
+        return self.later[:, self._later_is_moe.argmax()].sum(axis=1, dtype=np.float64) / top_k
+
+    def _drawn(self, routes: int, interval: int, phase: str) -> list[Period]:
+        totals, rng = self.later[0, self._later_is_moe].astype(np.float64), np.random.default_rng(0)
+        shares, periods = totals / totals.sum(axis=1, keepdims=True), 1 + self.held_out
+        steps = max(min(self._max_steps or _DRAWN[phase], _DRAWN[DECODE]) // periods, 1) + _WARM_UP[phase]
+        return [
+            Period(
+                [Run(rng.multinomial(routes, shares, (steps, len(shares))), _WARM_UP[phase])],
+                rng.multinomial(min(routes * interval, _LARGEST_COUNT), shares, (1, len(shares))),
+                interval,
+            )
+            for _ in range(periods)
+        ]
+
+    def _recorded(self, ranks: int, interval: int, warm_up: int) -> list[Period]:
+        """A load of many intervals has only its first few replayed."""
+        later, periods = self.later[: _MOST_PERIODS * interval], []
+        wanted = min(self._max_steps or max(_BUDGET // (int(self.is_moe.sum()) * ranks), _RUN), len(later))
+        chosen = np.arange(len(later))
+        if len(later) > wanted:
+            runs = np.array_split(np.arange(wanted), max(-(-wanted // _RUN), min(len(later) // interval, wanted)))
+            skipped = (len(later) - wanted) * (np.arange(len(runs)) + 0.5) / len(runs)
             chosen = np.concatenate([run + int(skip) for run, skip in zip(runs, skipped, strict=True)])
-        recent = self.later[:interval]
-        parts = [part.sum(axis=0, dtype=np.float64) for part in np.array_split(recent, min(_WINDOW_PARTS, len(recent)))]
+        for start in range(0, len(later), interval):
+            own, recent = chosen[(chosen >= start) & (chosen < start + interval)], later[start : start + interval]
+            spans = np.split(own, np.flatnonzero(np.diff(own) > 1) + 1) if len(own) else []
+            parts = [
+                part.sum(axis=0, dtype=np.float64) for part in np.array_split(recent, min(_WINDOW_PARTS, len(recent)))
+            ]
+            runs = [self._run(int(span[0]), int(span[-1]) + 1, warm_up) for span in spans]
+            periods.append(Period(runs, _whole(np.stack(parts)[:, self._later_is_moe]), len(recent)))
+        return periods
+
+    def _run(self, start: int, stop: int, warm_up: int) -> Run:
+        own = self.later[max(start - warm_up, 0) : stop][:, self._later_is_moe]
         # A load with only totals has no real steps to warm up on.
-        warm_up = self.fitted[-_WARM_UP_STEPS:] if len(self.fitted) > 1 else self.fitted[:0]
-        return Replay(
-            _whole(warm_up[:, self.is_moe]),
-            _whole(self.later[chosen][:, self._later_is_moe]),
-            _whole(np.stack(parts)[:, self._later_is_moe]),
-            len(recent),
-        )
+        missing = max(warm_up - start, 0) if len(self.fitted) > 1 else 0
+        steps = np.concatenate((self.fitted[len(self.fitted) - min(missing, len(self.fitted)) :][:, self.is_moe], own))
+        return Run(_whole(steps), len(steps) - (stop - start))
 
 
 def _whole(counts: np.ndarray) -> np.ndarray:

@@ -35,8 +35,8 @@ class Deployment:
     """What a replay must know of a server, besides our own options.
 
     static: with no balancer, the dispatch is SGLang's `static`, and otherwise its `dynamic`.
-    prefill_read: what reading an expert costs in prefill, in routes. copy_nodes: a slot's copy stays within one of so
-    many. plans_decode: `exact` plans decode's batches too. interval: the steps between rebalances.
+    prefill_read: what reading an expert costs in prefill, in routes. hierarchical: expert groups keep to their nodes.
+    plans_decode: `exact` plans decode's batches too. interval: the steps between rebalances.
     """
 
     config: EpConfig
@@ -45,7 +45,7 @@ class Deployment:
     costs: Costs
     prefill_read: float = 0
     static: bool = True
-    copy_nodes: int = 1
+    hierarchical: bool = False
     plans_decode: bool = False
     interval: int = 1000
 
@@ -54,7 +54,8 @@ class Deployment:
             tolerance=self.config.moonep_tolerance,
             copy_cost=self.costs.copy,
             read_cost=self.prefill_read,
-            nodes=self.copy_nodes,
+            # A copy from another node is too slow to repeat at every step, and would take a group out of its node.
+            nodes=self.nodes if self.config.shares_slots or self.hierarchical else 1,
             shared=self.config.shares_slots,
         )
 
@@ -98,19 +99,36 @@ class Replay:
 
     def step(self, counts: np.ndarray, prefill: bool) -> Work:
         """counts: [sources, layers, experts] each rank's routes, or one source that has them all."""
+        self._before_step(prefill)
+        by_rank = self._dispatch(counts, prefill)
+        self._after_step(counts, prefill)
+        return Work(by_rank.sum(axis=2), np.count_nonzero(by_rank, axis=2), self._copier.copies)
+
+    def skip(self, counts: np.ndarray, prefill: bool) -> None:
+        """As `step`, for one that is only planned from."""
+        self._before_step(prefill)
+        if self._batches:
+            self._dispatch(counts, prefill)
+        self._after_step(counts, prefill)
+
+    def move_to(self, placement: np.ndarray) -> None:
+        if len(layers := np.flatnonzero((placement != self.holdings.placements).any(axis=1))):
+            self._place(layers, placement[layers])
+
+    def _before_step(self, prefill: bool) -> None:
         self._steps, self._copier.copies = self._steps + 1, np.zeros_like(self._copier.copies)
-        self._tables.before_step(prefill)
         if self._slots:
             self._slots.before_step(prefill)
-            for layer in range(counts.shape[1]):
+            for layer in range(len(self.holdings.held)):
                 self._slots.before_dispatch(layer)
-        by_rank = self._dispatch(counts, prefill)
+        self._tables.before_step(prefill)
+
+    def _after_step(self, counts: np.ndarray, prefill: bool) -> None:
         if self._slots:
             self._slots.after_step()
         self._count(counts.sum(axis=0, dtype=np.int64), prefill)
         if self._rebalances:
             next(self._rebalances)
-        return Work(by_rank.sum(axis=2), np.count_nonzero(by_rank, axis=2), self._copier.copies)
 
     @property
     def _shape(self) -> tuple[int, int]:

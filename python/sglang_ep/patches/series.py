@@ -26,7 +26,7 @@ ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry")
 ANY_HOST = _in(
     "core",
     """model_registry runtime server_info moe_layer expert_slots standard_routes initial_location eplb_algorithm
-    recorder_counts recorder_rings mode load_route""",
+    recorder_counts recorder_rings mode load_route stale_prefixes""",
 )
 # Under `balanced` or `moonep`, on any host.
 BALANCER = _in("core", "balancer direct_updates")

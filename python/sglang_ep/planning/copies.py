@@ -5,11 +5,13 @@ from numpy.typing import NDArray
 
 from sglang_ep.planning.active_experts import balance
 from sglang_ep.planning.compile_cache import cached
+from sglang_ep.planning.compiled import lean
 from sglang_ep.planning.moonep_rule import moonep_rule
 from sglang_ep.planning.split import (
     EMPTY,
     Ints,
     Split,
+    add_routes,
     clone,
     nearest_split,
     occupy,
@@ -19,6 +21,8 @@ from sglang_ep.planning.split import (
 
 _RECEIVERS_TRIED = 3
 _EXPERTS_TRIED = 2
+# Trying each copy takes time in proportion to the ranks. On more than this many, copies are made in batches.
+_MANY_RANKS = 32
 
 
 @cached()
@@ -101,6 +105,41 @@ def _best_copy(
     return best, best_pool, best_row
 
 
+@lean
+def _copy_for_many(
+    split: Split, target: int, slots: int, node_size: int, just_filled: NDArray[np.bool_], served: Ints
+) -> int:
+    """Give half of the ranks above the target one copy each, the busiest first, with no trial. Returns the copies.
+
+    served: [ranks] zeros, as working memory.
+    """
+    over, copies = 0, 0
+    for cost in split.cost:
+        over += cost > target
+    for _ in range(over // 2 + 1):
+        donor, giver, row = EMPTY, EMPTY, EMPTY
+        for rank in range(len(served)):
+            if not served[rank] and (donor == EMPTY or split.cost[rank] > split.cost[donor]):
+                donor = rank
+        served[donor] = 1
+        for own in range(donor * split.width, (donor + 1) * split.width):
+            if giver == EMPTY or split.routes[own] > split.routes[giver]:
+                giver = own
+        lightest, expert = min(split.cost[donor] - split.expert_cost, target), split.expert[giver]
+        for rank in range(donor // node_size * node_size, (donor // node_size + 1) * node_size):
+            spare = _spare_row(split, rank, slots, just_filled) if split.cost[rank] < lightest else EMPTY
+            if spare != EMPTY and split.routes[spare] == 0 and _may_copy(split, expert, rank, slots, node_size):
+                row, lightest = spare, split.cost[rank]
+        if row != EMPTY and split.cost[donor] > target and split.routes[giver]:
+            routes = min(split.routes[giver], (split.cost[donor] - lightest) // 2)
+            vacate(split, row)
+            occupy(split, row, expert)
+            add_routes(split, giver, -routes)
+            add_routes(split, row, routes)
+            just_filled[row], copies = True, copies + 1
+    return copies
+
+
 @cached()
 def _exact_slots(counts: Ints, resident: Ints, prefetched: Ints, node_size: int) -> Ints:
     """The slots, [ranks, B], that MoonEP's rule asks for within each node, as far as they fit."""
@@ -162,11 +201,21 @@ def choose_copies(
     just_filled = np.zeros(len(split.expert), np.bool_)
     floor = _lowest_peak(split, node_size)
     while split.cost.max() > target and floor + (just_filled.sum() + 1) * copy_cost <= best_price:
-        split, pool, row = _best_copy(split, pool, target, slots, node_size, just_filled)
-        if row == EMPTY:
-            break
-        just_filled[row] = True
-        filled[split.rank[row], row % split.width - residents] = split.expert[row]
+        many = clone(split) if len(split.cost) > _MANY_RANKS else split
+        if len(split.cost) > _MANY_RANKS and _copy_for_many(
+            many, target, slots, node_size, just_filled, np.zeros_like(split.cost)
+        ):
+            split, pool = many, balance(many)
+        else:
+            split, pool, row = _best_copy(split, pool, target, slots, node_size, just_filled)
+            if row == EMPTY:
+                break
+            just_filled[row] = True
+        for rank in range(len(filled)):
+            for slot in range(slots):
+                row = rank * split.width + residents + slot
+                if just_filled[row]:
+                    filled[rank, slot] = split.expert[row]
         price = split.cost.max() + just_filled.sum() * copy_cost
         if price <= best_price and split.cost.max() < best_split.cost.max():
             best_slots, best_split, best_price = filled.copy(), split, price

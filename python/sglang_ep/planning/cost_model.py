@@ -1,18 +1,29 @@
-"""An estimate of the time that an MoE layer takes: it waits for its slowest rank."""
+"""An estimate of the time that an MoE layer takes: its experts, dispatch and combine. It waits for its slowest rank."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.planning.model_shape import MODELS, ModelShape
+from sglang_ep.planning.timings import GPUS, POWERS, Experts, Timings
+
+_V3 = MODELS["v3"]
+# Not measured: in MB a microsecond, NVLink's 440 GB/s and 40 GB/s of a 400 Gb/s network card. And planning a batch.
+_NVLINK, _NETWORK, _PLAN_US = 0.44, 0.04, 200
+# Hopper multiplies any other precision in 16 bits. In the tables, such kernels take this much longer than FP8's.
+_NOT_FP8 = 1.75
+
 
 @dataclass(frozen=True)
 class CostModel:
-    """Times are in microseconds.
+    """For one model, phase and number of nodes. Times are in microseconds.
 
-    route_us: computing one route. read_us: reading the weights of one expert that has any route.
-    copy_us: one expert arriving on a rank. plan_us: gathering the counts and planning one batch.
-    layer_us: what a layer costs however it is balanced, mostly the latency of dispatch and combine.
+    route_us, read_us, fixed_us, token_us, least_us, power: the experts', as `timings.Experts` has them.
+    layer_us: the latency of dispatch and combine. They also take the longer of rank_link_us for each route of the
+    busiest rank, and node_link_us for each route of the mean rank in the busiest node.
+    copy_us: one expert arriving from the same node. move_us: from anywhere. plan_us: planning one batch on the host.
     """
 
     route_us: float
@@ -22,52 +33,108 @@ class CostModel:
     layer_us: float
     expert_mb: float
     top_k: int
+    move_us: float
+    fixed_us: float = 0
+    token_us: float = 0
+    least_us: float = 0
+    power: float = 1
+    rank_link_us: float = 0
+    node_link_us: float = 0
+    nodes: int = 1
 
-    @property
-    def expert_cost(self) -> float:
-        """In routes, as the planners take it."""
-        return self.read_us / self.route_us
+    @classmethod
+    def of(cls, gpu: Timings, model: ModelShape, phase: str, nodes: int) -> "CostModel":
+        """For a model other than DeepSeek-V3, the times are scaled by its sizes."""
+        experts, link, width = gpu.experts[phase], gpu.link(phase, nodes), model.hidden / _V3.hidden
+        arithmetic = width * model.width / _V3.width * (1 if model.precision == "fp8" else _NOT_FP8)
+        rank_link, node_link = link.route_us * width, 0.0
+        if phase == "prefill":
+            # A token crosses once to a rank, or to a node, so more routes a token share more of the way.
+            sharing = width * math.sqrt(_V3.top_k / model.top_k)
+            rank_link, node_link = gpu.link(phase, 1).route_us * sharing, link.route_us * sharing
+        return cls(
+            route_us=experts.route_us * arithmetic,
+            read_us=experts.read_us * model.expert_mb / _V3.expert_mb,
+            copy_us=model.expert_mb / _NVLINK,
+            plan_us=_PLAN_US,
+            layer_us=link.fixed_us,
+            expert_mb=model.expert_mb,
+            top_k=model.top_k,
+            move_us=model.expert_mb / (_NVLINK if nodes == 1 else _NETWORK),
+            fixed_us=experts.fixed_us,
+            token_us=experts.token_us * width,
+            least_us=experts.least_us,
+            power=POWERS[phase],
+            rank_link_us=rank_link,
+            node_link_us=node_link,
+            nodes=nodes,
+        )
 
-    @property
-    def copy_cost(self) -> float:
-        """Likewise."""
-        return self.copy_us / self.route_us
+    def given(self, **constants: float) -> "CostModel":
+        """With a user's own. `layer_us` then stands for all but routes and reads, and those two add up."""
+        implied: dict[str, float] = {}
+        if "layer_us" in constants:
+            implied |= dict.fromkeys(("fixed_us", "token_us", "least_us", "rank_link_us", "node_link_us"), 0)
+        if {"route_us", "read_us"} & constants.keys():
+            implied["power"] = 1
+        if "copy_us" in constants:
+            implied["move_us"] = constants["copy_us"]
+        return replace(self, **implied | constants)  # type: ignore[arg-type]
+
+    def in_routes(self, microseconds: float) -> float:
+        """As the planners take a cost: the routes that would hold the busiest rank up as long."""
+        return microseconds / (self.route_us + self.rank_link_us)
 
     def rank_time(self, routes: np.ndarray, active: np.ndarray) -> np.ndarray:
-        return routes * self.route_us + active * self.read_us
+        """routes, active: [..., ranks] each rank's routes, and its experts that have any. Returns [..., ranks]."""
+        experts = Experts(self.fixed_us, self.read_us, self.route_us, self.token_us, self.least_us)
+        return experts.time(routes, active, routes.sum(axis=-1, keepdims=True) / self.top_k, self.power)
 
-    def layer_time(
-        self, routes: np.ndarray, active: np.ndarray, copies: np.ndarray, planned: bool | np.ndarray
-    ) -> np.ndarray:
-        """routes, active, copies: [..., ranks] each rank's routes, experts with any, and arrivals. Returns [...]."""
-        waiting = self.rank_time(routes, active).max(axis=-1) + copies.max(axis=-1) * self.copy_us
-        return waiting + self.layer_us + planned * self.plan_us
+    def link_time(self, routes: np.ndarray) -> np.ndarray:
+        """routes: [..., ranks]. Returns [...]."""
+        by_node = routes.reshape(*routes.shape[:-1], self.nodes, -1).mean(axis=-1)
+        return self.layer_us + np.maximum(
+            routes.max(axis=-1) * self.rank_link_us, by_node.max(axis=-1) * self.node_link_us
+        )
+
+    def layer_time(self, routes: np.ndarray, active: np.ndarray) -> np.ndarray:
+        return self.rank_time(routes, active).max(axis=-1) + self.link_time(routes)
+
+    def overlapped_time(self, routes: np.ndarray, active: np.ndarray, rest_us: float) -> np.ndarray:
+        """Under two-batch overlap at its best: each half's tokens travel while the other half is computed.
+
+        rest_us: the layer's attention and all else, which hides travel too.
+        """
+        experts, travel = 2 * self.rank_time(routes / 2, active).max(axis=-1), 2 * self.link_time(routes / 2)
+        return np.maximum(experts, travel - rest_us)
 
 
-# The H100's come from the experts' sizes, at 880 TFLOP/s, 2.9 TB/s of memory and 440 GB/s of NVLink. None is measured.
-PRESETS = {
-    "v3-h100": CostModel(route_us=0.1, read_us=15, copy_us=100, plan_us=100, layer_us=100, expert_mb=44, top_k=8),
-    "v4-pro-h100": CostModel(route_us=0.15, read_us=12, copy_us=80, plan_us=100, layer_us=100, expert_mb=35, top_k=6),
-    "v4-flash-h100": CostModel(
-        route_us=0.057, read_us=4.6, copy_us=30, plan_us=100, layer_us=100, expert_mb=13.4, top_k=6
-    ),
-    # One core a rank, as `benchmark.bench_cost_model` fitted it.
-    "granite-cpu": CostModel(route_us=39, read_us=0, copy_us=890, plan_us=360, layer_us=2250, expert_mb=3.1, top_k=8),
-}
+# One core a rank, as `benchmark.bench_cost_model` fitted it.
+GRANITE_ON_CPU = CostModel(
+    route_us=39, read_us=0, copy_us=890, plan_us=360, layer_us=2250, expert_mb=3.1, top_k=8, move_us=890
+)
 
 
 class Costs(NamedTuple):
-    """A server's costs, in routes.
+    """What a server's planners weigh, in routes.
 
-    read: an expert's weights, from memory. copy: into a prefetch slot. move: to a new home, between steps.
+    read: an expert's weights, from memory, in decode. copy: into a prefetch slot. move: to a new home, between steps.
     """
 
     read: float
     copy: float
     move: float
 
+    @classmethod
+    def of(cls, prefill: CostModel, decode: CostModel) -> "Costs":
+        weights = prefill.in_routes(prefill.copy_us), prefill.in_routes(prefill.move_us)
+        return cls(*map(round, (decode.in_routes(decode.read_us), *weights)))
+
 
 # On one host, with a core for each rank.
 CPU_COSTS = Costs(read=3, copy=64, move=32)
-_V3 = PRESETS["v3-h100"]
-GPU_COSTS = Costs(read=round(_V3.expert_cost), copy=round(_V3.copy_cost), move=round(_V3.copy_cost))
+
+
+def gpu_costs(nodes: int = 1) -> Costs:
+    """Those of DeepSeek-V3 on H100s. Every cost grows with the experts' size, so they suit other models too."""
+    return Costs.of(*(CostModel.of(GPUS["h100"], _V3, phase, nodes) for phase in ("prefill", "decode")))

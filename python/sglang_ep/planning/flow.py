@@ -47,11 +47,12 @@ def drain(split: Split, ceiling: int, closed: NDArray[np.bool_]) -> None:
 
     closed: [ranks]. Afterwards it also marks the ranks still above the ceiling and all that they reach.
     """
-    _drain(split, ceiling, closed, np.empty((len(split.cost), 4), np.int64))
+    drain_with(split, ceiling, closed, np.empty((len(split.cost), 4), np.int64))
 
 
 @lean
-def _drain(split: Split, ceiling: int, closed: NDArray[np.bool_], trail: Ints) -> None:
+def drain_with(split: Split, ceiling: int, closed: NDArray[np.bool_], trail: Ints) -> None:
+    """`drain`, in working memory of [ranks, 4]."""
     for source in range(len(split.cost)):
         while not closed[source] and split.cost[source] > ceiling:
             reached = _search(split, source, ceiling, closed, trail)
@@ -84,7 +85,7 @@ def lower_peak(split: Split) -> None:
     while size:
         for rank in range(ranks):
             closed[rank] = not stuck[rank]
-        _drain(split, -(-total // size), closed, trail)
+        drain_with(split, -(-total // size), closed, trail)
         size, total = 0, 0
         for rank in range(ranks):
             stuck[rank] &= closed[rank]

@@ -6,7 +6,7 @@ from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.split import Ints
 
 
-@cached()
+@cached(nogil=True)
 def moonep_rule(at_home: Ints) -> Ints:
     """Move routes until all ranks have the mean load, to within one route.
 

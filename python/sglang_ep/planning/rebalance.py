@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sglang_ep.planning.expected_routes import by_local_split
 from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
 from sglang_ep.planning.placement.plan import plan_placement
 from sglang_ep.planning.plain_dispatch import static_rank_loads
@@ -12,6 +13,8 @@ from sglang_ep.planning.plain_dispatch import static_rank_loads
 _TOLERANCE = 0.005
 # Looser plans move less, and a layer takes whichever nets it the most.
 _LOOSER = (0.02, 0.08)
+# The local split falls a little short of the best one, so that a plan for it may have to aim higher.
+_FOR_SPLIT = (0.02, _TOLERANCE, 0)
 # Counts vary by about their square root, and a difference of two doubled halves by up to twice that.
 _NOISE = 2.5
 # A load that did not repay a rebalance is remembered for this many steps, in this many parts, in case it lasts.
@@ -34,6 +37,7 @@ class RebalancePolicy:
     """move_cost: in routes. threshold: no rebalance above this balancedness.
 
     static: routes go where SGLang's `static` dispatch sends them, and are not shared evenly among replicas.
+    split: they go where `balanced` sends them.
     The rest are `plan_placement`'s.
     """
 
@@ -43,6 +47,7 @@ class RebalancePolicy:
     groups: int | None = None
     threshold: float = 1.0
     static: bool = False
+    split: bool = False
 
     def __post_init__(self) -> None:
         self._windows: deque[tuple[np.ndarray, int]] = deque()
@@ -63,6 +68,8 @@ class RebalancePolicy:
         fitted = np.random.default_rng(0).binomial(load, 0.5)
         judged, totals = load - fitted, fitted.sum(axis=0)
         trials = [(totals, tolerance) for tolerance in (*reversed(_LOOSER), _TOLERANCE)] + [(fitted, _TOLERANCE)]
+        if self._splits(load, current):
+            trials = [(totals, tolerance) for tolerance in _FOR_SPLIT]
         plans = np.stack([current, *(self._plan(half, current, tolerance) for half, tolerance in trials)])
         peaks = np.stack([2 * self._rank_loads(judged, plan).max(axis=2).sum(axis=0) for plan in plans])
         # Ranks receive at the same time, so a layer's moves cost what those of its busiest receiver do.
@@ -101,13 +108,23 @@ class RebalancePolicy:
 
     def _plan(self, load: np.ndarray, current: np.ndarray, tolerance: float) -> np.ndarray:
         redundant = current.shape[1] - load.shape[-1]
-        layout = {"ranks": self.ranks, "redundant": redundant, "nodes": self.nodes}
-        return plan_placement(load, **layout, groups=self.groups, current=current, tolerance=tolerance)
+        layout, split = {"ranks": self.ranks, "redundant": redundant, "nodes": self.nodes}, self._splits(load, current)
+        return plan_placement(load, **layout, groups=self.groups, current=current, tolerance=tolerance, split=split)
 
     def _balance(self, load: np.ndarray, placement: np.ndarray) -> float:
         return balancedness(self._rank_loads(load, placement))
 
+    def _splits(self, load: np.ndarray, placement: np.ndarray) -> bool:
+        # Planning for the split saves moves, and where they are free, even shares leave it less to do.
+        return self.split and self.move_cost > 0 and placement.shape[1] > load.shape[-1]
+
     def _rank_loads(self, load: np.ndarray, placement: np.ndarray) -> np.ndarray:
+        if self._splits(load, placement):
+            held = placement.reshape(len(placement), self.ranks, -1)
+            by_row = [
+                [by_local_split(own[None], rows, 1) for own, rows in zip(part, held, strict=True)] for part in load
+            ]
+            return np.reshape(by_row, (len(load), *held.shape)).sum(axis=3)
         if self.static:
             return static_rank_loads(load, placement, self.ranks, self.nodes)
         return rank_loads(load, placement, self.ranks)

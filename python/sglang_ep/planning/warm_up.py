@@ -4,7 +4,6 @@ from sglang_ep.planning.batch_planner import warm_up_batches
 from sglang_ep.planning.copy_sources import warm_up_sources
 from sglang_ep.planning.expected_routes import warm_up_expected_routes
 from sglang_ep.planning.local_split import split_routes
-from sglang_ep.planning.moonep_rule import moonep_rule
 from sglang_ep.planning.placement.plan import warm_up_placement
 from sglang_ep.planning.replica_table import warm_up_table
 from sglang_ep.planning.slot_planner import warm_up_slots
@@ -12,9 +11,7 @@ from sglang_ep.planning.step import plan_step
 
 
 def warm_up_exact() -> None:
-    plan = plan_step([[1]], [[0]], [[-1]])
-    plan.sent_by(0)
-    moonep_rule(plan.routes)
+    plan_step([[1]], [[0]], [[-1]]).sent_by(0)
     warm_up_batches()
 
 

@@ -45,7 +45,7 @@ from sglang_ep.layers.moe.rows import LogicalIds, Rows
 from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.planning.batch_planner import warm_up_batches
 from sglang_ep.planning.copy_sources import warm_up_sources
-from sglang_ep.planning.cost_model import CPU_COSTS, GPU_COSTS
+from sglang_ep.planning.cost_model import CPU_COSTS, gpu_costs
 from sglang_ep.planning.expected_routes import warm_up_expected_routes
 from sglang_ep.planning.placement.plan import warm_up_placement
 from sglang_ep.planning.rebalance import RebalancePolicy
@@ -78,11 +78,11 @@ def make_observer(config: EpConfig) -> Observer:
 
 def describe_deployment(config: EpConfig, rows: Rows, device: torch.device) -> Deployment:
     parallel, moe, on_cpu = get_parallel(), get_exec().moe, device.type == "cpu"
+    nodes = min(max(parallel.nnodes // parallel.pp_size, 1), rows.ranks)
     given = {"copy": config.moonep_copy_cost, "move": config.eplb_move_cost}
-    costs = (CPU_COSTS if on_cpu else GPU_COSTS)._replace(
+    costs = (CPU_COSTS if on_cpu else gpu_costs(nodes))._replace(
         **{key: cost for key, cost in given.items() if cost is not None}
     )
-    nodes = min(max(parallel.nnodes // parallel.pp_size, 1), rows.ranks)
     return Deployment(
         config,
         rows.ranks,
@@ -91,8 +91,7 @@ def describe_deployment(config: EpConfig, rows: Rows, device: torch.device) -> D
         # In a GPU's prefill the reads hide behind the arithmetic, and the plan without them is exact and quicker.
         prefill_read=costs.read if on_cpu else 0,
         static=not config.plan.balanced and moe.ep_dispatch_algorithm == "static",
-        # A copy from another node is too slow to repeat at every step, and would take a group out of its node.
-        copy_nodes=nodes if config.shares_slots or moe.eplb_algorithm.endswith("hierarchical") else 1,
+        hierarchical=moe.eplb_algorithm.endswith("hierarchical"),
         plans_decode=bool(config.plans_batches and moe.deepep_mode == "normal"),
         interval=moe.eplb_rebalance_num_iterations,
     )
@@ -247,7 +246,13 @@ class Builder:
             groups = ModelConfigForExpertLocation.from_model_config(self.model_config).num_groups
         threshold = moe.eplb_min_rebalancing_utilization_threshold
         return RebalancePolicy(
-            self.rows.ranks, self._costs.move, self._nodes, groups, threshold, self.deployment.static
+            self.rows.ranks,
+            self._costs.move,
+            self._nodes,
+            groups,
+            threshold,
+            self.deployment.static,
+            self.config.plan.balanced,
         )
 
     def _copy_transport(self) -> Transport:

@@ -1,16 +1,21 @@
 """From nested lists and tensors to arrays."""
 
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
-from sglang_ep.traces.faults import quoted, require_room
+from sglang_ep.traces.faults import quoted, require_model, require_room
 
 
-def as_array(value: object, name: str) -> np.ndarray:
-    """A list, tensor or array as an array of numbers, without a copy where possible."""
+def as_array(value: object, name: str, ends_with_layers: bool = True) -> np.ndarray:
+    """A list, tensor or array as an array of numbers, without a copy where possible.
+
+    ends_with_layers: its last two axes are layers and something no longer than experts, and are held to the limits.
+    """
+    require_fit(getattr(value, "shape", ()), max(getattr(value, "itemsize", 4), 1), ends_with_layers)
     if isinstance(value, (list, tuple)):
-        return narrowed(_from_lists(value, name))
+        return narrowed(_from_lists(value, name, ends_with_layers))
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         require_room(value.shape, max(value.element_size(), 4))
         value = value.detach().to_dense()
@@ -23,6 +28,12 @@ def as_array(value: object, name: str) -> np.ndarray:
     # Half precision overflows when it is summed, and Numba takes no foreign byte order.
     dtype = np.float32 if value.dtype.kind == "f" and value.itemsize < 4 else value.dtype.newbyteorder("=")
     return value.astype(dtype, copy=False)
+
+
+def require_fit(shape: Sequence[int], itemsize: int, ends_with_layers: bool = True) -> None:
+    require_room(shape, itemsize)
+    if ends_with_layers and len(shape):
+        require_model(shape[-2] if len(shape) > 1 else 1, shape[-1])
 
 
 def narrowed(values: np.ndarray) -> np.ndarray:
@@ -41,14 +52,14 @@ def first(found: np.ndarray, axes: tuple[str, ...]) -> str:
     return ", ".join(f"{axis} {place}" for axis, place in zip(axes[-found.ndim :], index, strict=True))
 
 
-def _from_lists(lists: list[object] | tuple[object, ...], name: str) -> np.ndarray:
+def _from_lists(lists: list[object] | tuple[object, ...], name: str, ends_with_layers: bool) -> np.ndarray:
     shape: list[int] = []
     item: object = lists
     while isinstance(item, (list, tuple)) and len(shape) < 5:
         shape.append(len(item))
         item = item[0] if item else None
     # Check the size first: a small pickle or YAML file can refer to one list many times.
-    require_room([*shape, *getattr(item, "shape", ())], 8)
+    require_fit([*shape, *getattr(item, "shape", ())], 8, ends_with_layers)
     _require_regular(lists, shape, name)
     return np.array(lists, np.float64)
 

@@ -11,11 +11,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from sglang_ep.traces.faults import require_room, require_size
+from sglang_ep.traces.arrays import require_fit
+from sglang_ep.traces.faults import require_size
 from sglang_ep.traces.json_text import parse_json
 from sglang_ep.traces.table import read_table
 
 _MOST_YAML_BYTES = 16 * 2**20
+# An archive's other arrays are only named.
+_ARRAYS_READ = {"logical_count", "counts", "topk_ids", "num_experts", "physical_to_logical_map"}
 _TORCH_SUFFIXES, _TABLE_SUFFIXES = (".pt", ".pth"), (".csv", ".tsv", ".tab", ".txt")
 
 
@@ -71,7 +74,7 @@ def _read_npy(file: IO[bytes], size: int) -> np.ndarray:
         raise ValueError("it is truncated or damaged: an array's header cannot be read") from None
     if dtype.hasobject:
         raise ValueError("it holds Python objects, as a ragged array does, and these are never unpickled")
-    require_room(shape, dtype.itemsize)
+    require_fit(shape, dtype.itemsize)
     if file.tell() + math.prod(shape) * dtype.itemsize > size:
         raise ValueError(f"it is truncated: it ends inside its array of shape {list(shape)}")
     file.seek(0)
@@ -85,11 +88,11 @@ def _read_archive(path: Path) -> object:
             require_size(sum(member.file_size for member in members), "its unpacked content")
             if any(member.filename.endswith("data.pkl") for member in members):
                 return _read_torch(path)
-            arrays = {}
-            for member in members:
-                if member.filename.endswith(".npy"):
-                    with archive.open(member) as file:
-                        arrays[member.filename.removesuffix(".npy")] = _read_npy(file, member.file_size)
+            named = {each.filename.removesuffix(".npy"): each for each in members if each.filename.endswith(".npy")}
+            arrays: dict[str, object] = dict.fromkeys(named)
+            for name in named if len(named) == 1 else named.keys() & _ARRAYS_READ:
+                with archive.open(named[name]) as file:
+                    arrays[name] = _read_npy(file, named[name].file_size)
     except zipfile.BadZipFile as error:
         raise ValueError(f"it is truncated or damaged ({error})") from None
     if not arrays:

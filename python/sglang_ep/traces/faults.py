@@ -45,3 +45,12 @@ def require_size(nbytes: int, what: str, limit: int = MOST_BYTES) -> None:
 def require_room(shape: Sequence[int], itemsize: int) -> None:
     """Refuse an array that is too large. Call it before allocating the array."""
     require_size(math.prod(int(size) for size in shape) * itemsize, f"its array of shape {list(map(int, shape))}")
+
+
+def require_model(layers: int, experts: int) -> None:
+    """Refuse sizes that no model has. Call it before allocating anything by them."""
+    if layers > MOST_LAYERS or experts > MOST_SLOTS:
+        raise ValueError(
+            f"it is too large: it has {layers:,} layers of {experts:,}, "
+            f"and the limit is {MOST_LAYERS} layers of {MOST_SLOTS} experts"
+        )

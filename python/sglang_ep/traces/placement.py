@@ -26,6 +26,7 @@ class Placement:
     layers: list[int] | None = None
     ranks: int | None = None
     moe_layers_only: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def read_placement(path: Path, is_moe: np.ndarray, experts: int) -> Placement:
@@ -34,7 +35,11 @@ def read_placement(path: Path, is_moe: np.ndarray, experts: int) -> Placement:
         placement = _to_placement(read_content(path))
         rows, moe_layers = placement.rows, np.flatnonzero(is_moe).tolist()
         _require_table(rows)
-        layers = placement.layers
+        layers, notes = placement.layers, []
+        # Only TensorRT-LLM numbers its rows, and it has one for the draft's layer too, after the model's last.
+        if layers and set(layers) >= {*moe_layers, len(is_moe)} and max(layers) == len(is_moe):
+            rows, layers = rows[np.array(layers) < len(is_moe)], [layer for layer in layers if layer < len(is_moe)]
+            notes.append(f"{path}: its layer {len(is_moe)} is after the load's last, and was left out as that of MTP.")
         if layers is None:
             whole = len(rows) == len(is_moe) and not placement.moe_layers_only
             layers = list(range(len(is_moe))) if whole else moe_layers
@@ -50,7 +55,7 @@ def read_placement(path: Path, is_moe: np.ndarray, experts: int) -> Placement:
             raise ValueError(f"it does not fit: it has no layer {absent[0]}, but {model}")
         whole_model = in_order(len(is_moe), experts, rows.shape[1]).astype(np.result_type(rows, np.int64))
         whole_model[layers] = rows
-        return Placement(checked_placement(whole_model, experts), ranks=placement.ranks)
+        return Placement(checked_placement(whole_model, experts), ranks=placement.ranks, notes=tuple(notes))
 
 
 def in_order(layers: int, experts: int, slots: int) -> np.ndarray:
@@ -81,7 +86,7 @@ def _require_table(rows: np.ndarray) -> None:
 
 def _to_placement(content: object) -> Placement:
     if isinstance(content, Table):
-        return Placement(placement_layout(content).values)
+        return Placement(placement_layout(content).counts)
     if not isinstance(content, dict):
         return Placement(as_array(content, "its content"))
     # TensorRT-LLM also accepts the placement nested within its other options.

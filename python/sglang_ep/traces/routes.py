@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sglang_ep.traces.arrays import as_array, first
-from sglang_ep.traces.faults import MOST_SLOTS, naming, require_room
+from sglang_ep.traces.faults import MOST_SLOTS, naming, require_model, require_room
 from sglang_ep.traces.trace import Trace
 
 _PADDING = -1
@@ -16,7 +16,7 @@ _IDS_AT_ONCE = 2**22
 def count_routes(topk_ids: np.ndarray, experts: int) -> np.ndarray:
     """topk_ids: [tokens, layers, top_k]. Returns [layers, experts]."""
     layers = topk_ids.shape[1]
-    require_room((layers, experts), 8)
+    require_model(layers, experts)
     offsets = np.arange(layers)[:, None] * (experts + 1) - _PADDING
     counts = np.zeros(layers * (experts + 1), np.int64)
     for part in np.array_split(topk_ids, topk_ids.size // _IDS_AT_ONCE + 1):
@@ -26,7 +26,7 @@ def count_routes(topk_ids: np.ndarray, experts: int) -> np.ndarray:
 
 def from_topk_ids(content: dict[str, object], counts: np.ndarray | None) -> Trace:
     """counts: the file's own counts, if it has any. They must agree with its `topk_ids`."""
-    ids, doubts = as_array(content["topk_ids"], "`topk_ids`"), []
+    ids, by_id = as_array(content["topk_ids"], "`topk_ids`"), False
     if ids.ndim != 3 or not ids.size:
         raise ValueError(f"`topk_ids` has shape {list(ids.shape)}, not [tokens, layers, top_k] with none of them 0")
     if counts is not None and counts.ndim:
@@ -35,11 +35,11 @@ def from_topk_ids(content: dict[str, object], counts: np.ndarray | None) -> Trac
         experts = int(np.asarray(content["num_experts"]).item())
     else:
         experts = int(np.clip(np.nan_to_num(float(ids.max())), 0, MOST_SLOTS - 1)) + 1
-        doubts.append(f"it has no `num_experts`, so the model was taken to have {experts}, by the highest id")
+        by_id = True
     _require_ids(ids, experts, "`topk_ids`", ("token", "layer", "choice"))
     totals = count_routes(ids, experts)
     if counts is None:
-        return Trace(totals, ids, doubts=doubts)
+        return Trace(totals, ids, by_id=by_id)
     if not np.array_equal(counts.sum(axis=0) if counts.ndim == 3 else counts, totals):
         raise ValueError("it is ambiguous: its counts are not those of its `topk_ids`, as [tokens, layers, top_k]")
     return Trace(counts, ids if counts.ndim == 2 else None)
@@ -71,7 +71,7 @@ def _logical_counts(record: dict[str, object], placement: np.ndarray) -> np.ndar
     if "global_physical_count" in record:
         physical = as_array(record["global_physical_count"], "`global_physical_count`")
     else:
-        ids = as_array(record.get("topk_ids_of_layer"), "a record's `topk_ids_of_layer`")
+        ids = as_array(record.get("topk_ids_of_layer"), "a record's `topk_ids_of_layer`", ends_with_layers=False)
         _require_ids(ids, placement.shape[1], "`topk_ids_of_layer`", ("layer", "token", "choice"))
         physical = count_routes(ids.swapaxes(0, 1), placement.shape[1])
     if physical.shape != placement.shape:

@@ -23,12 +23,16 @@ _INDEX_TITLE = re.compile(r"|index|unnamed: 0", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Table:
-    """values: [rows, columns]. titles: those columns', or empty. keys: each row's label on an axis, by the axis."""
+    """values: [rows, columns]. titles: those columns', or empty. keys: each row's label on an axis, by the axis.
+
+    key_titles: those of the keys' columns, where they have one.
+    """
 
     values: np.ndarray
     titles: list[str] = field(default_factory=list)
     keys: dict[str, list[str]] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    key_titles: dict[str, str] = field(default_factory=dict)
 
 
 def read_table(text: TextIO) -> Table:
@@ -49,7 +53,10 @@ def read_table(text: TextIO) -> Table:
                 keys[axis].append(row.cells[column])
             values.append(_values(row, columns, point))
             require_room((len(values), len(columns)), values[-1].itemsize)
-    return Table(np.stack(values), [sheet.header[column] for column in columns if sheet.header], keys, doubts)
+    titles = [sheet.header[column] for column in columns if sheet.header]
+    return Table(
+        np.stack(values), titles, keys, doubts, {axis: sheet.header[axes[axis]] for axis in axes if sheet.header}
+    )
 
 
 def _cells(sheet: Sheet, column: int) -> list[str]:

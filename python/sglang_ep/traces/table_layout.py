@@ -1,46 +1,94 @@
 """Turn a table into [layers, columns] or [steps, layers, columns]."""
 
+import itertools
 import math
 import re
 from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.traces.arrays import require_fit
 from sglang_ep.traces.faults import MOST_SLOTS, quoted, require_room
 from sglang_ep.traces.numbers import counts_up, label_numbers, stem
 from sglang_ep.traces.table import Table
+from sglang_ep.traces.trace import Trace
 
 _AXES = ("step", "layer", "expert")
 # A row or column of this many consecutive numbers is taken for labels, since counts are unlikely to form one.
 _SURE_ROW, _SURE_COLUMN = 16, 4
+# No model has this many dense layers first, so a column that counts up from further on is of counts.
+_MOST_DENSE = 64
+_SUMMARY = re.compile(r"(max|min)(imum)?|median|std(ev)?|peak|p\d\d", re.IGNORECASE)
+_ID_TITLE = re.compile(r".*(id|idx|index)\W*", re.IGNORECASE)
 
 
-class Layout(NamedTuple):
-    """labels: the layers', or empty. doubts: what was assumed."""
-
-    values: np.ndarray
-    labels: list[str]
-    doubts: list[str]
-
-
-def load_layout(table: Table) -> Layout:
+def load_layout(table: Table, experts: int | None = None, of_a_rank: bool = False) -> Trace:
+    """experts: the model's, if known. of_a_rank: other files have the rest of the load, so any row may be missing."""
     if list(table.keys) == ["expert"] and all(re.match(r"l(ayer)?[\W_]*\d", title, re.I) for title in table.titles):
         table = Table(table.values.T, table.keys["expert"], {"layer": table.titles}, table.doubts)
     if not table.titles and not table.keys and _is_header(table.values):
         table = _without_first_row(table)
-    rows, columns = table.values.shape
+    table, (rows, columns) = _without_summaries(table), table.values.shape
     # Few models have an odd number of experts, so an odd column count suggests a column of row numbers.
-    return _arranged(_without_row_numbers(table) if rows >= _SURE_COLUMN or columns % 2 else table)
+    if experts != columns and (rows >= _SURE_COLUMN or columns % 2):
+        table = _without_row_numbers(table)
+    trace = _arranged(table, experts, of_a_rank)
+    if "layer" in table.keys and re.search("layer", table.key_titles.get("layer", "") + trace.labels[0], re.IGNORECASE):
+        return _at_their_numbers(trace, of_a_rank or bool(_ID_TITLE.fullmatch(table.key_titles.get("layer", ""))))
+    if (numbers := label_numbers(trace.labels or [""])) and not counts_up(numbers):
+        trace.doubts.append("its layers' numbers have gaps, and were taken only for their order")
+    return trace
 
 
-def placement_layout(table: Table) -> Layout:
+def placement_layout(table: Table) -> Trace:
+    """Its `counts` are the placement's rows."""
     values = table.values
     # A row that counts up is a placement too, unless it names more experts than the others.
     if not table.titles and len(values) > 1 and counts_up(values[0]) and values[0, -1] > values[1:].max():
         table = _without_first_row(table)
     return _arranged(_without_row_numbers(table) if values.shape[1] % 2 else table)
+
+
+def _at_their_numbers(trace: Trace, are_ids: bool) -> Trace:
+    """Rows that are called layers have the model's numbers, and the layers that have no row are dense."""
+    if not (numbers := label_numbers(trace.labels)):
+        return trace
+    if numbers[0] == 1 and counts_up(numbers) and not are_ids:
+        doubt = (
+            "its layers are numbered from 1, and the first was taken for layer 0; if it is layer 1, title them layer_id"
+        )
+        return replace(trace, doubts=[*trace.doubts, doubt])
+    shape = (*trace.counts.shape[:-2], numbers[-1] + 1, trace.counts.shape[-1])
+    require_fit(shape, trace.counts.itemsize)
+    counts, named = trace.counts, dict(zip(numbers, trace.labels, strict=True))
+    if len(numbers) < shape[-2]:
+        counts = np.zeros(shape, counts.dtype)
+        counts[..., numbers, :] = trace.counts
+    gaps = [] if counts_up(numbers) else ["its layers' numbers have gaps, which were taken for dense layers"]
+    labels = [named.get(layer, str(layer)) for layer in range(shape[-2])]
+    return replace(trace, counts=counts, labels=labels, numbered=numbers[0] > 0 or are_ids, doubts=trace.doubts + gaps)
+
+
+def _without_summaries(table: Table) -> Table:
+    """Such as a row `max` below the layers: one that is called so, or has no number where most have one."""
+    labels = table.keys.get("layer", [])
+    distinct = list(dict.fromkeys(labels))
+    odd = [label for label in distinct if _SUMMARY.fullmatch(label)]
+    numbered = [label for label in distinct if re.search(r"\d", label) and label not in odd]
+    if (
+        len(numbered) > 1
+        and 2 * len(numbered) >= len(distinct)
+        and label_numbers(numbered)
+        and "expert" not in table.keys
+    ):
+        odd = [label for label in distinct if label and label not in numbered]
+    if not odd or len(odd) == len(distinct):
+        return table
+    kept = ~np.isin(labels, odd)
+    keys = {axis: list(itertools.compress(own, kept)) for axis, own in table.keys.items()}
+    doubts = [f"its row {quoted(label)} is no layer's, and was left out" for label in odd]
+    return replace(table, values=table.values[kept], keys=keys, doubts=table.doubts + doubts)
 
 
 def _is_header(values: np.ndarray) -> bool:
@@ -62,12 +110,17 @@ def _without_row_numbers(table: Table) -> Table:
     values, titled_alike = table.values, len(set(map(stem, table.titles))) == 1
     if table.keys or titled_alike or min(values.shape) < 2 or not counts_up(values[:, 0]):
         return table
+    # Every token passes every layer, so equal sums show that the column is of counts.
+    if np.ptp(values.sum(axis=1)) == 0:
+        return table
+    if values[0, 0] > _MOST_DENSE:
+        return replace(table, doubts=[*table.doubts, "its first column counts up, and was still taken for counts"])
     doubt = f"its first column counts from {values[0, 0]:g}, and was taken for the layers' numbers"
     labels = [f"{number:g}" for number in values[:, 0]]
     return Table(values[:, 1:], table.titles[1:], {"layer": labels}, [*table.doubts, doubt])
 
 
-def _arranged(table: Table) -> Layout:
+def _arranged(table: Table, experts: int | None = None, of_a_rank: bool = False) -> Trace:
     if (numbers := label_numbers(table.titles)) and sorted(numbers) != numbers:
         table = replace(table, values=table.values[:, np.argsort(numbers)])
     if len(set(numbers)) < len(numbers):
@@ -75,20 +128,27 @@ def _arranged(table: Table) -> Layout:
     if numbers and (min(numbers) > 1 or not counts_up(sorted(numbers))):
         raise ValueError(f"it is ragged: its {len(numbers)} columns are numbered from {min(numbers)} to {max(numbers)}")
     if not table.keys:
-        return Layout(table.values, [], table.doubts)
+        return Trace(table.values, doubts=table.doubts)
     if "layer" not in table.keys:
         raise ValueError(f"it is ambiguous: its rows are {next(iter(table.keys))}s, and no column is titled `layer`")
     if "expert" not in table.keys:
-        return _gathered(table.keys, table.values, table.doubts)
+        return _gathered(table, table.values, experts, of_a_rank)
     if table.values.shape[1] > 1:
         raise ValueError(f"it is ambiguous: any of {', '.join(map(quoted, table.titles[:4]))} may be the count")
-    return _gathered(table.keys, table.values[:, 0], table.doubts)
+    return _gathered(table, table.values[:, 0], experts, of_a_rank)
 
 
-def _gathered(keys: dict[str, list[str]], values: np.ndarray, doubts: list[str]) -> Layout:
-    """keys: each row's label on each axis. values: [rows, columns], or [rows] if a row is one expert's."""
+def _gathered(table: Table, values: np.ndarray, experts: int | None, of_a_rank: bool) -> Trace:
+    """values: [rows, columns], or [rows] if a row is one expert's."""
+    keys, doubts = table.keys, list(table.doubts)
     axes = [axis for axis in _AXES if axis in keys]
     names = {axis: _in_order(keys[axis], axis, numbered="expert" in keys) for axis in axes}
+    if "expert" in keys and not of_a_rank and names["expert"][0] not in keys["expert"]:
+        last = len(names["expert"]) - 1
+        whole = len(values) == last * math.prod(len(names[axis]) for axis in axes[:-1])
+        if last == experts or (experts is None and whole and last % 2 == 0):
+            names["expert"].pop(0)
+            doubts.append("its experts are numbered from 1, and the first was taken for expert 0")
     shape = tuple(len(names[axis]) for axis in axes)
     require_room((*shape, *values.shape[1:]), 8)
     places = {axis: {name: place for place, name in enumerate(names[axis])} for axis in axes}
@@ -101,17 +161,17 @@ def _gathered(keys: dict[str, list[str]], values: np.ndarray, doubts: list[str])
     times = np.bincount(flat, minlength=math.prod(shape))
     if times.max() > 1:
         raise ValueError(f"it is ambiguous: several rows are of {where(times > 1)}")
-    if not times.all():
+    if not times.all() and not (of_a_rank and "expert" in keys):
         # An expert with no routes may have no row, but a file that has them all and then stops was cut.
         if "expert" not in keys or times[: len(flat)].all():
             raise ValueError(f"it is truncated: no row is of {where(times == 0)}")
         doubts = [*doubts, f"it has no row of {where(times == 0)}; every count that it lacks was taken for 0"]
-    if (layers := label_numbers(names["layer"])) and not counts_up(layers):
-        doubts = [*doubts, "its layers' numbers have gaps, and were taken only for their order"]
     if not np.array_equal(flat, np.arange(len(times))):
         rows, values = values, np.zeros((len(times), *values.shape[1:]), values.dtype)
         values[flat] = rows
-    return Layout(values.reshape(*shape, *values.shape[1:]), names["layer"], doubts)
+    return Trace(
+        values.reshape(*shape, *values.shape[1:]), labels=names["layer"], by_id="expert" in keys, doubts=doubts
+    )
 
 
 def _in_order(labels: list[str], axis: str, numbered: bool) -> list[str]:
@@ -130,5 +190,4 @@ def _in_order(labels: list[str], axis: str, numbered: bool) -> list[str]:
         return [by_number[number] for number in sorted(numbers)]
     if max(numbers) > MOST_SLOTS:
         raise ValueError(f"it has expert {max(numbers)}, and the limit is {MOST_SLOTS}")
-    lowest = int(min(numbers) == 1 and max(numbers) % 2 == 0)
-    return [by_number.get(number, str(number)) for number in range(lowest, max(numbers) + 1)]
+    return [by_number.get(number, str(number)) for number in range(max(numbers) + 1)]

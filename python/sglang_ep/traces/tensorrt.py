@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from sglang_ep.traces.containers import read_content
-from sglang_ep.traces.faults import naming, quoted, require_room, require_size
+from sglang_ep.traces.faults import naming, quoted, require_model, require_room, require_size
 from sglang_ep.traces.trace import Trace
 
 META = "meta_info.json"
@@ -34,6 +34,7 @@ def read_statistics(folder: Path) -> Trace:
         raise ValueError("it is empty: its ranks' files hold no counts")
     iterations, layers = (sorted(set(axis)) for axis in zip(*present, strict=True))
     shape = len(iterations), layers[-1] + 1, experts
+    require_model(*shape[1:])
     require_room(shape, 8)
     if len(present) < len(iterations) * len(layers):
         iteration, layer = next((i, layer) for i in iterations for layer in layers if (i, layer) not in present)

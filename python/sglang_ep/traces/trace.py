@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from sglang_ep.traces.arrays import first, narrowed
-from sglang_ep.traces.faults import MOST_LAYERS, MOST_SLOTS, require_room
+from sglang_ep.traces.faults import require_model, require_room
 
 _LARGEST_COUNT = 2**53
 _AXES = ("step", "layer", "expert")
@@ -17,6 +17,7 @@ class Trace:
 
     topk_ids: [tokens, MoE layers, top_k], if the file has them. labels: the layers', or empty.
     numbered: whether the format says that row n is the model's layer n.
+    by_id: the file names each count's expert, and so does not show experts after the last that has any.
     doubts: what had to be assumed about the counts. remarks: what else a user should know.
     """
 
@@ -24,6 +25,7 @@ class Trace:
     topk_ids: np.ndarray | None = None
     labels: list[str] = field(default_factory=list)
     numbered: bool = False
+    by_id: bool = False
     doubts: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
@@ -36,6 +38,25 @@ class Trace:
     def totals(self) -> np.ndarray:
         """[layers, experts]"""
         return self.steps.sum(axis=0, dtype=np.float64)
+
+    def with_experts(self, experts: int | None) -> "Trace":
+        """experts: the model's, if the user has said."""
+        present = self.counts.shape[-1]
+        if experts is None:
+            if not self.by_id:
+                return self
+            note = f"the model was taken to have {present} experts, by the highest id; if it has more, give --experts"
+            # Models have a multiple of eight. With any other number, the last experts were probably idle.
+            unlikely = present % 8 or self.topk_ids is not None
+            return (
+                replace(self, doubts=[*self.doubts, note]) if unlikely else replace(self, remarks=[*self.remarks, note])
+            )
+        if experts < present or (experts > present and not self.by_id):
+            raise ValueError(f"it has {present} experts, and `experts` (--experts) says {experts}")
+        require_model(0, experts)
+        require_room((*self.counts.shape[:-1], experts), self.counts.itemsize)
+        padding = [(0, 0)] * (self.counts.ndim - 1) + [(0, experts - present)]
+        return replace(self, counts=np.pad(self.counts, padding)) if experts > present else self
 
     def with_dense_layers(self, dense: int) -> "Trace":
         """With that many layers of no load before the first that has any."""
@@ -55,10 +76,7 @@ def checked(trace: Trace) -> Trace:
         raise ValueError(f"it is empty: its shape is {list(counts.shape)}")
     if counts.ndim not in (2, 3):
         raise ValueError(f"its shape is {list(counts.shape)}, not [layers, experts] or [steps, layers, experts]")
-    if counts.shape[-2] > MOST_LAYERS or counts.shape[-1] > MOST_SLOTS:
-        raise ValueError(
-            f"its shape is {list(counts.shape)}, and the limit is {MOST_LAYERS} layers of {MOST_SLOTS} experts"
-        )
+    require_model(*counts.shape[-2:])
     # If any count is NaN, so are the minimum and the maximum.
     lowest, highest = counts.min(), counts.max()
     if np.isnan(lowest):
@@ -70,6 +88,24 @@ def checked(trace: Trace) -> Trace:
     if not highest:
         raise ValueError("it is empty: every count is zero. Record while the server has requests")
     return replace(trace, counts=narrowed(counts)) if counts.ndim == 2 else trace
+
+
+def doubting_placement(trace: Trace) -> Trace:
+    """For a bare array, which does not say what it is."""
+    counts = trace.counts
+    if counts.ndim == 3 and counts.max() == 1 and counts.any(axis=0).all() and np.ptp(counts.sum(axis=2)) == 0:
+        doubt = "it looks like a placement, as a 0/1 mask of [ranks, layers, experts], and was read as a load"
+    elif (
+        counts.ndim == 2
+        and 3 < (ids := counts.max() + 1) <= counts.shape[1]
+        and all(len(set(row)) == ids for row in counts)
+    ):
+        doubt = (
+            f"it looks like a placement, since every row has each number from 0 to {ids - 1}, and was read as a load"
+        )
+    else:
+        return trace
+    return replace(trace, doubts=[*trace.doubts, doubt])
 
 
 def oldest_first(trace: Trace, is_ring: bool) -> Trace:

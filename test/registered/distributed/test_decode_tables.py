@@ -17,6 +17,7 @@ from sglang_ep.eplb.meter import Balance, BalanceMeter
 from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.layers.moe.balancer import Balancer, StepCounts
 from sglang_ep.layers.moe.rows import Rows
+from support.planners import finish_plans
 
 
 def finish(part):
@@ -49,7 +50,7 @@ class Decoder:
                 ranks.append(set((slots[:, 0] // 2).tolist()))
             self.meter.add(self.balancer.step_counts(), "decode")
             if patient:
-                finish(self.planner)
+                finish_plans()
         return ranks
 
 

@@ -47,6 +47,7 @@ def test_a_rebalance_is_logged_in_one_line(world):
     [
         ("one planner fails", "failed on another rank"),
         ("an expert is lost", "does not have a slot for every expert"),
+        ("one planner blocks", "did not finish in 0.2 s"),
         ("ranks disagree", "different plans"),
     ],
 )
@@ -55,6 +56,19 @@ def test_a_rejected_plan_changes_neither_maps_nor_weights(world, case, cause):
     for rank in world:
         assert (rank[case].maps == shuffled(0)).all()
         assert not any(rank[case].sends)
+
+
+def test_a_blocked_planner_is_counted_and_the_next_round_goes_ahead(world):
+    for rank in world:
+        assert rank["one planner blocks"].late == {"placement": 1}
+        assert (rank["the round after"].maps[-1] == shuffled(1)).all()
+
+
+def test_switching_off_gives_up_the_layers_that_have_not_moved(world):
+    assert "given up" in world[0]["switched off"].line
+    for rank in world:
+        first, *others = rank["switched off"].maps[-1].tolist()
+        assert (first, others) == (shuffled(1)[0].tolist(), shuffled(0)[1:].tolist())
 
 
 def test_a_time_out_names_the_peer():

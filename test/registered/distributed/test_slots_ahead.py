@@ -13,6 +13,7 @@ from devtools.ranks import run_ranks
 from sglang_ep.eplb.decode_tables import DecodeTables
 from sglang_ep.layers.moe.moonep import copies
 from support.moe_cases import EXPERTS, Layer, dense_moe, draw_routes, expert_weights
+from support.planners import finish_plans
 
 RANKS = 4
 
@@ -44,7 +45,7 @@ class Server:
             self.slots.append(layer.balancer.held[0, :, -2:].tolist())
             self.in_slots += int(np.diff(layer.layout.cu_seqlens)[-2:].sum())
             if patient:
-                layer.planner._thread.submit(int).result()
+                finish_plans()
         return int(layer.layout.cu_seqlens[-1])
 
     def update(self, seed):
@@ -74,7 +75,8 @@ def decode():
 def with_a_blocked_planner():
     server, release = Server(), threading.Event()
     if dist.get_rank() == 2:
-        server.layer.planner._thread.submit(release.wait, 120)
+        policy = server.layer.moonep._policy
+        policy.plan = lambda *held, plan=policy.plan: release.wait(120) and plan(*held)
     server.run(12, (0,), patient=False)
     release.set()
     server.run(6, (0,))

@@ -73,7 +73,9 @@ RECIPES = [
     *(" ".join(each["spec"]["template"]["spec"]["containers"][0]["args"]).replace("=", " ") for each in _SETS),
 ]
 RELEASED = {
-    "DeepSeek-V3": DeepseekV3Config(**RELEASED_V3_KEYS, architectures=["DeepseekV3ForCausalLM"], num_nextn_predict_layers=1),
+    "DeepSeek-V3": DeepseekV3Config(
+        **RELEASED_V3_KEYS, architectures=["DeepseekV3ForCausalLM"], num_nextn_predict_layers=1
+    ),
     "Qwen3-235B-A22B-FP8": Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=94, hidden_size=4096, moe_intermediate_size=1536,
         num_attention_heads=64, num_key_value_heads=4, head_dim=128, num_experts=128,

@@ -100,7 +100,8 @@ def test_a_dump_on_another_host(recording, tmp_path, monkeypatch):
     assert not (tmp_path / "load.json").exists()
 
 
-def test_a_key_is_asked_for_and_sent(recording):
+def test_a_key_is_asked_for_and_sent(recording, monkeypatch):
+    monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
     arguments, _ = recording(key="made-up")
     assert "--api-key" in refusal(*arguments)
     assert result_of(*arguments, "--api-key", "made-up")["load"]["steps"] == 3

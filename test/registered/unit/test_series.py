@@ -45,8 +45,8 @@ def test_the_docs_list_every_launch_rule():
 
 
 def test_only_the_patches_touch_private_state_that_is_not_ours():
-    # NamedTuple's method is public. The forking, the cache and a storage's address are not SGLang's affairs.
-    private = re.compile(r"(?<!\bself)(?<!\bcls)\._(?!replace\b|swap_data_ptr_|_)\w+|from \S+ import .*\b_\w")
+    # NamedTuple's methods are public. The forking, the cache and a storage's address are not SGLang's affairs.
+    private = re.compile(r"(?<!\bself)(?<!\bcls)\._(?!replace\b|asdict\b|swap_data_ptr_|_)\w+|from \S+ import .*\b_\w")
     package = Path(patches.__file__).parent.parent
     exempt = ("forking.py", "compile_cache.py", "compat.py")
     files = [file for file in package.rglob("*.py") if "patches" not in file.parts and file.name not in exempt]

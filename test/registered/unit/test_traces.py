@@ -24,7 +24,7 @@ STEPS = RNG.multinomial(9000, RNG.dirichlet(np.ones(8)), (3, 5))
 TOTALS = STEPS.sum(axis=0)
 TITLES = [f"expert_{expert}" for expert in range(8)]
 LABELLED = [[f"layer_{layer}", *row] for layer, row in enumerate(TOTALS)]
-NUMBERED = [[layer + 3, *row] for layer, row in enumerate(TOTALS)]
+NUMBERED = [[layer, *row] for layer, row in enumerate(TOTALS)]
 ENTRIES = [[layer, expert, count] for (layer, expert), count in np.ndenumerate(TOTALS)]
 
 
@@ -138,7 +138,7 @@ def test_totals_steps_and_rings_in_every_container(tmp_path, name):
         (TOTALS, TOTALS),
         (STEPS, STEPS),
         (np.concatenate((unused, STEPS, unused)), STEPS),
-        (np.concatenate((STEPS[1:], unused, STEPS[:1])), STEPS),
+        (np.concatenate((STEPS[1:], unused, STEPS[:1])), STEPS if "sglang" in name else STEPS[[1, 2, 0]]),
     ):
         assert np.array_equal(read_load(saved(tmp_path / name, FILES[name](counts))), expected)
 
@@ -271,10 +271,28 @@ def test_past_the_limit_nothing_is_allocated(tmp_path):
         assert peak < 2**24
 
 
+def test_sizes_that_no_model_has_are_refused_before_anything_is_allocated(tmp_path):
+    wide = {
+        "records": [{"forward_pass_id": 0}],
+        "last_physical_to_logical_map": torch.full((1, 1), 8191).expand(10**5, 1),
+    }
+    files = {
+        "experts.npz": {"topk_ids": np.zeros((1, 1, 1), np.uint8), "num_experts": 150_000_000},
+        "zeros.npz": {"counts": np.zeros((1, 10**8), np.uint8)},
+        "sparse.pt": torch.sparse_coo_tensor([[0], [0]], [1], (2, 10**8), check_invariants=True),
+        "records.pt": wide,
+        "layers.csv": "layer_id,expert_id,count\n40000000,7,1\n",
+    }
+    for name, content in files.items():
+        message, peak = peak_memory(cause, saved(tmp_path / name, content))
+        assert "the limit is 4096 layers of 8192 experts" in message
+        assert peak < 2**24
+
+
 def test_a_ring_is_unwound_in_its_own_memory(tmp_path):
     ring = RNG.integers(1, 99, (200, 61, 384), np.int32)
     ring[70:90] = 0
-    steps, peak = peak_memory(read_load, saved(tmp_path / "ring.npy", ring))
+    steps, peak = peak_memory(read_load, saved(tmp_path / "ring.npz", {"logical_count": ring}))
     assert np.array_equal(steps, np.roll(ring, -90, axis=0)[:180])
     assert peak < 1.1 * ring.nbytes
 

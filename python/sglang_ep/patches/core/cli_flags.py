@@ -23,7 +23,7 @@ _HELP = {
     "moonep_tolerance": "No copy is made once the busiest rank is within this fraction of the mean. "
     "Default: %(default)s.",
     "moonep_copy_cost": "The routes that a copy must take off the busiest rank, over the steps that it is expected to "
-    "serve. Default: 64 on a CPU, 1000 on a GPU.",
+    "serve. Default: 64 on a CPU, about 850 on a GPU.",
     "moonep_plan": "ahead: fill the slots from the recent steps' counts, behind the forward pass. exact: plan each "
     "batch from all ranks' counts, while the device waits. Default: %(default)s.",
     "moonep_slot_memory": "per-layer: each MoE layer has its own slots, which keep their experts. shared: all layers "
@@ -34,8 +34,8 @@ _HELP = {
     "run, and otherwise torch.",
     "eplb_max_moves_per_step": "Under incremental EPLB, the most experts sent between two steps, over all ranks. "
     "Default: %(default)s.",
-    "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU, 1000 on "
-    "a GPU.",
+    "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU; on "
+    "GPUs, about 850 within one node and 9300 across several.",
     "eplb_save_placement": "Keep the live placement in this .json file, which --init-expert-location takes.",
     "enable_expert_distribution_metrics": "Log each step's balancedness, and measure it by phase under any placement "
     "or EPLB. With --enable-metrics, export it.",

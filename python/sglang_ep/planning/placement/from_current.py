@@ -1,19 +1,27 @@
 """Improve the placement that a layer has, in as few moves as can be found."""
 
+import bisect
+
 import numpy as np
 
 from sglang_ep.planning.compiled import entry
 from sglang_ep.planning.placement.descent import NARROW, descend
+from sglang_ep.planning.placement.for_split import search_for_split
 from sglang_ep.planning.placement.fresh import CLOSE_ENOUGH, fresh_layout, lower_bounds, nearest_order
 from sglang_ep.planning.placement.layout import Floats, Layout, Problem, Scratch, lay_out, new_layout
 from sglang_ep.planning.placement.options import Options, no_options, offer
 from sglang_ep.planning.placement.packing import add_replicas, pack
+from sglang_ep.planning.placement.rematch import rematch
 from sglang_ep.planning.split import EMPTY, Ints
 
 # With a peak within this factor of the mean, the ranks count as level.
 _LEVEL = 1.005
 # Where moves count, each change is sought on this many of the busiest ranks, if they have many slots.
 _BREADTH = 2
+# With at most this many slots a rank, a descent that sticks is followed by an assignment.
+FEW_SLOTS = 4
+# It stops a little short of the tolerance, since the fresh plan that it is measured by is not quite the best.
+_SLACK_USED = 0.8
 
 
 def search_from(
@@ -40,11 +48,67 @@ def search_from(
         fresh = fresh_layout(free, domain, no_options(free), scratch)
         attainable = min(fresh.load.max(), layout.load.max())
         goal = _good_enough(attainable, mean, slack)
+        if layout.load.max() > goal and problem.width <= FEW_SLOTS:
+            # Here even the last of the gain takes most of the moves.
+            goal = attainable * slack**_SLACK_USED
+            _keep_replicas(problem, current, domain, replicas, scratch.floats)
+            counts = _fewest_changes(free, domain, replicas, fresh.replicas, goal, scratch)
+            packed = _packed(problem, domain, current, counts, scratch).expert
+            _adopt(
+                problem, matched := new_layout(problem, domain), rematch(problem, packed, goal * (1 - 1e-9)), options
+            )
+            layout = min(layout, matched, key=lambda each: each.load.max())
         if layout.load.max() > goal:
             _repack(problem, layout, layout.expert.copy(), fresh.replicas, options, attainable, goal, NARROW, scratch)
         if layout.load.max() > goal:
             _adopt(problem, layout, nearest_order(problem, fresh.expert), options)
+        return layout, max(goal, attainable * slack * (now <= attainable * slack))
     return layout, attainable * slack if now <= attainable * slack else _good_enough(attainable, mean, slack)
+
+
+def search_with_split(
+    problem: Problem, current: Ints, domains: list[Ints], slack: float, least: float, options: Options, scratch: Scratch
+) -> tuple[float, float]:
+    """least: a peak that is good enough, however far above the mean.
+
+    Returns the lowest peak found under the best split, and the one that was aimed for.
+    """
+    replicas, lowest = np.empty_like(domains[0]), np.inf
+    for domain in domains:
+        mean, _ = _keep_replicas(problem, current, domain, replicas, scratch.floats)
+        goal = max(mean * max(slack, CLOSE_ENOUGH), least)
+        packed = _packed(problem, domain, current, replicas, scratch)
+        if packed.holds.max() == 1:
+            lowest = min(lowest, search_for_split(problem, packed.expert, goal, options))
+    return lowest, goal
+
+
+def _packed(problem: Problem, domain: Ints, placement: Ints, replicas: Ints, scratch: Scratch) -> Layout:
+    layout = new_layout(problem, domain)
+    _repack(problem, layout, placement, replicas, no_options(problem), np.inf, np.inf, NARROW, scratch)
+    return layout
+
+
+def _fewest_changes(free: Problem, domain: Ints, kept: Ints, best: Ints, ceiling: float, scratch: Scratch) -> Ints:
+    """Replica counts between `kept` and `best`, as near the first as still pack under the ceiling."""
+
+    def surest_first(more: Ints, fewer: Ints, sign: int) -> Ints:
+        """The experts that gain or lose a replica, one entry for each: by domain, and then by the load of a replica."""
+        changes = [(e, count) for e in np.flatnonzero(more > fewer).tolist() for count in range(fewer[e], more[e])]
+        changes.sort(key=lambda change: (domain[change[0]], sign * free.weight[change[0]] / change[1]))
+        return np.array([expert for expert, _ in changes], np.int64)
+
+    takers, givers = surest_first(best, kept, -1), surest_first(kept, best, 1)
+    order, empty = np.argsort(-(free.weight / kept)[takers], kind="stable"), np.full_like(free.rank_of, EMPTY)
+
+    def counts(changes: int) -> Ints:
+        gained, lost = (np.bincount(experts[order[:changes]], minlength=len(kept)) for experts in (takers, givers))
+        return kept + gained - lost
+
+    def packs(changes: int) -> bool:
+        return bool(_packed(free, domain, empty, counts(changes), scratch).load.max() <= ceiling)
+
+    return counts(bisect.bisect_left(range(len(order)), True, key=packs))
 
 
 def warm_up_from_current() -> None:
@@ -52,6 +116,7 @@ def warm_up_from_current() -> None:
     one, steps = np.zeros(1, np.int64), np.ones((1, 1))
     problem = Problem(steps[0], steps, np.zeros((1, 1), np.float32), one, 1, 1)
     _adopt(problem, new_layout(problem, one), nearest_order(problem, one), no_options(problem))
+    rematch(problem, one, 1.0)
 
 
 def _good_enough(attainable: float, mean: float, slack: float) -> float:

@@ -40,6 +40,7 @@ def plan_placement(
     current: ArrayLike | None = None,
     tolerance: float = 0.005,
     max_moves: int | None = None,
+    split: bool = False,
 ) -> Ints:
     """Choose each layer's replicas and their ranks, so that the busiest rank is as light as can be.
 
@@ -51,6 +52,7 @@ def plan_placement(
     current: [layers, experts + redundant] where the experts are now. One that stays on a rank keeps its slot.
     tolerance: the balancedness given up to save moves from `current`.
     max_moves: the most experts, over all layers, that may arrive on a rank that lacked them.
+    split: routes will be split over replicas as `balanced` does, so move from `current` only what that cannot even out.
 
     Returns int [layers, experts + redundant]: the logical expert in each slot, rank by rank.
     Raises ValueError, naming the argument, for a bad shape or value.
@@ -79,9 +81,12 @@ def plan_placement(
     start = placement[:, : 0 if current is None else slots].copy()
     mean_loads = steps.sum(axis=(0, 2), dtype=np.float64) / ranks
 
+    split = bool(split and redundant and current is not None)
+    steps = steps.sum(axis=0, keepdims=True, dtype=np.float64) if split else steps
+
     def search(layer: int, thorough: bool) -> _Found:
         samples = _samples(steps[:, layer], mean_loads[layer])
-        return _Found(*search_layer(*samples, start[layer], slots, ranks, nodes, groups, tolerance, thorough))
+        return _Found(*search_layer(*samples, start[layer], slots, ranks, nodes, groups, tolerance, thorough, split))
 
     found = {layer: search(layer, budget == math.inf) for layer in np.flatnonzero(mean_loads).tolist()}
     # A thorough search only adds options with many moves, so it is run only if the budget has moves to spare.
@@ -111,6 +116,7 @@ def warm_up_placement() -> None:
     """Compile the planner, or load it from Numba's cache."""
     for current in (None, [[0, 1, 2, 3]]):
         plan_placement([[[3, 3, 1, 1]], [[4, 2, 1, 1]]], ranks=2, current=current)
+    plan_placement([[3, 3, 1]], ranks=2, redundant=1, current=[[0, 1, 2, 0]], split=True)
     warm_up_from_current()
 
 

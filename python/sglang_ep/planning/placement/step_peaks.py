@@ -3,54 +3,71 @@
 This lowers the sum over steps and ranks of the squared load, which needs only the experts' pairwise products.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from sglang_ep.planning.compiled import entry, lean
 from sglang_ep.planning.placement.descent import LEAST_COST, Change
 from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change
 from sglang_ep.planning.placement.options import Options, offer
-from sglang_ep.planning.split import EMPTY
+from sglang_ep.planning.split import EMPTY, Ints
 
 _PATIENCE = 8
+# Only so many experts move, those whose load varies most, and in so many turns. Time then grows as the experts do.
+_MOST_MOVABLE, _MOST_TURNS = 384, 640
+
+
+class Pairs(NamedTuple):
+    """The products, over the steps, of a movable expert's load with an expert's and with a rank's.
+
+    of_experts: [experts, movable]. of_ranks: [ranks, movable]. column: [experts] where each is in those, or EMPTY.
+    """
+
+    of_experts: Floats
+    of_ranks: Floats
+    column: Ints
 
 
 def separate(problem: Problem, layout: Layout, options: Options, steps: Floats, scratch: Floats) -> None:
     """steps: [experts, steps] those to fit."""
-    experts, by_step = len(steps), steps.T.copy()
-    pairs, overlap = np.zeros((experts, experts)), np.empty((len(layout.load), experts))
     # Divided by each step's size, so that large steps do not dominate.
-    _add_products(steps / steps.sum(axis=0), by_step, pairs)
-    _separate(problem, layout, options, pairs, overlap, scratch)
+    scaled, column = steps / steps.sum(axis=0), np.full(len(steps), EMPTY)
+    movable = np.arange(len(steps))
+    if len(steps) > _MOST_MOVABLE:
+        movable = np.sort(np.argsort(-scaled.std(axis=1), kind="stable")[:_MOST_MOVABLE])
+    column[movable] = np.arange(len(movable))
+    pairs = Pairs(np.zeros((len(steps), len(movable))), np.empty((len(layout.load), len(movable))), column)
+    _add_products(scaled, steps[movable].T.copy(), pairs.of_experts)
+    _separate(problem, layout, options, pairs, scratch)
 
 
 @entry
-def _add_products(left: Floats, right: Floats, pairs: Floats) -> None:
+def _add_products(left: Floats, right: Floats, products: Floats) -> None:
     """Not by BLAS, whose rounding differs between hosts: every rank must make the same plan."""
     for expert in range(len(left)):
         for step in range(len(right)):
             factor = left[expert, step]
-            for other in range(len(left)):
-                pairs[expert, other] += factor * right[step, other]
+            for other in range(right.shape[1]):
+                products[expert, other] += factor * right[step, other]
 
 
 @entry
-def _separate(
-    problem: Problem, layout: Layout, options: Options, pairs: Floats, overlap: Floats, scratch: Floats
-) -> None:
+def _separate(problem: Problem, layout: Layout, options: Options, pairs: Pairs, scratch: Floats) -> None:
     """Go round the ranks, and make each one's best change, for as long as the peaks keep falling."""
     ranks = len(layout.load)
     for rank in range(ranks):
-        _update(problem, layout, pairs, overlap, rank)
+        _update(problem, layout, pairs, rank)
     lowest, idle = offer(problem, layout, options), 0
-    for turn in range(4 * len(layout.expert)):
-        best = _best_change(problem, layout, pairs, overlap, turn % ranks, scratch)
+    for turn in range(min(4 * len(layout.expert), _MOST_TURNS)):
+        best = _best_change(problem, layout, pairs, turn % ranks, scratch)
         idle += 1
         if best.slot != EMPTY:
             old = layout.expert[best.slot]
             change(problem, layout, best.slot, best.other, best.expert)
             for rank in range(ranks):
                 if layout.holds[rank, old] or layout.holds[rank, layout.expert[best.slot]]:
-                    _update(problem, layout, pairs, overlap, rank)
+                    _update(problem, layout, pairs, rank)
             score = offer(problem, layout, options)
             if score < lowest * (1 - 1e-4):
                 lowest, idle = score, 0
@@ -59,51 +76,54 @@ def _separate(
 
 
 @lean
-def _update(problem: Problem, layout: Layout, pairs: Floats, overlap: Floats, rank: int) -> None:
-    """overlap: [ranks, experts] the product of each rank's load with each expert's."""
-    for other in range(len(pairs)):
-        overlap[rank, other] = 0
+def _update(problem: Problem, layout: Layout, pairs: Pairs, rank: int) -> None:
+    overlap = pairs.of_ranks[rank]
+    for other in range(len(overlap)):
+        overlap[other] = 0
     for slot in range(rank * problem.width, (rank + 1) * problem.width):
-        expert = layout.expert[slot]
-        part = 1 / layout.replicas[expert]
-        for other in range(len(pairs)):
-            overlap[rank, other] += part * pairs[expert, other]
+        products, part = pairs.of_experts[layout.expert[slot]], 1 / layout.replicas[layout.expert[slot]]
+        for other in range(len(overlap)):
+            overlap[other] += part * products[other]
 
 
 @lean
-def _best_change(
-    problem: Problem, layout: Layout, pairs: Floats, overlap: Floats, rank: int, scratch: Floats
-) -> Change:
-    width, price, part = problem.width, problem.price, scratch[0]
+def _best_change(problem: Problem, layout: Layout, pairs: Pairs, rank: int, scratch: Floats) -> Change:
+    (products, overlap, column), width, price = pairs, problem.width, problem.price
     start = rank // problem.domain_size * problem.domain_size * width
-    # Each expert's product with the mean of its holders' loads.
-    at_home = scratch[1]
-    for expert in range(len(pairs)):
+    # at_home: each expert's product with the mean of its holders' loads. others: the slots to try.
+    part, at_home, others, tried = scratch[0], scratch[1], scratch[2], 0
+    for expert in range(len(column)):
         part[expert], at_home[expert] = 1 / layout.replicas[expert], 0
     for slot in range(len(layout.expert)):
         expert = layout.expert[slot]
-        at_home[expert] += part[expert] * overlap[slot // width, expert]
+        if column[expert] != EMPTY:
+            at_home[expert] += part[expert] * overlap[problem.rank_of[slot], column[expert]]
+            if start <= slot < start + problem.domain_size * width and not layout.holds[rank, expert]:
+                others[tried], tried = slot, tried + 1
 
     best = Change(1e-12, EMPTY, EMPTY, EMPTY)
     for slot in range(rank * width, (rank + 1) * width):
         old = layout.expert[slot]
-        for other in range(start, start + problem.domain_size * width):
-            new, holder = layout.expert[other], other // width
-            if layout.holds[rank, new]:
-                continue
+        own = column[old]
+        for index in range(tried if own != EMPTY else 0):
+            other = int(others[index])
+            new, holder = layout.expert[other], problem.rank_of[other]
+            theirs = column[new]
             if not layout.holds[holder, old]:
-                gain = part[old] * (overlap[rank, old] - overlap[holder, old] - part[old] * pairs[old, old])
-                gain += part[new] * (overlap[holder, new] - overlap[rank, new] - part[new] * pairs[new, new])
-                gain = 2 * (gain + 2 * part[old] * part[new] * pairs[old, new])
+                gain = part[old] * (overlap[rank, own] - overlap[holder, own] - part[old] * products[old, own])
+                gain += part[new] * (
+                    overlap[holder, theirs] - overlap[rank, theirs] - part[new] * products[new, theirs]
+                )
+                gain = 2 * (gain + 2 * part[old] * part[new] * products[old, theirs])
                 moves = price[rank, new] + price[holder, old] - price[rank, old] - price[holder, new]
                 if gain > best.merit * max(moves, LEAST_COST):
                     best = Change(gain / max(moves, LEAST_COST), slot, other, EMPTY)
             if layout.replicas[old] > 1:
                 fewer, more = 1 / (layout.replicas[old] - 1), 1 / (layout.replicas[new] + 1)
-                gain = 2 * fewer * (overlap[rank, old] - at_home[old]) - fewer * part[old] * pairs[old, old]
-                gain += 2 * more * (at_home[new] - overlap[rank, new]) - more * part[new] * pairs[new, new]
+                gain = 2 * fewer * (overlap[rank, own] - at_home[old]) - fewer * part[old] * products[old, own]
+                gain += 2 * more * (at_home[new] - overlap[rank, theirs]) - more * part[new] * products[new, theirs]
                 # This leaves out the ranks that hold both, where it errs on the safe side.
-                gain += 2 * part[old] * more * pairs[old, new]
+                gain += 2 * part[old] * more * products[old, theirs]
                 moves = price[rank, new] - price[rank, old]
                 if gain > best.merit * max(moves, LEAST_COST):
                     best = Change(gain / max(moves, LEAST_COST), slot, EMPTY, new)

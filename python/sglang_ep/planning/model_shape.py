@@ -1,0 +1,99 @@
+"""What the cost and memory estimates need to know of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+# The bytes of a weight, with its share of the scales.
+_BYTES = {"fp8": 1.0, "fp4": 0.53125, "int4": 0.53125, "16-bit": 2.0}
+# SGLang's rows in V4's cache: a key or an entry, and an indexer's key. It keeps a window for a tenth of the tokens.
+_V4_ROW, _V4_INDEX_ROW, _V4_WINDOW_SHARE = 584, 132, 0.1
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """width: an expert's intermediate size. precision: the experts', a key of `_BYTES`.
+
+    other_gb: all weights but the routed experts', which under DP attention every rank has. kv_bytes: of one token.
+    """
+
+    name: str
+    layers: int
+    moe_layers: int
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    precision: str
+    other_gb: float
+    kv_bytes: int
+
+    @property
+    def expert_mb(self) -> float:
+        return 3 * self.hidden * self.width * _BYTES[self.precision] / 1e6
+
+    def fits_load(self, layers: int, moe_layers: int, experts: int) -> bool:
+        return experts == self.experts and (moe_layers == self.moe_layers or layers == self.layers)
+
+
+# As `from_config` gives them for the released checkpoints.
+MODELS = {
+    shape.name: shape
+    for shape in (
+        ModelShape("v3", 61, 58, 256, 8, 7168, 2048, "fp8", 18.86, 70272),
+        ModelShape("v4-pro", 61, 61, 384, 6, 7168, 3072, "fp4", 26.03, 9074),
+        ModelShape("v4-flash", 43, 43, 256, 6, 4096, 2048, "fp4", 7.8, 6361),
+        ModelShape("kimi-k2", 61, 60, 384, 8, 7168, 2048, "fp8", 13.9, 70272),
+        ModelShape("granite", 24, 24, 32, 8, 1024, 512, "16-bit", 0.25, 49152),
+    )
+}
+
+
+def from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
+    """config: a checkpoint's config.json. Raises ValueError if it lacks a size."""
+    quantisation = config.get("quantization_config") or {}
+    config = config.get("text_config") or config
+
+    def size(*keys: str, default: int | None = None) -> int:
+        value = next((config[key] for key in keys if config.get(key) is not None), default)
+        if not isinstance(value, int) or value < (default is None):
+            raise ValueError(f"it is not an MoE model's config.json: it has no size under `{'` or `'.join(keys)}`")
+        return value
+
+    layers, hidden, heads = size("num_hidden_layers"), size("hidden_size"), size("num_attention_heads")
+    experts = size("n_routed_experts", "num_experts", "num_local_experts")
+    width, dense = size("moe_intermediate_size", "intermediate_size"), size("first_k_dense_replace", default=0)
+    query = size("q_lora_rank", default=0)
+    if "o_groups" in config:
+        head, output = size("head_dim"), size("o_lora_rank")
+        attention = hidden * (query + head) + heads * head * (query + output) + size("o_groups") * output * hidden
+        ratios = [ratio for ratio in config.get("compress_ratios", [])[:layers] if ratio]
+        kv_bytes = layers * _V4_WINDOW_SHARE * _V4_ROW + sum((_V4_ROW + _V4_INDEX_ROW * (r == 4)) / r for r in ratios)
+    elif "kv_lora_rank" in config:
+        latent, rope, key, value = map(size, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
+        attention = hidden * (query + latent + rope + heads * value)
+        attention += heads * ((query or hidden) * (key + rope) + latent * (key + value))
+        kv_bytes = 2 * layers * (latent + rope)
+    else:
+        head, kv_heads = size("head_dim", default=hidden // heads), size("num_key_value_heads", default=heads)
+        attention, kv_bytes = 2 * hidden * head * (heads + kv_heads), 4 * layers * kv_heads * head
+
+    shared = size("shared_expert_intermediate_size", default=width * size("n_shared_experts", default=0))
+    mlps = 3 * hidden * (dense * size("intermediate_size", default=0) + (layers - dense) * shared)
+    tables = (1 if config.get("tie_word_embeddings") else 2) * size("vocab_size") * hidden
+    precision = _precision(config, quantisation)
+    # Where experts have 4 bits, the rest has 8 if the method is FP8's, and otherwise is left as it was.
+    other = (layers * attention + mlps) * (1 if quantisation.get("quant_method") == "fp8" else 2) + 2 * tables
+    top_k = size("num_experts_per_tok")
+    return ModelShape(
+        name, layers, layers - dense, experts, top_k, hidden, width, precision, round(other / 1e9, 2), round(kv_bytes)
+    )
+
+
+def _precision(config: Mapping[str, Any], quantisation: Mapping[str, Any]) -> str:
+    described = f"{config.get('expert_dtype')} {dict(quantisation)}".lower()
+    if "fp4" in described:
+        return "fp4"
+    if any(word in described for word in ("int4", "'bits': 4", "'num_bits': 4", "w4a")):
+        return "int4"
+    return "fp8" if quantisation else "16-bit"

@@ -10,6 +10,8 @@ from importlib import metadata, util
 from sglang_ep import host
 from sglang_ep.cli.terminal import Lines, Result, progress, table
 from sglang_ep.patches import series
+from sglang_ep.planning.compile_cache import cache_folder
+from sglang_ep.planning.local_split import share_out
 
 _PACKAGES = ("sglang-ep", "sglang", "torch", "triton", "transformers", "numba", "numpy")
 _LIBRARIES = {"DeepEP": "deep_ep", "Mooncake": "mooncake.engine", "NIXL": "nixl"}
@@ -40,14 +42,18 @@ def run() -> Result:
         ]
     if torch_fault and versions["sglang"]:
         problems.append(f"torch is {torch_fault}")
-    problems += [
-        f"The patch {patch['name']} {patch['state']}" for patch in patches if patch["state"].startswith("fails")
-    ]
+    by_cause: dict[str, list[str]] = {}
+    for patch in patches:
+        if patch["state"].startswith("fails"):
+            by_cause.setdefault(patch["state"], []).append(patch["name"])
+    for cause, (name, *others) in by_cause.items():
+        problems.append(f"The patch {name} {cause}" + f", and so do {len(others)} more" * bool(others))
     return {
         "ok": not problems,
         "versions": versions,
         "host": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
         "platform": "unknown without torch" if torch_fault else _platform(portable),
+        "compile_cache": _compile_cache(),
         "transports": transports,
         "patches": patches,
         "problems": problems,
@@ -83,6 +89,15 @@ def _platform(portable: bool) -> str:
     if torch.cuda.is_available():
         return f"SGLang's own, on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     return "SGLang's own, or another plugin's"
+
+
+def _compile_cache() -> str:
+    folder = cache_folder(share_out)
+    if os.access(folder, os.W_OK):
+        return f"in {folder}"
+    return (
+        f"in {folder}, which is read-only. Each start compiles what it lacks, unless NUMBA_CACHE_DIR can be written to"
+    )
 
 
 def _transports(torch_fault: str) -> dict[str, str]:
@@ -130,6 +145,7 @@ def describe(result: Result) -> Lines:
     )
     yield f"Host: {result['host']}"
     yield f"Platform: {result['platform']}"
+    yield f"Compiled code: {result['compile_cache']}"
     yield table(("Transport", "State"), result["transports"].items(), text_columns=2)
     yield table(("Patch", "Used by", "State"), (patch.values() for patch in result["patches"]), text_columns=3)
     yield from (f"Problem: {problem}." for problem in result["problems"])

@@ -49,7 +49,9 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path):
         for layer, label in enumerate(LABELS)
     ]
     (tmp_path / NAME).write_text("\n".join(["step,layer,a,b,c,d,e,f,g,h", *rows]))
-    result = result_of("report", tmp_path / NAME, "--ranks", 2, "--redundant", 2, "-o", tmp_path / "report.html")
+    result = result_of(
+        "report", tmp_path / NAME, "--ranks", 2, "--redundant", 2, "--phase", "prefill", "-o", tmp_path / "report.html"
+    )
     browser.get((tmp_path / "report.html").as_uri())
 
     def texts(selector):
@@ -65,9 +67,15 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path):
     assert texts("#experts td")[:4] == ["plain", "0", "4.19", "2"]
     assert texts("dd") == [f"{result[f'balancedness_{when}']:.3f}" for when in ("before", "after")]
 
+    advice = result["comparison"]["layouts"][0]["advice"]
+    assert texts("pre") == [advice["flags"]]
+    assert texts(".verdict")[0].startswith("2 ranks, prefill: ")
+    browser.find_element("css selector", "summary").click()
+    assert texts(".comparison td:first-child").count("SGLang's EPLB") >= 3
+
     pictures = browser.find_elements("css selector", "img")
-    assert [picture.get_property("naturalWidth") > 0 for picture in pictures] == [True] * 3
-    by_rank = np.asarray(Image.open(io.BytesIO(pictures[0].screenshot_as_png)).convert("RGB"), np.int64)
+    assert [picture.get_property("naturalWidth") > 0 for picture in pictures] == [True] * 4
+    by_rank = np.asarray(Image.open(io.BytesIO(pictures[1].screenshot_as_png)).convert("RGB"), np.int64)
     places = (np.array([0.15, 0.35, 0.6, 0.8]) * by_rank.shape[1]).astype(int)
     hot, cold, *after = by_rank[len(by_rank) // 2, places] @ [1, 0, -1]
     assert hot > 40 > -40 > cold

@@ -5,6 +5,7 @@ import pickle
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from sglang.srt.eplb.expert_distribution import _SelectExpertsSinglePassGatherer
@@ -13,6 +14,7 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from sglang_ep.config import EpConfig, LaunchError, Plan
 from support.checkpoints import YARN, deepseek_v2_config, deepseek_v3_config, deepseek_v4_config, granite_config
+from support.command import result_of
 
 pytestmark = pytest.mark.each_release
 
@@ -285,3 +287,19 @@ def test_recording_with_no_layer_index_is_a_clear_error(resolve):
     resolve("")
     with pytest.raises(RuntimeError, match="no layer index"):
         _SelectExpertsSinglePassGatherer.on_select_experts(SimpleNamespace(), layer_idx=None, topk_ids=torch.ones(1, 2))
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_the_flags_that_simulate_and_plan_print_resolve(resolve, tmp_path, phase):
+    np.save(load := tmp_path / "load.npy", [[900, 500, 40, 30, 20, 10, 5, 5]] * 3)
+    advice = result_of("simulate", load, "--ranks", 2, "--phase", phase, "--read-us", 0)["layouts"][0]["advice"]
+    planned = result_of("plan", load, "--ranks", 2, "--redundant", 2, "-o", tmp_path / "plan.json")
+    for flags in (advice["flags"], planned["flags"]):
+        assert resolve(flags).resolved_dict()["ep_size"] == 2
+
+
+def test_it_is_said_whose_moonep_runs_if_sglang_gains_one(resolve):
+    for backends, said in (([], False), ([SimpleNamespace(value="moonep")], True)):
+        with mock.patch.multiple("sglang_ep.launch.resolve", MoeA2ABackend=backends, logger=mock.DEFAULT) as patched:
+            resolve(MOONEP)
+        assert ("a moonep of its own, and sglang-ep's runs" in str(patched["logger"].warning.mock_calls)) == said

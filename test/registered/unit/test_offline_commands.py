@@ -1,4 +1,4 @@
-"""`plan`, `simulate` and `report`."""
+"""`plan`, and what the commands that read a load have in common."""
 
 import json
 import os
@@ -8,19 +8,16 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from sglang.srt.eplb.eplb_algorithms import deepseek
 
 from sglang_ep import plan_placement, read_load
-from sglang_ep.planning.eplb_rule import eplb_rule
 from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
-from support.command import EXAMPLE, refusal, result_of, run, run_apart
+from support.command import EXAMPLE, refusal, result_of, run_apart
 
 RNG = np.random.default_rng(0)
 SHARES = RNG.dirichlet(np.ones(16), 3)
 # Two dense layers first.
 LOAD = np.pad(RNG.multinomial(10**5, SHARES), ((2, 0), (0, 0)))
 LAYOUT = ("--ranks", 4, "--redundant", 4)
-ROUTES_ONLY = ("--read-us", 0, "--plan-us", 0, "--layer-us", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +30,6 @@ def folder(tmp_path, monkeypatch):
 def written(name):
     with open(name) as file:
         return yaml.safe_load(file)
-
-
-def simulated(counts, *options):
-    np.save("counts.npy", counts)
-    result = result_of("simulate", "counts.npy", *options)
-    return {row["method"]: row for row in result["layouts"][0]["methods"]}, result
 
 
 def test_a_plan_is_the_planners_and_its_figures_are_the_files(folder):
@@ -104,6 +95,14 @@ def test_moves_are_limited_and_groups_kept():
         ("plan load.json --ranks 4 --dense-layers 3", "starts with 2 dense layers"),
         ("report load.json --placement cut.json -o out.json", "cut.json: it is truncated"),
         ("report load.json -o .", "not a regular file"),
+        ("report load.json --placement plan.json -o out.json", "does not say how many ranks it is for: give --ranks"),
+        ("simulate load.json --ranks 2048", "more than any deployment of 16 experts has"),
+        ("simulate load.json --redundant 4000", "more than any deployment of 16 experts has"),
+        ("simulate load.json --preset v3-h100", "v3 has 58 MoE layers of 256 experts, and load.json has 3 of 16"),
+        ("simulate load.json --model v5", "none of v3"),
+        ("simulate load.json --model load.json", "no size under `num_hidden_layers`"),
+        ("simulate load.json --gpu load.json", "not a file of `sglang-ep fit-costs`"),
+        ("fit-costs load.json", "load.json: "),
         ("simulate load.json --ranks 4,x", "--ranks"),
         ("simulate load.json --copy-us nan", "--copy-us"),
         (f"simulate load.json --score {shlex.quote(str(EXAMPLE))}", "granite.npz: it does not fit"),
@@ -112,76 +111,10 @@ def test_moves_are_limited_and_groups_kept():
 def test_bad_input_is_one_line_and_touches_nothing(folder, arguments, cause):
     (folder / "cut.json").write_text((folder / "load.json").read_text()[:-20])
     (folder / "out.json").write_text("kept")
+    (folder / "plan.json").write_text(json.dumps([list(range(16))] * 5))
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert cause in refusal(*shlex.split(arguments))
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
-
-
-@pytest.mark.parametrize(("ranks", "nodes", "groups"), [(8, 1, None), (72, 1, None), (8, 2, 8), (8, 4, 4)])
-def test_the_eplb_rule_is_sglangs(ranks, nodes, groups):
-    load = np.random.default_rng(ranks).lognormal(8, 1, (6, 64)).astype(np.float32)
-    theirs = deepseek.rebalance_experts(torch.tensor(load), 72, groups or 1, nodes, ranks, bool(groups))[0].numpy()
-    assert np.array_equal(eplb_rule(load, ranks=ranks, redundant=8, nodes=nodes, groups=groups), theirs)
-
-
-def test_steps_are_scored_one_by_one():
-    methods, result = simulated([[[10**4, 0]], [[0, 10**4]]] * 10, "--ranks", 2, "--redundant", 0, *ROUTES_ONLY)
-    assert methods["none"]["balancedness"] == methods["incremental"]["balancedness"] == 0.5
-    assert methods["moonep"]["balancedness"] == methods["moonep_rule"]["balancedness"] == 1
-    # Our slots keep their experts. The rule copies one in each step, at 100 us, and halves 10,000 routes of 0.1 us.
-    assert (methods["moonep"]["copies_per_step"], methods["moonep_rule"]["copies_per_step"]) == (0, 1)
-    assert (methods["none"]["estimated_ms_per_step"], methods["moonep_rule"]["estimated_ms_per_step"]) == (1, 0.6)
-    assert methods["moonep"]["extra_gb_per_rank"] == pytest.approx(2 * 0.044)
-    advice = result["layouts"][0]["advice"]
-    assert "--moe-a2a-backend moonep" in advice["flags"]
-    assert "batch overlap" in advice["rules_out"]
-    assert "table" not in methods
-    assert "--deepep-mode" not in advice["flags"]
-
-
-def test_small_steps_are_decodes_and_get_its_table():
-    steps = RNG.multinomial(256, np.full(16, 1 / 16), (80, 3))
-    layout = ("--ranks", 4, "--redundant", 8, "--layer-us", 0)
-    methods, result = simulated(steps, *layout)
-    # Split evenly, all 6 of a rank's slots are read. The table reads each expert once, which is 4.
-    assert methods["table"]["estimated_ms_per_step"] < 0.75 * methods["incremental"]["estimated_ms_per_step"]
-    assert methods["table"]["copies_per_step"] == 0
-    assert result["layouts"][0]["advice"]["worth_it"] is False, "the experts in order are read once too"
-
-    hot = RNG.multinomial(4096, SHARES, (80, 3))
-    advice = simulated(np.concatenate((hot[:40], hot[40:, :, ::-1])), *LAYOUT, *ROUTES_ONLY, "--copy-us", 1)[1][
-        "layouts"
-    ][0]["advice"]
-    assert advice["flags"].endswith("--deepep-mode normal")
-    assert "CUDA graphs" in advice["rules_out"]
-
-
-def test_placements_are_scored_on_traffic_that_they_have_not_seen():
-    first, second = RNG.multinomial(10**5, SHARES, (8, 3)), RNG.multinomial(10**5, SHARES[:, ::-1], (8, 3))
-    methods, result = simulated(np.concatenate((first, second)), *LAYOUT, *ROUTES_ONLY)
-    assert (result["held_out"], result["only_totals"]) == (True, False)
-    stale = balancedness(rank_loads(second, plan_placement(first, ranks=4, redundant=4), 4))
-    assert methods["incremental"]["balancedness"] == pytest.approx(stale, abs=1e-4)
-    assert stale < min(0.9, methods["balanced"]["balancedness"])
-    assert 0 < methods["incremental"]["moves_per_rebalance"] < methods["eplb"]["moves_per_rebalance"]
-    np.save("second.npy", second)
-    assert simulated(first, "--score", "second.npy", *LAYOUT, *ROUTES_ONLY)[0] == methods
-
-
-def test_the_output_says_what_it_rests_on_and_ends_with_its_advice():
-    out = run("simulate", "load.json", "--ranks", "4,6", "--redundant", 4).out
-    for statement in ("only totals", "no held-out data", "estimates", "--route-us 0.1", "rounded up to 8"):
-        assert statement in out
-    assert out.splitlines()[-1].startswith("  --tp-size 6")
-    np.save("even.npy", np.ones((3, 16)))
-    assert run("simulate", "even.npy").out.endswith("not worth it.\n")
-
-
-def test_tokens_are_cut_into_steps_and_long_loads_sampled():
-    np.savez("tokens.npz", topk_ids=RNG.integers(0, 16, (2000, 3, 2)), num_experts=16)
-    result = result_of("simulate", "tokens.npz", "--step-tokens", 10, "--max-steps", 40, "--dense-layers", 1)
-    assert (result["held_out"], result["layouts"][0]["steps_scored"]) == (True, 40)
-    assert "the other 100" in " ".join(result["notes"])
 
 
 def test_the_examples_run_without_sglang_or_torch(folder):

@@ -66,8 +66,8 @@ def run(*, tables: tuple[Path, ...], device: str | None, memory_gb: float, outpu
     with naming("the tables"):
         timings, cases = timings_fit.fit(device or min(devices), memory_gb, *by_part)
     if output:
-        with replacing(output) as file:
-            file.write(json.dumps(to_json(timings), indent=1).encode())
+        with replacing(output) as written:
+            written.write(json.dumps(to_json(timings), indent=1).encode())
     most = min(max(links) for links in timings.links.values())
     return {
         "timings": to_json(timings),

@@ -31,8 +31,8 @@ def run(
     max_steps: int | None,
     **options: Any,
 ) -> Result:
-    source, other = (path and Load.open(path, dense_layers, experts) for path in (load, score))
-    assert source
+    source = Load.open(load, dense_layers, experts)
+    other = Load.open(score, dense_layers, experts) if score else None
     hardware = Hardware.choose(source, **{name: options.pop(name) for name in (*_OPTIONS, "expert_mb", "top_k")})
     result = compare(source, Traffic(source, other, step_tokens, max_steps), hardware, **options)
     result["notes"] = [*source.notes, *(other.notes if other else ()), *result["notes"]]

@@ -41,7 +41,8 @@ def parse_number(cell: str, point: str | None) -> float:
 
 
 def _plain(cell: str) -> str:
-    return _GROUPING.sub("", cell.replace("\u2212", "-"))
+    """No number with thousands starts with 0, so `0 722` is two numbers."""
+    return _GROUPING.sub(" " if cell.startswith("0") else "", cell.replace("\u2212", "-"))
 
 
 def _points(text: str) -> list[str]:

@@ -43,7 +43,7 @@ def sum_ranks(paths: list[Path], read: Callable[[Path], Trace]) -> Trace:
                 )
             if not (own.counts >= 0).all():
                 raise ValueError("it has a count that is negative or NaN")
-            require_room(grown := np.maximum(shape, counts.shape), 8)
+            require_room((grown := np.maximum(shape, counts.shape)).tolist(), 8)
             counts = np.pad(counts, [(0, more) for more in grown - counts.shape])
             counts[tuple(map(slice, shape))] += own.counts
             doubts += own.doubts

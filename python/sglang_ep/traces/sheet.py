@@ -49,6 +49,9 @@ def read_sheet(text: TextIO) -> Sheet:
     text.seek(0)
     rows = _rows(_lines(text), separator)
     opening = list(itertools.islice(rows, _SAMPLE_ROWS))
+    if separator == " ":
+        # A comment may have as many words as the table has columns.
+        opening = [row for row in opening if row.cells[0] != "#" or _naming_cells(row.cells) > 1]
     header, start = _header(opening)
     if not (sample := list(itertools.filterfalse(_is_remark, opening[start:]))):
         raise ValueError("it is empty: it has no row of numbers")

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ _SURE_ROW, _SURE_COLUMN = 16, 4
 # No model has this many dense layers first, so a column that counts up from further on is of counts.
 _MOST_DENSE = 64
 _SUMMARY = re.compile(r"(max|min)(imum)?|median|std(ev)?|peak|p\d\d", re.IGNORECASE)
+_SUMMARIES: tuple[Callable[..., np.ndarray], ...] = (np.max, np.min, np.sum, np.mean, np.median)
 _ID_TITLE = re.compile(r".*(id|idx|index)\W*", re.IGNORECASE)
 
 
@@ -71,24 +73,26 @@ def _at_their_numbers(trace: Trace, are_ids: bool) -> Trace:
 
 
 def _without_summaries(table: Table) -> Table:
-    """Such as a row `max` below the layers: one that is called so, or has no number where most have one."""
+    """Such as a row `max` below the layers: one that is called so, or has no number and sums up those that have."""
     labels = table.keys.get("layer", [])
     distinct = list(dict.fromkeys(labels))
-    odd = [label for label in distinct if _SUMMARY.fullmatch(label)]
+    odd, doubts = [label for label in distinct if _SUMMARY.fullmatch(label)], list(table.doubts)
     numbered = [label for label in distinct if re.search(r"\d", label) and label not in odd]
-    if (
-        len(numbered) > 1
-        and 2 * len(numbered) >= len(distinct)
-        and label_numbers(numbered)
-        and "expert" not in table.keys
-    ):
-        odd = [label for label in distinct if label and label not in numbered]
+    if len(numbered) > 1 and 2 * len(numbered) >= len(distinct) > len(numbered) and "expert" not in table.keys:
+        layers = table.values[np.isin(labels, numbered)].astype(np.float64)
+        summaries = np.stack([summary(layers, axis=0) for summary in _SUMMARIES])
+        for label in (label for label in distinct if label and label not in numbered + odd):
+            # A mean may have been rounded.
+            if (abs(summaries - table.values[labels.index(label)]) < 1).all(axis=1).any():
+                odd.append(label)
+            else:
+                doubts.append(f"its row {quoted(label)} has no number, and was still taken for a layer")
     if not odd or len(odd) == len(distinct):
-        return table
+        return replace(table, doubts=doubts)
     kept = ~np.isin(labels, odd)
     keys = {axis: list(itertools.compress(own, kept)) for axis, own in table.keys.items()}
-    doubts = [f"its row {quoted(label)} is no layer's, and was left out" for label in odd]
-    return replace(table, values=table.values[kept], keys=keys, doubts=table.doubts + doubts)
+    doubts += [f"its row {quoted(label)} is no layer's, and was left out" for label in odd]
+    return replace(table, values=table.values[kept], keys=keys, doubts=doubts)
 
 
 def _is_header(values: np.ndarray) -> bool:

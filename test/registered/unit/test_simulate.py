@@ -17,7 +17,7 @@ RNG = np.random.default_rng(0)
 SHARES = RNG.dirichlet(np.ones(16), 3)
 LAYOUT = ("--ranks", 4, "--redundant", 4)
 ROUTES_ONLY = ("--route-us", 0.1, "--read-us", 0, "--copy-us", 100, "--plan-us", 0, "--layer-us", 0)
-# Three MoE layers of 16 experts of 2 GB each, so that few replicas fill a GPU. A token's cache is 4 x 2 x 4 x 128 bytes.
+# Three MoE layers of 16 experts of 2 GB, so that few replicas fill a GPU. A token's cache is 4 x 2 x 4 x 128 bytes.
 LARGE_MODEL = {
     "num_hidden_layers": 4,
     "first_k_dense_replace": 1,
@@ -53,7 +53,8 @@ def test_the_eplb_rule_is_sglangs(ranks, nodes, groups):
 
 
 def test_steps_are_scored_one_by_one():
-    methods, result = simulated([[[10**4, 0]], [[0, 10**4]]] * 10, "--ranks", 2, "--redundant", 0, *ROUTES_ONLY)
+    turning = [[[10**4, 0]], [[0, 10**4]]] * 10
+    methods, result = simulated(turning, "--ranks", 2, "--redundant", 0, "--moonep-plan", "exact", *ROUTES_ONLY)
     assert methods["none"]["balancedness"] == methods["incremental"]["balancedness"] == 0.5
     assert methods["moonep"]["balancedness"] > 0.999
     assert methods["moonep_rule"]["balancedness"] == 1

@@ -60,6 +60,8 @@ def test_a_summary_is_no_layer(tmp_path):
         assert read_load(INPUTS / "summary_row.csv").tolist() == [[40, 10, 30, 20], [5, 60, 15, 20]]
     with pytest.warns(UserWarning, match="'Spitze' is no layer's"):
         assert read_load(table(tmp_path, "layer,e0,e1 Spitze,7,6 0,5,6 1,7,4")).tolist() == [[5, 6], [7, 4]]
+    with pytest.warns(UserWarning, match="'mtp' has no number, and was still taken for a layer"):
+        assert read_load(table(tmp_path, "layer,e0,e1 0,5,6 1,7,4 mtp,2,9")).tolist() == [[5, 6], [7, 4], [2, 9]]
 
 
 def test_counts_that_count_up_are_counts():

@@ -63,6 +63,8 @@ TABLES = {
     "semicolons and decimal commas": csv(TOTALS, ";", "{},0".format),
     "tabs": csv([["layer", *TITLES], *LABELLED], "\t"),
     "spaces and exponents": csv(TOTALS, " ", "{:.18e}".format),
+    "spaces, under a comment of as many words": "# made by our tool, do not edit\n" + csv(TOTALS, " "),
+    "spaces and decimal commas": csv(LABELLED, " ", "{},00".format),
     "quoted thousands": csv(TOTALS, ",", '"{:,}"'.format),
     "a title, and empty rows": "Expert load, run 7\n\n"
     + csv([["layer", *TITLES], *NUMBERED]).replace("\n", "\n,,,\n\n"),

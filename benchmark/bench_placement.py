@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmark.loads import PAIRS, REDUNDANT, read_load, sglang_placement, timed
-from sglang_ep import plan_placement
+from sglang_ep import plan_placement, plan_step
 from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
 from sglang_ep.planning.placement.plan import warm_up_placement
 
@@ -37,6 +37,14 @@ def bound(load: np.ndarray, *, ranks: int, redundant: int, nodes: int = 1, group
     return float(load.sum() / ranks / peaks.sum())
 
 
+def best_split(load: np.ndarray, placement: np.ndarray, ranks: int) -> float:
+    """The balancedness if each expert's routes are split over its replicas as well as can be."""
+    counts, no_slots = np.zeros((len(load), ranks, load.shape[1]), np.int64), np.zeros((ranks, 0), np.int64)
+    counts[:, 0] = load
+    plans = (plan_step(own, homes.reshape(ranks, -1), no_slots) for own, homes in zip(counts, placement, strict=True))
+    return balancedness([plan.routes.sum(axis=0) for plan in plans])
+
+
 def compare(first: np.ndarray, second: np.ndarray, layout: dict[str, int], max_moves: int | None) -> None:
     def balance(load: np.ndarray, placement: np.ndarray) -> str:
         return f"{balancedness(rank_loads(load, placement, layout['ranks'])):.4f}"
@@ -57,6 +65,10 @@ def compare(first: np.ndarray, second: np.ndarray, layout: dict[str, int], max_m
         limited, seconds = timed(plan_placement, second, **layout, current=fitted, tolerance=0, max_moves=max_moves)
         line += f"; with no tolerance and a limit, {change(fitted, limited)} in {seconds * 1e3:.0f} ms"
     print(line)
+    planned, seconds = timed(plan_placement, second, **layout, current=fitted, split=True)
+    before, after = (best_split(second, placement, layout["ranks"]) for placement in (fitted, planned))
+    moves = arrivals(fitted, planned, layout["ranks"]).sum()
+    print(f"  {'for a split':12} {before:.4f} to {after:.4f} with {moves:5} moves in {seconds * 1e3:.0f} ms")
 
 
 def main() -> None:

@@ -6,7 +6,6 @@ import json
 
 import requests
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM
 
 from devtools.reference import INNER_TIE, NEAR_TIE, find_deciding_tie
@@ -56,6 +55,9 @@ def serve_through_slots(server, oracle, router=None):
 
 def metrics(server):
     """Ours, as {"name:label:label": value}."""
+    # A forked server may import this module, and must not have the library before SGLang has set it up.
+    from prometheus_client.parser import text_string_to_metric_families
+
     families = text_string_to_metric_families(requests.get(f"{server.url}/metrics", timeout=60).text)
     samples = (sample for family in families for sample in family.samples if sample.name.startswith("sglang_ep"))
     return {

@@ -1,5 +1,6 @@
 """SGLang's own DeepSeek MoE block on two ranks, behind our balancer, beside its dense reference."""
 
+import contextlib
 import functools
 import json
 import time
@@ -20,7 +21,7 @@ from sglang.srt.layers.moe.utils import is_tbo_enabled
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.runtime_context import get_flags, get_model, get_parallel
+from sglang.srt.runtime_context import get_model, get_parallel
 
 from devtools.runtime import model_config, on_ranks
 from sglang_ep.eplb.maps import switch_layer
@@ -33,6 +34,7 @@ from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.runtime import EpRuntime
 from support.checkpoints import RELEASED_V3_KEYS, VOCABULARY, deepseek_v3_config
 from support.dense_moe import EXPERTS, HIDDEN, SCALE, TOP_K, WIDTH, DenseMoE, random_tokens
+from support.draft import building_a_draft
 
 BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
 HASHED, SCORED = 0, 1
@@ -130,7 +132,7 @@ class Block:
         with (
             set_default_torch_dtype(model.dtype),
             torch.device(device),
-            get_flags().moe.override(in_speculative_scope=draft),
+            building_a_draft() if draft else contextlib.nullcontext(),
         ):
             self.module = DeepseekV2MoE(model.config, model.layer, model.quantisation, "mlp", **options)
         self.experts = self.module.experts

@@ -11,6 +11,7 @@ from torch.nn.functional import rms_norm
 from devtools.runtime import load_model, on_ranks
 from support import formats
 from support.checkpoints import deepseek_v3_config, random_prompts, write_checkpoint
+from support.draft import building_a_draft
 from support.oracle import Oracle
 from support.runner import model_runner, prefill_in_chunks
 
@@ -24,9 +25,8 @@ OWN = {"enorm": (HIDDEN,), "hnorm": (HIDDEN,), "shared_head.norm": (HIDDEN,), "e
 
 def load_all(longer):
     from sglang.srt.environ import envs
-    from sglang.srt.layers.moe.utils import draft_model_build_scope
 
-    with draft_model_build_scope():
+    with building_a_draft():
         draft = load_model(is_draft_model=True).state_dict()
         with envs.SGLANG_NVFP4_CKPT_FP8_NEXTN_MOE.override(True):
             cast = load_model(is_draft_model=True).state_dict()
@@ -87,14 +87,13 @@ def run_draft(prompt, target_states):
     """
     from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
     from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
-    from sglang.srt.layers.moe.utils import draft_model_build_scope
 
     from sglang_ep.eplb.maps import switch_layer
     from sglang_ep.portable.tuning import tune_model
 
     runner, recorder = model_runner(), get_global_expert_distribution_recorder()
     recorder.start_record()
-    with draft_model_build_scope():
+    with building_a_draft():
         draft = load_model(is_draft_model=True)
     tune_model(draft)
     switch_layer(get_global_expert_location_metadata(), 0, np.arange(10) % 8, rank=0, nodes=1)

@@ -62,6 +62,8 @@ def gain_for_memory(layout: Result) -> str:
             axes.plot(memory, gains, line, marker=marker, color=colour, label=METHODS[method].title, linewidth=1.2)
             for point in (itemgetter(*_GAIN)(row) for row in rows if row["fits"] is False):
                 axes.plot(*point, marker=marker, color=colour, markerfacecolor="white")
+        if any(row["fits"] is False for row in layout["sweep"] if row["method"] in _SERIES):
+            axes.plot([], [], "o", color="#888", markerfacecolor="white", label="Hollow: does not fit")
         if best := layout["advice"]["setting"]:
             axes.plot(
                 *itemgetter(*_GAIN)(best), "o", markersize=15, fillstyle="none", color="black", label="Recommended"

@@ -108,8 +108,8 @@ def _gain(best: Result, baseline: Result, error: float | None) -> Iterator[str]:
     yield (
         f"Against SGLang's EPLB at its best ({baseline['redundant']} replicas), an estimated "
         f"{best['speed_up_over_eplb']:.2f}x in MoE time and {best['end_to_end_over_eplb']:.2f}x end to end, "
-        f"with {memory} and {best['moves_per_rebalance']:,} moves a rebalance "
-        f"for {baseline['moves_per_rebalance']:,}."
+        f"with {memory} and {best['moves_per_rebalance']:,} moves a rebalance, "
+        f"where it makes {baseline['moves_per_rebalance']:,}."
     )
     if error:
         yield f"That difference in time is within the model's error of {error:.0%}."
@@ -117,4 +117,6 @@ def _gain(best: Result, baseline: Result, error: float | None) -> Iterator[str]:
 
 def _name(row: Result) -> str:
     slots = f" and {row['prefetch_slots']} {row['slot_memory']} slot(s) a rank" if row["prefetch_slots"] else ""
-    return f"{METHODS[row['method']].title}, with {row['redundant']} replicas{slots}"
+    # With no replica, `balanced` has nothing to split.
+    title = "incremental" if row["method"] == "balanced" and not row["redundant"] else METHODS[row["method"]].title
+    return f"{title}, with {row['redundant']} replicas{slots}"

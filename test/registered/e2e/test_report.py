@@ -75,6 +75,8 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path):
 
     pictures = browser.find_elements("css selector", "img")
     assert [picture.get_property("naturalWidth") > 0 for picture in pictures] == [True] * 4
+    # A screenshot has only what is in the window.
+    browser.execute_script("arguments[0].scrollIntoView()", pictures[1])
     by_rank = np.asarray(Image.open(io.BytesIO(pictures[1].screenshot_as_png)).convert("RGB"), np.int64)
     places = (np.array([0.15, 0.35, 0.6, 0.8]) * by_rank.shape[1]).astype(int)
     hot, cold, *after = by_rank[len(by_rank) // 2, places] @ [1, 0, -1]

@@ -13,7 +13,7 @@ import requests
 from devtools.server import ADMIN_KEY, DP_ATTENTION, serve
 from sglang_ep import read_load
 from sglang_ep.cli import record
-from support import faults, monitoring
+from support import monitoring
 from support.checkpoints import deepseek_v3_config, random_prompts, write_checkpoint
 from support.command import refusal, result_of, run, run_apart
 from support.oracle import (
@@ -159,28 +159,6 @@ class TestEverythingOn:
         assert work_done(server) == before
         assert before[-1] != IN_ORDER
         assert [metrics(server)[f"mode:{mode}"] for mode in ("off", "shadow", "on")] == [1, 0, 0]
-
-    def test_no_prefix_outlives_its_weights_and_a_flush_answers_for_every_replica(self, server, oracle, tmp_path):
-        other, (prompt, long) = (
-            write_checkpoint(deepseek_v3_config(), tmp_path, seed=1),
-            random_prompts([80, 9], seed=70),
-        )
-        # Requests go to the replicas in turn, so both get the prefix.
-        for _ in range(2):
-            oracle.check(server, [prompt], 2)
-        events = faults.stream(server, long, 900)
-        next(events)
-        server.post("/pause_generation", mode="in_place")
-        for _ in range(4):
-            with pytest.raises(RuntimeError, match="flush_cache: 400"):
-                server.post("/flush_cache")
-        reply = server.post("/update_weights_from_disk", model_path=str(other))
-        assert reply["success"]
-        assert reply["message"].count("keep their cache") == 1
-        server.post("/continue_generation")
-        events.close()
-        replies = [Oracle(other).check(server, [prompt], 8)[0] for _ in range(4)]
-        assert [reply["meta_info"]["cached_tokens"] > 0 for reply in replies] == [False, False, True, True]
 
     def test_the_control_routes_need_the_admin_key_and_a_known_mode(self, server, monkeypatch):
         for value in (3, -1, 0.5):

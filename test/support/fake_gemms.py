@@ -139,9 +139,11 @@ def _run_triton(
 @stands_in("sglang/srt/layers/quantization/humming_utils.py", "prepare_humming_moe_layer")
 def _prepare_humming(layer):
     """Leaves the weights packed as they came, and describes them as Humming does."""
+    from humming.config import config
     from humming.layer import HummingLayerMeta
     from sglang.srt.layers.quantization.humming_utils import configure_humming_deepep_dispatch
 
+    config.current_device = SimpleNamespace(sm_version=90, is_ppu=False)
     configure_humming_deepep_dispatch(layer)
     types = {"a_dtype": "float8e4m3", "b_dtype": "float4e2m1", "c_dtype": "bfloat16", "bs_dtype": "float8e8m0"}
     sizes = {"shape_n": 256, "shape_k": 128, "input_scale_group_size": 128, "weight_scale_group_size": 32}
@@ -178,7 +180,7 @@ def install():
     deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM, deep_gemm_wrapper.DEEPGEMM_NEED_TMA_ALIGNED_SCALES = True, False
     deep_gemm_wrapper.compile_utils._maybe_compile_deep_gemm_one_type_all = lambda *_: None
     deep_gemm_wrapper.entrypoint._ensure_cuda = lambda tensors: tensors
-    deep_gemm_wrapper.entrypoint.deep_gemm = SimpleNamespace(
+    deep_gemm_wrapper.entrypoint.deep_gemm = deep_gemm_wrapper.compile_utils.deep_gemm = SimpleNamespace(
         m_grouped_fp8_gemm_nt_contiguous=_contiguous_fp8,
         m_grouped_bf16_gemm_nt_contiguous=_contiguous_bf16,
         fp8_m_grouped_gemm_nt_masked=_masked_fp8,

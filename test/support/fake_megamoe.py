@@ -19,9 +19,9 @@ def _buffer(group, num_experts):
 
 
 @stands_in("sglang/kernels/ops/moe/dsv4.py", "mega_moe_pre_dispatch")
-def _pre_dispatch(x, topk_idx, topk_weights, buf_x, buf_topk_idx, buf_topk_weights):
+def _pre_dispatch(x, topk_idx, topk_weights, buf_x, buf_topk_idx, buf_topk_weights, topk_weight_scale=1):
     assert (topk_idx.dtype, topk_weights.dtype) == (torch.int32, torch.float32)
-    buf_x[:], buf_topk_idx[:], buf_topk_weights[:] = [x], [topk_idx], [topk_weights]
+    buf_x[:], buf_topk_idx[:], buf_topk_weights[:] = [x], [topk_idx], [topk_weights * topk_weight_scale]
 
 
 @stands_in(_TOP, "mega_moe_pre_dispatch_sm90")
@@ -86,7 +86,9 @@ def _fp4(y, l1_weights, l2_weights, sym_buffer, activation_clamp):
 def install():
     from sglang.srt.layers.moe import mega_moe
 
-    mega_moe.mega_moe_pre_dispatch, mega_moe._mega_moe_max_num_sms = _pre_dispatch, lambda: None
+    mega_moe.mega_moe_pre_dispatch, mega_moe._mega_moe_max_num_sms = _pre_dispatch, lambda *_: None
+    # SGLang 1.0 would pass this hint, which the installed DeepGEMM is too old to take.
+    mega_moe._mega_moe_global_tokens_hint = lambda _: None
     # The real package does not import without a GPU.
     sys.modules["deep_gemm"] = SimpleNamespace(
         get_symm_buffer_for_mega_moe=_buffer,

@@ -33,10 +33,14 @@ def installed_signature(file, name):
 
 
 def stands_in(file, name):
-    """Every call is bound to the installed signature, and the stand-in gets the arguments that it names."""
+    """Every call is bound to the installed signature, and the stand-in gets the arguments that it names.
+
+    One that it has a default for may be missing, as in another release.
+    """
 
     def decorate(stand_in):
-        signature, wanted = installed_signature(file, name), list(inspect.signature(stand_in).parameters)
+        signature, own = installed_signature(file, name), inspect.signature(stand_in).parameters
+        wanted = [each for each in own if each in signature.parameters or own[each].default is _P.empty]
         if unknown := set(wanted) - set(signature.parameters):
             raise TypeError(f"The installed {name} has no {sorted(unknown)}")
 

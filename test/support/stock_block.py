@@ -70,7 +70,7 @@ def _switch(layer, placement):
 class Batch:
     """What the routers and our patches read of a `ForwardBatch`."""
 
-    global_num_tokens_cpu = None
+    global_num_tokens_cpu = moe_dp_real_rows = None
 
     def __init__(self, prefill, input_ids, live):
         self.is_extend_in_batch, self.forward_mode = prefill, ForwardMode.EXTEND if prefill else ForwardMode.DECODE

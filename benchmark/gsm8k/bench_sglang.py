@@ -27,7 +27,7 @@ def ask(args: argparse.Namespace, problems: list[dict[str, str]]) -> list[Answer
     with mock.patch.object(client, "dump_state_text") as dump, warnings.catch_warnings(action="ignore"):
         try:
             client.run_eval(args)
-        except KeyError as error:  # all that the client shows of a request that failed
+        except (KeyError, RuntimeError) as error:  # how each release's client shows that a request failed
             raise SystemExit(
                 f"The server at {args.host}:{args.port} left a question unanswered; see its log"
             ) from error

@@ -99,6 +99,8 @@ def test_an_openai_request_is_answered(server):
 def run_client(server, tmp_path, monkeypatch, capsys):
     """Runs a module as its command would, against the server. Returns what it printed."""
     monkeypatch.chdir(tmp_path)
+    # SGLang 1.0's client fails if this is empty, as the Makefile has it.
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def run(module, flags):
         address = ["--host", "127.0.0.1", "--port", server.url.rpartition(":")[2]]

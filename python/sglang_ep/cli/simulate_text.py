@@ -88,7 +88,7 @@ def verdict(layout: Result, result: Result) -> Iterator[str]:
         weights = layout["sweep"][0]["memory_gb"]["weights"]
         yield f"{subject}: nothing fits. The weights take {weights:.0f} GB a rank, and leave too small a cache."
     elif not best:
-        gain = f"an estimated {advice['estimated_speed_up']:.2f}x in MoE time over no balancing"
+        gain = f"an estimated {advice['estimated_speed_up']:.3f}x in MoE time over no balancing"
         yield f"{subject}: the best method gives {gain}, a gain of under {LEAST_GAIN - 1:.0%}: not worth it."
     else:
         yield f"{subject}: {_name(best)}.{f' It rules out {out}.' if (out := advice['rules_out']) else ''}"

@@ -11,7 +11,11 @@ _TIMEOUTS = (10, 1800)
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None, admin_api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, admin_api_key: str | None = None, router: str | None = None
+    ) -> None:
+        """router: where prompts go, if the server is only a prefill or a decode server."""
+        self.router: Client | None = Client(router, api_key) if router else None
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._api_key, self._admin_api_key = api_key, admin_api_key
 
@@ -42,7 +46,9 @@ class Client:
         )
 
     def generate(self, **body: object) -> Any:
-        return self._json(self._request("POST", "/generate", json=body))
+        return (
+            self.router.generate(**body) if self.router else self._json(self._request("POST", "/generate", json=body))
+        )
 
     def _request(self, method: str, route: str, control: bool = False, **options: Any) -> requests.Response:
         key = (control and self._admin_api_key) or self._api_key

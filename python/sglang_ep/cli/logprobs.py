@@ -1,5 +1,6 @@
 """Ask a server for its log-probabilities, and compare two servers' for one prompt."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ class Reply(NamedTuple):
     """tokens: the prompt's, then the answer's. logprobs: [tokens - 1, 6] the token's, then the highest.
 
     by_token: at each of those positions, all that the server gave. source: what `parse` made it from.
+    has_highest: for the prompt too. SGLang's router passes on only the tokens' own, which then fill those columns.
     """
 
     tokens: list[int]
@@ -26,6 +28,7 @@ class Reply(NamedTuple):
     by_token: list[dict[int, float]]
     prompt_length: int
     source: dict[str, Any]
+    has_highest: bool
 
 
 def ask(client: Client, inputs: list[str] | list[list[int]], new_tokens: int) -> list[Reply]:
@@ -33,13 +36,19 @@ def ask(client: Client, inputs: list[str] | list[list[int]], new_tokens: int) ->
         return [
             reply for at in range(0, len(inputs), _BATCH) for reply in ask(client, inputs[at : at + _BATCH], new_tokens)
         ]
-    replies = client.generate(
-        **{"text" if isinstance(inputs[0], str) else "input_ids": inputs},
-        sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
-        return_logprob=True,
-        logprob_start_len=0,
-        top_logprobs_num=_CANDIDATES,
-    )
+
+    def generate(given: object) -> Any:
+        return client.generate(
+            **{"text" if isinstance(inputs[0], str) else "input_ids": given},
+            sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+            return_logprob=True,
+            logprob_start_len=0,
+            top_logprobs_num=_CANDIDATES,
+        )
+
+    # For a batch, the router leaves out the prompts' log-probabilities.
+    with ThreadPoolExecutor(_BATCH) as pool:
+        replies = list(pool.map(generate, inputs)) if client.router else generate(inputs)
     try:
         return [parse(reply["meta_info"]) for reply, _ in zip(replies, inputs, strict=True)]
     except (KeyError, TypeError, ValueError, IndexError):
@@ -50,8 +59,10 @@ def ask(client: Client, inputs: list[str] | list[list[int]], new_tokens: int) ->
 
 def parse(meta: dict[str, Any]) -> Reply:
     chosen, highest = (meta[f"input_{name}_logprobs"] + meta[f"output_{name}_logprobs"] for name in ("token", "top"))
-    if not meta["output_token_logprobs"]:
+    if not meta["output_token_logprobs"] or not meta["input_token_logprobs"]:
         raise ValueError
+    if not (has_highest := bool(meta["input_top_logprobs"])):
+        highest = [[token] * _HIGHEST for token in meta["input_token_logprobs"]] + highest
     # Nothing predicts the first token.
     entries = [[token, *top] for token, top in zip(chosen[1:], highest[1:], strict=True)]
     rows = [[entry[0] for entry in position[: 1 + _HIGHEST]] for position in entries]
@@ -60,7 +71,7 @@ def parse(meta: dict[str, Any]) -> Reply:
         key: meta[key] for side in ("input", "output") for key in (f"{side}_token_logprobs", f"{side}_top_logprobs")
     }
     tokens = [int(token[1]) for token in chosen]
-    return Reply(tokens, np.array(rows, np.float64), by_token, len(meta["input_token_logprobs"]), source)
+    return Reply(tokens, np.array(rows, np.float64), by_token, len(meta["input_token_logprobs"]), source, has_highest)
 
 
 def read_back(client: Client, answers: list[Reply]) -> tuple[list[Reply], list[Reply]]:
@@ -94,7 +105,7 @@ def compare(answer: Reply, other: Reply, reading: Reply, other_reading: Reply) -
         "mean": float(max(part.mean() for part in (*differences, decoded) if part.size)),
         "largest": float(max(part.max(initial=0) for part in differences)),
         "gap": float(gap),
-        "noise": [float(part[:, 1:].mean()) if part.size else 0.0 for part in own],
+        "noise": [float(part[:, -_HIGHEST:].mean()) if part.size else 0.0 for part in own],
     }
 
 
@@ -119,8 +130,9 @@ def repeated(readings: list[Reply]) -> tuple[float, float]:
 
 
 def _differences(first: Reply, second: Reply, positions: slice) -> np.ndarray:
+    columns = slice(None if first.has_highest and second.has_highest else 1)
     with np.errstate(invalid="ignore"):
-        return _finite(np.abs(first.logprobs[positions] - second.logprobs[positions]))
+        return _finite(np.abs(first.logprobs[positions, columns] - second.logprobs[positions, columns]))
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

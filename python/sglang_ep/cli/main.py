@@ -200,6 +200,7 @@ def record(**options: Any) -> None:
 @click.argument("url_b", required=False)
 @click.option("--save", type=_PATH, help="Keep the one server's answers in this file, for --against.")
 @click.option("--against", type=_PATH, help="Compare the one server with the answers in this file.")
+@click.option("--router", metavar="URL", help="Send the prompts through this, if the server is a disaggregated one.")
 @click.option("--prompts", type=_PATH, help="A text file with a prompt on each line.  [default: 16 built in]")
 @click.option("--new-tokens", type=click.IntRange(2, 2**16), help="To generate for each prompt.  [default: 32]")
 @click.option(

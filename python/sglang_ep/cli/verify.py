@@ -34,6 +34,7 @@ def run(
     url_b: str | None,
     save: Path | None,
     against: Path | None,
+    router: str | None,
     prompts: Path | None,
     new_tokens: int | None,
     tolerance: float | None,
@@ -43,12 +44,14 @@ def run(
         raise CommandError("give two URLs, or one with --save, or one with --against")
     if against and (prompts or new_tokens):
         raise CommandError(f"--prompts and --new-tokens are those that {against} was saved with; leave them out")
+    if router and url_b:
+        raise CommandError("--router is for one server, with --save or --against")
     if save:
         check_output(save, inputs=(prompts,))
     saved, texts = Answers.read(against) if against else None, read_prompts(prompts) if prompts else None
-    client = Client(url_b or url_a, api_key)
-    info = client.server_info()
-    first = saved or _ask(Client(url_a, api_key), texts, new_tokens or _NEW_TOKENS)
+    client = Client(url_b or url_a, api_key, router=router)
+    info = _info(client)
+    first = saved or _ask(Client(url_a, api_key, router=router), texts, new_tokens or _NEW_TOKENS)
     if save:
         first.write(save)
         return {"saved": str(save), "url": first.url, "prompts": len(first.replies)}
@@ -62,8 +65,15 @@ def run(
     return result | {"servers": servers, "same_server": same and not against}
 
 
-def _ask(client: Client, texts: list[str] | None, new_tokens: int) -> Answers:
+def _info(client: Client) -> Result:
     info = client.server_info()
+    if (phase := info.get("disaggregation_mode")) in ("prefill", "decode") and not client.router:
+        raise CommandError(f"{client.url}: it is a {phase} server, and cannot answer alone; give --router too")
+    return info
+
+
+def _ask(client: Client, texts: list[str] | None, new_tokens: int) -> Answers:
+    info = _info(client)
     if info.get("skip_tokenizer_init") and texts:
         raise CommandError(f"{client.url}: it has no tokenizer, and cannot take --prompts")
     with progress(f"Asking {client.url}"):

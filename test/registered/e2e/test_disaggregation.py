@@ -1,6 +1,7 @@
 """Small models on a prefill and a decode server, with Mooncake between them and SGLang's router in front."""
 
 import itertools
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from sglang_ep.config import LaunchError
 from sglang_ep.launch.disaggregation import require_mooncake
 from support import faults
 from support.checkpoints import deepseek_v3_config, deepseek_v4_config, granite_config, random_prompts, write_checkpoint
+from support.command import refusal, result_of, run
 from support.nextn import DraftOracle, write_nextn_checkpoint
 from support.operators import two_rank_flags
 from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalances, serve_through_slots
@@ -85,6 +87,22 @@ def test_tokens_equal_transformers_while_both_servers_rebalance(pair, setup, ora
     if setup != "operators":
         serve_through_slots(pair.prefill, oracle, pair.router)
         assert pair.decode.get("/server_info")["internal_states"][0]["decode_table"]["plans"] > 0
+
+
+@pytest.mark.parametrize("setup", ["operators"], indirect=True)
+def test_verify_goes_through_the_router(pair, tmp_path):
+    answers, through = tmp_path / "answers.json", (pair.decode.url, "--router", pair.router.url)
+    assert "give --router too" in refusal("verify", pair.decode.url, "--save", answers)
+    result_of("verify", *through, "--save", answers, "--new-tokens", 2)
+    assert result_of("verify", *through, "--against", answers)["ok"]
+
+    # As if the server had computed the prompts a little otherwise.
+    saved = json.loads(answers.read_text())
+    for reply in itertools.chain(*saved["replies"]):
+        for entry in reply["input_token_logprobs"][1:]:
+            entry[0] -= 0.01 * (entry[1] % 3)
+    answers.write_text(json.dumps(saved))
+    assert run("verify", *through, "--against", answers).status == 1
 
 
 def test_each_server_counts_its_own_tokens_in_every_layer(pair, oracle):

@@ -151,6 +151,22 @@ def test_noise_is_told_from_a_fault(stand_in, dtype, first, second, status):
     assert result_of("verify", *urls, status=status)["ok"] == (status == 0)
 
 
+@pytest.mark.parametrize(("second", "status"), [({"noise": 0.11}, 0), ({"noise": 0.1, "fault": 0.5}, 1)])
+def test_noise_is_told_from_a_fault_with_what_a_router_passes_on(stand_in, tmp_path, second, status):
+    def behind_a_router(**kind):
+        answer = model(**kind)
+
+        def route(request, body):
+            (reply,) = answer(request, body | {"input_ids": [body["input_ids"]]})
+            return {"meta_info": reply["meta_info"] | {"input_top_logprobs": []}}
+
+        info = {"dtype": "bfloat16", "skip_tokenizer_init": True, "disaggregation_mode": "decode"}
+        return stand_in(info, lambda *_: [])[0], "--router", stand_in({}, route)[0]
+
+    result_of("verify", *behind_a_router(noise=0.1), "--save", file := tmp_path / "answers.json")
+    assert result_of("verify", *behind_a_router(**second), "--against", file, status=status)["ok"] == (status == 0)
+
+
 def test_a_server_that_cannot_be_compared_is_no_pass(stand_in):
     url, _ = stand_in({}, lambda *_: [])
     assert "lack the log-probabilities" in refusal("verify", url, url)

@@ -34,6 +34,9 @@ def run() -> Result:
         portable = not torch_fault and host.needs_portable_platform()
         transports = _transports(torch_fault)
         usable = not torch_fault and versions["sglang"] and host.may_patch()
+        if usable and (sglang_fault := _sglang_fault()):
+            problems.append(sglang_fault)
+            usable = False
         unneeded = () if portable else series.PORTABLE
         patches = [
             {"name": name, "used_by": use, "state": _try(name, name in unneeded) if usable else "not tried"}
@@ -119,6 +122,17 @@ def _import_fault(module: str) -> str:
         importlib.import_module(module)
     except Exception as error:
         return f"installed, but does not import ({_cause(error)})"
+    return ""
+
+
+def _sglang_fault() -> str:
+    """After a failed import, every patch would fail too, and for causes that mislead."""
+    try:
+        importlib.import_module("sglang")
+    except Exception as error:
+        about_a_folder = isinstance(error, OSError) and error.filename
+        remedy = ". It needs a cache folder: set SGLANG_CACHE_DIR to one that can be written to"
+        return f"SGLang does not import ({_cause(error)}){remedy if about_a_folder else ''}"
     return ""
 
 

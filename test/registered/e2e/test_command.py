@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 import torch
+from sglang.srt.environ import third_party_cache_defaults
 
 from devtools.forks import CONTEXT
 from devtools.server import DP_ATTENTION, serve
@@ -14,7 +15,7 @@ from sglang_ep import read_load
 from sglang_ep.cli import record
 from sglang_ep.patches import series
 from support.checkpoints import deepseek_v3_config, random_model, random_prompts, write_checkpoint
-from support.command import refusal, result_of, run
+from support.command import refusal, result_of, run, run_apart
 from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalances
 
 pytestmark = pytest.mark.slow
@@ -129,3 +130,12 @@ def test_doctor_tries_every_patch_and_names_one_that_fails():
     assert len(result["problems"]) == 1
     assert "portable" in result["platform"]
     assert result["transports"]["gloo"] == "found"
+
+
+def test_doctor_names_a_cache_folder_that_sglang_cannot_make_as_the_one_cause(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    for name in third_party_cache_defaults():
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SGLANG_CACHE_DIR", str(tmp_path / "file/cache"))
+    (problem,) = json.loads(run_apart("doctor", "--json").out)["problems"]
+    assert "set SGLANG_CACHE_DIR" in problem

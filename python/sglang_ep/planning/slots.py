@@ -189,7 +189,8 @@ def _replace(links: Links, expert: int, old: int, rank: int) -> bool:
     before = strain(links)
     toggle(links, expert, rank)
     loss = 0.0 if old == EMPTY else strain_change(links, old, rank)
-    if strain(links) + loss > before * (1 - _LEAST_EASING / len(links.pull)):
+    # No link lowers the noise that all ranks share, so that part must not raise the bar.
+    if strain(links) + loss > before - (before - links.noise) * _LEAST_EASING / len(links.pull):
         toggle(links, expert, rank)
         return False
     if old != EMPTY:

@@ -135,3 +135,8 @@ def test_full_slots_are_left_alone_within_the_tolerance():
     slots = np.where(slots < 0, np.roll(RESIDENT, 1, axis=0)[:, :2], slots)
     assert (planned(other, slots, tolerance=0.5) == slots).all()
     assert (planned(other, slots) != slots).any()
+
+
+def test_ranks_that_are_linked_already_still_get_a_slot_for_an_expert_that_is_hot_in_other_steps():
+    turning = [[10**4, 0], [0, 10**4]] * 4
+    assert plan_slots(turning, [[0], [1]], [[1], [-1]]).tolist() == [[1], [0]]

@@ -52,9 +52,10 @@ def test_the_eplb_rule_is_sglangs(ranks, nodes, groups):
     assert np.array_equal(eplb_rule(load, ranks=ranks, redundant=8, nodes=nodes, groups=groups), theirs)
 
 
-def test_steps_are_scored_one_by_one():
+@pytest.mark.parametrize("plan", ["ahead", "exact"])
+def test_steps_are_scored_one_by_one(plan):
     turning = [[[10**4, 0]], [[0, 10**4]]] * 10
-    methods, result = simulated(turning, "--ranks", 2, "--redundant", 0, "--moonep-plan", "exact", *ROUTES_ONLY)
+    methods, result = simulated(turning, "--ranks", 2, "--redundant", 0, "--moonep-plan", plan, *ROUTES_ONLY)
     assert methods["none"]["balancedness"] == methods["incremental"]["balancedness"] == 0.5
     assert methods["moonep"]["balancedness"] > 0.999
     assert methods["moonep_rule"]["balancedness"] == 1

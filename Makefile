@@ -54,7 +54,7 @@ planners:
 compile: install
 	$(BIN)/python -m devtools.prepare exact placement other-kernels
 
-# These use the portable platform, even on a host that has GPUs.
+# These use the CPU platform, even on a host that has GPUs.
 demo demo-pd test test-fast test-release test-image: export CUDA_VISIBLE_DEVICES =
 
 demo: install

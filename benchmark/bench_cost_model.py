@@ -18,7 +18,7 @@ from scipy.optimize import nnls
 from benchmark.bench_layer import IN_ORDER, RANKS, draw_routes, prepare_rank
 from devtools.layer import RankLayer
 from devtools.ranks import run_ranks
-from sglang_ep.planning.cost_model import GRANITE_ON_CPU, CostModel
+from sglang_ep.planning.cost.model import GRANITE_ON_CPU, CostModel
 
 SLOTS = 6
 FITTED_TOKENS, JUDGED_TOKENS = (1, 16, 128, 512), (4, 48, 256)
@@ -43,7 +43,7 @@ def measure(steps: int) -> np.ndarray:
     for step, (index, (tokens, share, dispatch)) in itertools.product(range(steps), enumerate(SETTINGS)):
         routes, layer = draw_routes(rng, tokens, share), layers[share, dispatch]
         if dispatch == "cold":
-            layer.moonep.weights_changed()
+            layer.parts.exact.empty_slots()
             layer.balancer.set_prefetched(np.array([0]), np.full((RANKS, SLOTS), -1))
         held = layer.balancer.held[0, rank].copy()
         dist.barrier()

@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 8 -m benchmark.bench_dispatch
 
-On GPUs the layer is DeepSeek-V3's, in FP8. With none it is a small one on the portable platform, and has no `lp`.
+On GPUs the layer is DeepSeek-V3's, in FP8. With none it is a small one on the CPU platform, and has no `lp`.
 Plain dispatch is SGLang's `dynamic`. Ours are timed with a step's counting, which a server's layers share.
 
 Expert popularity is lognormal, and maxvio is the hottest expert's load over the mean, less one. The placement
@@ -82,9 +82,9 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
     from sglang.srt.layers.moe.topk import StandardTopKOutput
     from sglang.srt.runtime_context import get_parallel, get_server_args
 
-    from sglang_ep.eplb.maps import switch_layer
     from sglang_ep.kernels.balance import Tokens
     from sglang_ep.runtime import EpRuntime
+    from sglang_ep.runtime.maps import switch_layer
 
     metadata, config = get_global_expert_location_metadata(), EpConfig.of(get_server_args())
     switch_layer(metadata, 0, placement, rank=dist.get_rank(), nodes=nodes)
@@ -105,7 +105,7 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
         metadata.prefetched_experts = None
         layer = build_layer(placement, device)
         runtime = EpRuntime(layer, model_config())
-        balanced = run(layer, lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), split=runtime.splits(True)))
+        balanced = run(layer, lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), split=runtime.rank.splits(True)))
 
         def step(hidden: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:
             runtime.before_step(len(hidden), prefill=True)

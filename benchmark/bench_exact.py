@@ -15,13 +15,14 @@ import torch
 
 from benchmark.loads import read_load
 from sglang_ep import plan_placement
-from sglang_ep.config import EpConfig
+from sglang_ep.balancing.balancer import Balancer
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.moonep.exact import ExactSlots
+from sglang_ep.balancing.moonep.peer_copies import PeerCopier
+from sglang_ep.balancing.rows import Rows
+from sglang_ep.config import EpConfig, Plan
 from sglang_ep.kernels.balance import Source
-from sglang_ep.layers.moe.balancer import Balancer
-from sglang_ep.layers.moe.moonep.copies import SlotCopier
-from sglang_ep.layers.moe.moonep.exact import ExactSlots
-from sglang_ep.layers.moe.rows import Rows
-from sglang_ep.planning.cost_model import gpu_costs
+from sglang_ep.planning.cost.model import gpu_costs
 
 ROUTES, NODE_SIZE, CPU = 4096 * 8, 8, torch.device("cpu")
 
@@ -39,13 +40,16 @@ def measure(homes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     ranks, seconds = counts.shape[2], np.zeros(counts.shape[:2])
     rows = Rows(ranks, homes.shape[1] // ranks, EpConfig.moonep_prefetch_slots)
     balancer, tensors = Balancer(homes, rows, Source(0, NODE_SIZE), 0, CPU), [torch.zeros(rows.width, 1)] * 4
-    transport = SimpleNamespace(rank=0, copy=lambda *_: None)
-    copier = SlotCopier(balancer, transport, lambda _: tensors, CPU)
+    addresses = dict.fromkeys(np.ndindex(ranks, len(homes)), (0,) * len(tensors))
+    copier = PeerCopier(balancer, 0, lambda _: tensors, addresses, SimpleNamespace(copy=lambda *_: None), CPU)
     # At once, as a GPU's host does.
     copier._queue = SimpleNamespace(submit=lambda copy: copy())
-    exact = ExactSlots(balancer, copier, transport, tolerance=EpConfig.moonep_tolerance, copy_cost=gpu_costs().copy)
+    deployment = Deployment(
+        EpConfig(moonep_plan="exact", plan=Plan(True, True)), ranks, ranks // NODE_SIZE, gpu_costs()
+    )
+    exact = ExactSlots(deployment, balancer, copier, SimpleNamespace(rank=0))
     for step, layer in np.ndindex(seconds.shape):
-        reports, started = np.pad(counts[step, layer], ((0, 0), (2, 0))), time.perf_counter()
+        reports, started = np.pad(counts[step, layer], ((0, 0), (1, 0))), time.perf_counter()
         exact.plan(layer, reports, 0, CPU)
         seconds[step, layer] = time.perf_counter() - started
     return seconds

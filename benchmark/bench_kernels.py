@@ -14,10 +14,10 @@ import torch
 from triton.testing import do_bench_cudagraph
 
 from sglang_ep import plan_placement
+from sglang_ep.balancing.balancer import Balancer
+from sglang_ep.balancing.rows import Rows
 from sglang_ep.kernels.balance import Source, Tokens
-from sglang_ep.layers.moe.balancer import Balancer
-from sglang_ep.layers.moe.rows import Rows
-from sglang_ep.planning.plain_dispatch import slots_of_experts, static_targets
+from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 
 EXPERTS, REDUNDANT, TOP_K, NODE_SIZE = 256, 32, 8, 8
 

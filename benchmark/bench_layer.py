@@ -20,13 +20,13 @@ import torch.distributed as dist
 from devtools.layer import RankLayer
 from devtools.ranks import run_ranks
 from sglang_ep.config import EpConfig
+from sglang_ep.cpu.cores import take_share
+from sglang_ep.cpu.memory import keep_freed_memory
+from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe.all_to_all import Routes
-from sglang_ep.layers.moe.transport import Transport
-from sglang_ep.planning.copy_sources import warm_up_sources
 from sglang_ep.planning.metrics import balancedness
-from sglang_ep.planning.slot_planner import warm_up_slots
-from sglang_ep.portable.cores import take_share
-from sglang_ep.portable.memory import keep_freed_memory
+from sglang_ep.planning.slots.policy import warm_up_slots
+from sglang_ep.planning.transfers import warm_up_transfers
 
 RANKS, EXPERTS, TOP_K, HIDDEN, WIDTH = 2, 32, 8, 1024, 512
 HOMES = EXPERTS // RANKS
@@ -55,7 +55,7 @@ def measure(method: str, share: float, tokens: int, steps: int, slots: int, shar
     """[2, steps, 3] for plain dispatch and the method: this rank's seconds, its experts', its routes; and copies."""
     (transport, weights), rng = prepare_rank(), np.random.default_rng(dist.get_rank())
     placement = IN_ORDER if slots else REPLICATED
-    for warm_up in (warm_up_slots, warm_up_sources):
+    for warm_up in (warm_up_slots, warm_up_transfers):
         warm_up()
     RankLayer(transport, method, placement, weights, slots=slots)(draw_routes(rng, tokens, share))
     dist.barrier()
@@ -76,7 +76,7 @@ def measure(method: str, share: float, tokens: int, steps: int, slots: int, shar
                 len(layers[index].layout[0]),
             )
         torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
-    return results, layers[1].moonep.totals.copies
+    return results, layers[1].observer.slots.copies
 
 
 def speed_up(plain: np.ndarray, ours: np.ndarray) -> str:

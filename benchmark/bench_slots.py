@@ -13,14 +13,17 @@ import numpy as np
 
 from benchmark.loads import read_load
 from sglang_ep import plan_placement
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.replay.replay import Replay
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.eplb.replay import Deployment, Replay
-from sglang_ep.planning.cost_model import gpu_costs
-from sglang_ep.planning.local_split import first_rows
+from sglang_ep.planning.cost.model import gpu_costs
+from sglang_ep.planning.dispatch.local_split import first_rows
+from sglang_ep.planning.exact.moonep_rule import moonep_rule
 from sglang_ep.planning.metrics import balancedness
-from sglang_ep.planning.moonep_rule import moonep_rule
 
 ROUTES, NODE_SIZE, SIDE_BY_SIDE, REQUESTS = 4096 * 8, 8, 4, 4
+# A plan is made within one prefill step, and the counts reach a GPU's host a step late.
+PLAN_STEPS = 2
 
 # Each layer's homes, [layers, slots], and the steps, each [layers, ranks, experts].
 Traffic = tuple[np.ndarray, Iterator[np.ndarray]]
@@ -58,12 +61,12 @@ def turning(folder: Path, task: str, ranks: int, steps: int) -> Traffic:
 
 def replay(traffic: Traffic, deployment: Deployment, scored_from: int) -> str:
     (homes, steps), ranks = traffic, deployment.ranks
-    server, plain, ours, copies, rule_copies = Replay(deployment, homes), [], [], 0, 0
+    server, plain, ours, copies, rule_copies = Replay(deployment, homes, lambda *_: PLAN_STEPS), [], [], 0, 0
     for step, counts in enumerate(steps):
         if step < scored_from:
-            server.skip(counts.swapaxes(0, 1), prefill=True)
+            server.step(counts.swapaxes(0, 1), "prefill", scored=False)
             continue
-        work = server.step(counts.swapaxes(0, 1), prefill=True)
+        work = server.step(counts.swapaxes(0, 1), "prefill")
         ours.append(work.routes)
         copies += work.copies.sum()
         for own, sources in zip(homes, counts, strict=True):
@@ -100,7 +103,9 @@ def main() -> None:
     cases = [("V3", ranks, drifted(args.v3, args.loads, ranks, args.steps)) for ranks in (8, 16, 32)]
     cases += [("V2-Lite", ranks, turning(args.v2_lite, args.task, ranks, args.steps)) for ranks in (8, 16)]
     for name, ranks, traffic in cases:
-        deployment = Deployment(config, ranks, ranks // NODE_SIZE, gpu_costs()._replace(copy=args.copy_cost))
+        deployment = Deployment(
+            config, ranks, ranks // NODE_SIZE, gpu_costs(ranks // NODE_SIZE)._replace(copy=args.copy_cost)
+        )
         print(f"{name}, {ranks} ranks: {replay(traffic, deployment, args.steps)}", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""One rank's part of an MoE layer, from the server's own parts but with no SGLang: for tests and benchmarks."""
+"""One rank's part of an MoE layer, on the server's own balancing but with no SGLang: for tests and benchmarks."""
 
 import functools
 import time
@@ -7,42 +7,39 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from sglang_ep.config import EpConfig
-from sglang_ep.eplb.background import PlannerThread, RankSum
-from sglang_ep.eplb.meter import BalanceMeter
-from sglang_ep.eplb.slots_ahead import LastingSlots
-from sglang_ep.eplb.steps import DECODE, PREFILL
-from sglang_ep.kernels.balance import Source, Tokens
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.rank import Experts, Rank
+from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.windows import DECODE, PREFILL
+from sglang_ep.config import EpConfig, Plan
+from sglang_ep.cpu.gloo_threads import calm_gloo_threads
+from sglang_ep.distributed.transport import Transport
+from sglang_ep.kernels.balance import Tokens
 from sglang_ep.layers.moe import all_to_all
 from sglang_ep.layers.moe.all_to_all import Routes
-from sglang_ep.layers.moe.balancer import Balancer
 from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
-from sglang_ep.layers.moe.holdings import SlotUse
-from sglang_ep.layers.moe.moonep.base import MoonEP
-from sglang_ep.layers.moe.moonep.copies import SlotCopier
-from sglang_ep.layers.moe.moonep.exact import ExactSlots
-from sglang_ep.layers.moe.rows import Rows
-from sglang_ep.layers.moe.transport import Transport
-from sglang_ep.planning.cost_model import CPU_COSTS
-from sglang_ep.planning.plain_dispatch import static_targets
-from sglang_ep.planning.slot_planner import SlotPlanner
-from sglang_ep.portable.gloo_threads import calm_gloo_threads
+from sglang_ep.planning.cost.model import CPU_COSTS
+from sglang_ep.planning.dispatch.plain import static_targets
 
 CPU = torch.device("cpu")
 
 
-@functools.cache
-def side_group(purpose: str) -> dist.ProcessGroup:
-    """All the ranks, for one kind of work on another thread."""
+def new_group(purpose: str) -> dist.ProcessGroup:
+    """Make a group of all the ranks, for one kind of work on another thread."""
     with calm_gloo_threads():
         return dist.new_group(group_desc=purpose)
 
 
-class RankLayer:
-    """method: `plain` (SGLang's `static` map), `balanced`, `table`, or MoonEP's `exact` or `ahead`, whose options
-    these are. Under `ahead`, every `layers` calls make a step, and share its counting and planning.
+# For ranks that build many layers, and use one at a time.
+reused_group = functools.cache(new_group)
 
-    After a step, `arrived` and `layout` are what this rank computed, and `expert_seconds` how long that took.
+
+class RankLayer:
+    """Dispatches, computes and combines a batch.
+
+    method: `plain` (SGLang's `static` map), `balanced`, `table`, or MoonEP's `exact`, `ahead` or `shared`.
+    Every `layers` calls make a step, and share its counting and planning.
+    After a call, `arrived` and `layout` are what this rank computed, and `expert_seconds` how long that took.
     """
 
     def __init__(
@@ -58,60 +55,73 @@ class RankLayer:
         tolerance: float = EpConfig.moonep_tolerance,
         copy_cost: float = CPU_COSTS.copy,
         expert_cost: float = CPU_COSTS.read,
+        local_control: bool = False,
     ) -> None:
         """weights: every expert's gate and up projections, and its down projection, each [experts, ...]."""
-        self.transport, self.method, self._nodes, self._expert_cost = transport, method, nodes, expert_cost
-        self._layers, self._calls = layers, 0
+        self.transport, self.method, self._layers, self._calls = transport, method, layers, 0
         self.rank, self.ranks = transport.rank, transport.size
-        self.rows = Rows(self.ranks, len(placement) // self.ranks, slots)
+        config = EpConfig(
+            moonep_prefetch_slots=slots,
+            moonep_tolerance=tolerance,
+            moonep_plan="exact" if method == "exact" else "ahead",
+            moonep_slot_memory="shared" if method == "shared" else "per-layer",
+            plan=Plan(balanced=True, moonep=method in ("exact", "ahead", "shared")),
+        )
+        costs = CPU_COSTS._replace(copy=copy_cost, read=expert_cost)
+        deployment = Deployment(config, self.ranks, nodes, costs, expert_cost, local_control=local_control)
         # An unfilled slot is NaN, so that computing with one cannot go unnoticed.
-        self.tensors = [tensor.new_full((self.rows.width, *tensor.shape[1:]), torch.nan) for tensor in weights]
-        source, use = Source(self.rank, self.ranks // nodes), SlotUse.BOTH if method == "ahead" else SlotUse.NEITHER
-        self.balancer = balancer = Balancer(placement[None], self.rows, source, self.rank, CPU, use)
-        copier = SlotCopier(balancer, Transport(side_group("copies")), lambda _: self.tensors, CPU)
-        self.moonep, self.meter = MoonEP(balancer, copier), None
-        if method == "exact":
-            self.moonep = ExactSlots(balancer, copier, transport, tolerance=tolerance, copy_cost=copy_cost)
-        if method == "ahead":
-            policy = SlotPlanner(tolerance=tolerance, copy_cost=copy_cost, read_cost=expert_cost, nodes=nodes)
-            self.planner = PlannerThread(side_group("votes"))
-            self.moonep = LastingSlots(balancer, copier, [0], policy, self.planner, lambda _: None, lambda: None)
-            rank_sum = RankSum(side_group("counts"), CPU)
-            self.meter = BalanceMeter((1, balancer.experts), self.rows, CPU, rank_sum, lambda *_: None)
-            self.meter.listeners.append(self.moonep.observe)
-            self.meter.slots_used = self.moonep.slots_used
+        width = len(placement) // self.ranks + config.prefetch_slots
+        self.tensors = [tensor.new_full((width, *tensor.shape[1:]), torch.nan) for tensor in weights]
+        experts = Experts(placement[None], [0], lambda _: self.tensors, CPU)
+        self.observer = Observer(slots_last=config.slots_serve_decode)
+        self.parts = Rank(deployment, experts, transport, reused_group, self.observer)
+        self.rows, self.balancer, self.controller = self.parts.rows, self.parts.balancer, self.parts.controller
         self.load(weights, placement)
 
     def load(self, weights: list[torch.Tensor], placement: np.ndarray) -> None:
+        """Write the placed rows, as a rebalance does. Every rank calls this at the same step."""
         self.weights, self.placement = weights, placement
-        for own, tensor in zip(self.tensors, weights, strict=True):
-            own[: self.rows.placed] = tensor[placement.reshape(self.ranks, -1)[self.rank]]
-        self.balancer.place(np.array([0]), placement[None])
-        static = self.rows.of_slots(static_targets(placement, self.ranks, self._nodes)[self.rank])
-        self._static = torch.from_numpy(np.append(static, -1)).int()
+        with self.parts.writing_homes():
+            self._write_homes()
+        self.controller.follow(placement[None])
+        static = static_targets(placement, self.ranks, self.parts.deployment.nodes)[self.rank]
+        self._static = torch.from_numpy(np.append(self.rows.of_slots(static), -1)).int()
+
+    def update(self, weights: list[torch.Tensor]) -> None:
+        """Write the placed rows, as a weight update does on one rank."""
+        self.parts.weights_changed()
+        self.weights = weights
+        self._write_homes()
 
     def __call__(self, routes: Routes, prefill: bool = True) -> torch.Tensor:
-        """routes: with logical experts."""
-        first, last = (self._calls % self._layers == layer for layer in (0, self._layers - 1))
+        """Compute a batch whose routes are to logical experts."""
+        parts, balances = self.parts, self.method != "plain"
+        first, last = (balances and self._calls % self._layers == layer for layer in (0, self._layers - 1))
         self._calls += 1
-        if first and self.meter:
-            self.balancer.clear_counts()
-            self.moonep.before_step(prefill)
-        if self.method == "plain":
-            ids = self._static[routes.ids]
+        if first:
+            parts.before_step(PREFILL if prefill else DECODE)
+        if balances:
+            ids = self.balancer.rewrite(0, routes.ids, Tokens(), split=self.method != "table" and parts.splits(prefill))
         else:
-            split = prefill and self.method in ("balanced", "ahead")
-            ids = self.balancer.rewrite(0, routes.ids, Tokens(), split=split)
-        if self.method == "exact":
-            ids = self.moonep.redirect(0, ids, self._expert_cost)
+            ids = self._static[routes.ids]
+        if self.controller.plans_batch:
+            ids = parts.redirect(0, ids)
         self.arrived, handle = all_to_all.dispatch(self.transport, routes._replace(ids=ids), self.rows.width)
-        self.moonep.before_experts(0)
+        parts.after_dispatch(0)
         started = time.perf_counter()
         self.layout = RowLayout.group(self.arrived.ids, self.arrived.weights, self.rows.width)
         results = run_experts(self.arrived.hidden, self.layout, *self.tensors)
         self.expert_seconds = time.perf_counter() - started
         combined = all_to_all.combine(self.transport, results, handle)
-        if last and self.meter:
-            self.meter.add(self.balancer.step_counts(), PREFILL if prefill else DECODE)
-            self.moonep.after_step()
+        if last:
+            parts.after_step()
         return combined
+
+    def totals(self) -> object:
+        """Return what the slots have done, once the sums under way are in."""
+        self.parts.rank_sum.afterwards(int).result()
+        return self.observer.slots
+
+    def _write_homes(self) -> None:
+        for own, tensor in zip(self.tensors, self.weights, strict=True):
+            own[: self.rows.placed] = tensor[self.placement.reshape(self.ranks, -1)[self.rank]]

@@ -20,7 +20,7 @@ _SECTIONS = {
     "In a launch that needs sglang-ep": series.ANY_HOST,
     "Under `balanced` or `moonep`": series.BALANCER,
     "Where our model files are preferred": series.OUR_MODEL_FILES,
-    "On the portable platform": series.PORTABLE,
+    "On the CPU platform": series.CPU_PLATFORM,
 }
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from operator import call
 
-from sglang_ep.planning.warm_up import warm_up_ahead, warm_up_exact, warm_up_placement
+from sglang_ep.balancing.warm_up import warm_up_ahead, warm_up_exact, warm_up_placement
 
 
 def write_bytecode() -> None:
@@ -24,11 +24,11 @@ def compile_cpu_kernels(weights: str, cache: str) -> None:
     import numpy as np
     import torch
 
+    from sglang_ep.balancing.balancer import Balancer
+    from sglang_ep.balancing.rows import Rows
     from sglang_ep.kernels.balance import Source, Tokens
     from sglang_ep.kernels.cpu.warm_up import warm_up_attention
-    from sglang_ep.layers.moe.balancer import Balancer
     from sglang_ep.layers.moe.cpu_runner import warm_up_runner
-    from sglang_ep.layers.moe.rows import Rows
 
     warm_up_runner(getattr(torch, weights))
     warm_up_attention(getattr(torch, cache))

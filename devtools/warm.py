@@ -14,7 +14,7 @@ with envs.SGLANG_EXTERNAL_MODEL_PACKAGE.override("sglang_ep.models.common"):
     importlib.import_module("sglang.srt.models.registry")
 
 # Importing a patch does not apply it.
-_PATCHES = (*series.ENTRY, *series.ANY_HOST, *series.BALANCER, *series.OUR_MODEL_FILES, *series.PORTABLE)
+_PATCHES = (*series.ENTRY, *series.ANY_HOST, *series.BALANCER, *series.OUR_MODEL_FILES, *series.CPU_PLATFORM)
 for name in (
     "sglang.launch_server",
     "sglang.srt.entrypoints.http_server",

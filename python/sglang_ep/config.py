@@ -10,6 +10,8 @@ HIERARCHICAL = "incremental_hierarchical"
 INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
 # `/set_internal_state` takes a mode's index.
 OFF, SHADOW, ON = MODES = ("off", "shadow", "on")
+# What `--init-expert-location` is if it is not given.
+TRIVIAL_LOCATION = "trivial"
 LOAD_ROUTE = "/ep/dump_load"
 CHOICES = {
     "ep_mode": MODES,
@@ -18,8 +20,6 @@ CHOICES = {
     "moonep_plan": ("ahead", "exact"),
     "moonep_slot_memory": ("per-layer", "shared"),
 }
-# The decode steps from one plan of the replica table to the next.
-TABLE_WINDOW = 32
 # What the recorder keeps for the user, however often EPLB rebalances.
 LEAST_RECORDED_STEPS = 1000
 _MOONEP_NUMBERS = ("moonep_prefetch_slots", "moonep_tolerance", "moonep_copy_cost")
@@ -40,13 +40,13 @@ class Plan:
 
     balanced: the balancer chooses each route's replica. It does so under `moonep` too.
     incremental: our rebalancer runs in place of SGLang's.
-    carrier: what carries tokens under `deepep`: `sglang` for SGLang's own dispatcher, or `torch` for ours.
+    torch_dispatcher: under `deepep`, our dispatcher carries the tokens over torch.distributed, in place of DeepEP.
     """
 
     balanced: bool = False
     moonep: bool = False
     incremental: bool = False
-    carrier: str = "sglang"
+    torch_dispatcher: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class EpConfig:
     moonep_prefetch_slots: int = 2
     moonep_tolerance: float = 0.02
     moonep_copy_cost: float | None = None
-    eplb_max_moves_per_step: int = 8
+    eplb_max_moves_per_step: int = 4
     eplb_move_cost: float | None = None
     eplb_save_placement: str | None = None
     enable_expert_distribution_metrics: bool = False
@@ -103,9 +103,19 @@ class EpConfig:
         return bool(self.prefetch_slots) and self.moonep_slot_memory == "shared"
 
     @property
+    def reads_peers(self) -> bool:
+        """Whether the prefetch slots are filled within a step, from the memory of the node's other ranks."""
+        return bool(self.prefetch_slots) and (self.plans_batches or self.shares_slots)
+
+    @property
     def slots_serve_decode(self) -> bool:
-        """Whether decode's table may use the prefetch slots."""
-        return bool(self.prefetch_slots) and not self.plans_batches and not self.shares_slots
+        """Whether the prefetch slots are filled between steps and keep their experts, so that decode may use them."""
+        return bool(self.prefetch_slots) and not self.reads_peers
+
+    @property
+    def sends_experts(self) -> bool:
+        """Whether we send experts to other ranks between steps."""
+        return self.plan.incremental or self.slots_serve_decode
 
     def resumes(self, initial_location: str) -> bool:
         """Whether that value of `--init-expert-location` names the file that `--eplb-save-placement` does."""

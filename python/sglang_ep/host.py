@@ -1,4 +1,4 @@
-"""Whether this host needs the portable platform, and whether the installed SGLang is one that we can patch."""
+"""Whether this host needs the CPU platform, and whether the installed SGLang is one that we can patch."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ def untested_release() -> str:
 
 
 @functools.cache
-def needs_portable_platform() -> bool:
+def needs_cpu_platform() -> bool:
     """True where SGLang has nothing else to run on, or SGLANG_PLATFORM asks for us and there is no accelerator."""
     import torch
 
@@ -46,11 +46,11 @@ def needs_portable_platform() -> bool:
 
 def prefers_our_files(choice: str) -> bool:
     """choice: that of `--ep-model-files`."""
-    return choice == "plugin" or (choice == "auto" and needs_portable_platform())
+    return choice == "plugin" or (choice == "auto" and needs_cpu_platform())
 
 
 def activate_platform() -> str | None:
     """The `sglang.srt.platforms` entry point. On a version that we do not support, the plugin stops the launch."""
-    if needs_portable_platform() and may_patch():
-        return "sglang_ep.portable.platform:PortablePlatform"
+    if needs_cpu_platform() and may_patch():
+        return "sglang_ep.cpu.platform:CpuPlatform"
     return None

@@ -1,4 +1,4 @@
-"""Make a rank of the portable platform build and run SGLang's MoE block as a GPU's would."""
+"""Make a rank of the CPU platform build and run SGLang's MoE block as a GPU's would."""
 
 import contextlib
 import functools
@@ -33,19 +33,19 @@ def install():
 
 @dataclass(frozen=True)
 class Backend:
-    """What the portable platform's launcher would refuse to set. overlap: `single` or `two`."""
+    """What the CPU platform's launcher would refuse to set. overlap: `single` or `two`."""
 
     runner: str
     a2a: str = "deepep"
     mode: str = "normal"
-    carrier: str = "sglang"
+    torch_dispatcher: bool = False
     sm: int = 90
     overlap: str | None = None
 
     @contextlib.contextmanager
     def scope(self):
         config, blackwell = EpConfig.of(get_server_args()), self.sm == 100
-        replace(config, plan=replace(config.plan, carrier=self.carrier)).attach_to(get_server_args())
+        replace(config, plan=replace(config.plan, torch_dispatcher=self.torch_dispatcher)).attach_to(get_server_args())
         mega_moe._device_sm = mega_moe_sm90._device_sm = mega_gate._device_sm = self.sm
         single_batch_overlap.is_blackwell = deepep.is_blackwell = lambda: blackwell
         get_resources().buffers.pop("deepep_ep_state", None)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from sglang_ep.balancing.balancer import Balancer
+from sglang_ep.balancing.rows import Rows
 from sglang_ep.kernels.balance import Source, Tokens
-from sglang_ep.layers.moe.balancer import Balancer
-from sglang_ep.layers.moe.rows import Rows
 
 
 class Case(NamedTuple):

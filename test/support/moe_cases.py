@@ -5,13 +5,18 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import silu
 
-from devtools.layer import CPU, RankLayer
+from devtools.layer import CPU, RankLayer, reused_group
+from sglang_ep.balancing.balancer import Balancer
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.rank import Experts, Rank
+from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.config import EpConfig, Plan
+from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.layers.moe.all_to_all import Routes
-from sglang_ep.layers.moe.balancer import Balancer
 from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
-from sglang_ep.layers.moe.moonep.copies import fill_slots
-from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.planning.cost.model import CPU_COSTS
+from support.planners import finish_plans
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 16, 2, 48, 20
 
@@ -108,14 +113,12 @@ def poisoned_slot():
 def changes_under_the_slots():
     layer = Layer(np.arange(EXPERTS), slots=2)
     steps = {"before": layer.step(0, 64, hot=(0, 1))}
-    copies = [layer.moonep.totals.copies]
+    copies = [layer.observer.slots.copies]
     steps["again"] = layer.step(0, 64, hot=(0, 1))
-    copies.append(layer.moonep.totals.copies)
+    copies.append(layer.observer.slots.copies)
     layer.load(layer.weights, layer.placement[::-1].copy())
     steps["after a rebalance"] = layer.step(1, 64, hot=(0, 1))
-    layer.load(expert_weights(seed=1), layer.placement)
-    if layer.rank == layer.ranks - 1:
-        layer.moonep.weights_changed()
+    layer.update(expert_weights(seed=1))
     steps["after a reload"] = layer.step(1, 64, hot=(0, 1))
     return {"steps": steps, "copies": copies}
 
@@ -125,18 +128,46 @@ def copies_by_step(hot_by_step):
     copies = []
     for hot in hot_by_step:
         layer.step(0, 8, hot=hot)
-        copies.append(layer.moonep.totals.copies)
+        copies.append(layer.observer.slots.copies)
     return copies
 
 
-def transposed_and_scaled():
+def transposed_and_scaled(plan):
     """Prefetch with a weight that is a transposed view with gaps, and a scale for each expert."""
     transport = Transport(dist.group.WORLD)
     weight, scale = torch.zeros(2, 3, 8)[..., :5].transpose(1, 2), torch.zeros(2)
     weight[0], scale[0] = torch.arange(15.0).view(5, 3) + transport.rank, transport.rank + 0.5
-    resident = np.arange(transport.size)[:, None]
-    fill_slots(transport, [weight, scale], resident, np.roll(resident, 1), transport.size)
-    return weight[1], scale[1]
+    config = EpConfig(moonep_prefetch_slots=1, moonep_plan=plan, plan=Plan(balanced=True, moonep=True))
+    experts = Experts(np.arange(transport.size)[None], [0], lambda _: [weight, scale], CPU)
+    rank = Rank(Deployment(config, transport.size, 1, CPU_COSTS), experts, transport, reused_group, Observer())
+    wanted = np.roll(rank.holdings.resident(0), 1)
+    if rank.copier:
+        rank.copier.start(0, wanted)
+        rank.copier.join(0)
+    else:
+        rank.fill_slots({0: rank.holdings.copies_for(0, wanted)})
+    dist.barrier()
+    return weight[1].clone(), scale[1].clone()
+
+
+def through_shared_slots():
+    """In two nodes. The experts then change nodes, and the weights are replaced by wider ones."""
+    layer, steps = Layer(np.arange(EXPERTS), "shared", slots=2, nodes=2), []
+    for change in (
+        lambda: None,
+        lambda: layer.load(layer.weights, layer.placement[::-1].copy()),
+        lambda: widen(layer),
+    ):
+        change()
+        for _ in range(8):
+            steps.append(layer.step(len(steps), 64, hot=(0, 1)))
+            finish_plans(layer.parts)
+    return {"steps": steps, "routes": layer.totals().prefetched_routes}
+
+
+def widen(layer):
+    layer.update([tensor.float() for tensor in expert_weights(seed=1)])
+    layer.tensors[:] = [tensor.float() for tensor in layer.tensors]
 
 
 def run_all():
@@ -151,7 +182,7 @@ def run_all():
             "costs and nodes": {"slots": 2, "nodes": 2, "copy_cost": 3, "expert_cost": 2, "tolerance": 0.1},
         }.items():
             layer = Layer(placement, **options)
-            traffic[name, label] = {"steps": hard_traffic(layer), "totals": layer.moonep.totals}
+            traffic[name, label] = {"steps": hard_traffic(layer), "totals": layer.totals()}
     return {
         "traffic": traffic,
         "local": [summed_locally(placement, split) for placement in placements(ranks).values() for split in (0, 1)],
@@ -159,5 +190,6 @@ def run_all():
         "changes": changes_under_the_slots(),
         "lasting skew": copies_by_step([(0, 1)] * 12),
         "passing skew": copies_by_step([(0, 1), (14, 15)] * 6),
-        "views": transposed_and_scaled(),
+        "views": [transposed_and_scaled(plan) for plan in ("ahead", "exact")],
+        "shared": through_shared_slots(),
     }

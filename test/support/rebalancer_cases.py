@@ -13,21 +13,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from devtools.layer import CPU
-from sglang_ep.eplb import jobs
-from sglang_ep.eplb.background import PlannerThread, RankSum
-from sglang_ep.eplb.meter import BalanceMeter
-from sglang_ep.eplb.observer import Observer
-from sglang_ep.eplb.rebalancer import Rebalancer
-from sglang_ep.eplb.staging import Move, Staging
-from sglang_ep.eplb.window import LoadWindow
-from sglang_ep.layers.moe.balancer import StepCounts
-from sglang_ep.layers.moe.rows import Rows
-from sglang_ep.layers.moe.transport import Transport
-from sglang_ep.planning.rebalance import Decision, RebalancePolicy
+from devtools.layer import CPU, new_group
+from sglang_ep.balancing import jobs
+from sglang_ep.balancing.balancer import StepCounts
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.mover import Mover
+from sglang_ep.balancing.rank import Experts, Rank
+from sglang_ep.balancing.telemetry import observer
+from sglang_ep.config import EpConfig, Plan
+from sglang_ep.distributed.transport import Transport
+from sglang_ep.planning.cost.model import Costs
+from sglang_ep.planning.placement.rebalance import Findings
 
 RANKS, LAYERS, EXPERTS, SLOTS = 4, 10, 40, 48
-INTERVAL, MOVES_A_STEP = 3, 5
+INTERVAL, MOVES_A_STEP = 3, 3
 
 
 def shuffled(seed):
@@ -42,103 +41,121 @@ def tensors_of(layer, experts, version):
     return [values, (ids[:, None, None] * torch.arange(1.0, 16).view(3, 5)).mT, ids]
 
 
+def reshuffle(_, current):
+    """Stands in for the planner, which is given some of the layers."""
+    layers = [shuffled(0).tolist().index(row) for row in current.tolist()]
+    return Findings(shuffled(1)[layers], *np.full((len(layers), 5), [1, 2, 1.1, 0, 0]).T)
+
+
 class Toy:
-    def __init__(self, decide=None, delay=0.0):
-        self.placement, self.version, self.sends = shuffled(0), 0, []
+    """After a run, `sends` and `receives` have this rank's experts in each step."""
+
+    def __init__(self, plan=None, delay=0.0):
+        self.placement, self.version, self.sends, self.receives = shuffled(0), 0, [], []
         self.weights = {layer: tensors_of(layer, self.own(layer), 0) for layer in range(LAYERS)}
-        self.staging = Staging(Transport(dist.group.WORLD), timedelta(seconds=60))
-        self.staging.reserve(self.weights.values())
-        fetch = self.staging.fetch
+        config = EpConfig(eplb_max_moves_per_step=MOVES_A_STEP, plan=Plan(incremental=True))
+        transport = Transport(dist.group.WORLD)
+        deployment = Deployment(config, RANKS, 2, Costs(0, 1, 1), static=False, interval=INTERVAL, local_control=True)
+        experts = Experts(self.placement, range(LAYERS), self.weights.get, CPU, self.placement.__setitem__)
+        self.rank = Rank(deployment, experts, transport, new_group, observer.Observer())
+        copy, rebalancer = transport.copy, self.rank.controller.rebalancer
 
-        def counted_fetch(tensors, moves):
-            self.sends[-1] += len(moves)
+        def counted_copy(sends, receives):
+            self.sends[-1] += len(sends) // len(self.weights[0])
+            self.receives[-1] += len(receives) // len(self.weights[0])
             time.sleep(delay)
-            fetch(tensors, moves)
+            copy(sends, receives)
 
-        self.staging.fetch = counted_fetch
-        policy = RebalancePolicy(RANKS, move_cost=1, nodes=2)
-        policy.decide = decide or policy.decide
-        rank_sum, observer = RankSum(dist.new_group(), CPU), Observer()
-        self.meter = BalanceMeter((LAYERS, EXPERTS), Rows(RANKS, SLOTS // RANKS), CPU, rank_sum, lambda *_: None)
-        self.rebalancer = Rebalancer(
-            policy=policy,
-            window=LoadWindow(LAYERS, EXPERTS, INTERVAL, self.meter, rank_sum),
-            staging=self.staging,
-            planner=PlannerThread(dist.group.WORLD, "placement", observer.late),
-            group=dist.group.WORLD,
-            placement=lambda: self.placement,
-            weights=lambda: self.weights,
-            switch=self.placement.__setitem__,
-            observer=observer,
-            interval=INTERVAL,
-            max_moves_per_step=MOVES_A_STEP,
-        )
+        transport.copy = counted_copy
+        self.planned = mock.Mock(wraps=plan or rebalancer.policy.plan)
+        rebalancer.policy = SimpleNamespace(plan=self.planned, decide=rebalancer.policy.decide)
 
     def own(self, layer):
         return self.placement[layer].reshape(RANKS, -1)[dist.get_rank()].tolist()
 
     def update_weights(self):
+        self.rank.weights_changed()
         self.version += 1
         for layer, tensors in self.weights.items():
             for tensor, new in zip(tensors, tensors_of(layer, self.own(layer), self.version), strict=True):
                 tensor.copy_(new)
-        self.rebalancer.weights_changed()
 
     def run(self, before_step=lambda toy: None):
         """Until a rebalance ends or is skipped. After every step, each slot must hold what the map says it does."""
         log = BufferingHandler(1000)
-        logger = logging.getLogger("sglang_ep.eplb.rebalancer")
-        logger.setLevel(logging.DEBUG)
-        logger.handlers, logger.propagate = [log], False
-        addresses = [tensor.data_ptr() for tensor in (self.staging._memory, *self.weights[0])]
-        maps = []
+        observer.logger.setLevel(logging.DEBUG)
+        observer.logger.handlers, observer.logger.propagate = [log], False
+        addresses = [tensor.data_ptr() for tensor in (self.rank.mover._staging, *self.weights[0])]
+        maps, self.sends, self.receives = [], [], []
         while not any("EPLB rebalance" in record.getMessage() for record in log.buffer):
             before_step(self)
             self.sends.append(0)
+            self.receives.append(0)
             routes = (5 + 200 * (torch.arange(EXPERTS) < 3)).int().expand(LAYERS, -1)
-            self.meter.add(StepCounts(routes, *torch.zeros((2, LAYERS, SLOTS), dtype=torch.int32)), "decode")
-            self.rebalancer.after_step()
+            self.rank.before_step("decode")
+            self.rank.recorded(StepCounts(routes, *torch.zeros((2, LAYERS, SLOTS), dtype=torch.int32)))
+            self.rank.after_step()
             maps.append(self.placement.copy())
             for layer, tensors in self.weights.items():
                 expected = tensors_of(layer, self.own(layer), self.version)
                 assert all(
                     torch.equal(one.float(), other.float()) for one, other in zip(tensors, expected, strict=True)
                 )
-        assert addresses == [tensor.data_ptr() for tensor in (self.staging._memory, *self.weights[0])]
-        return SimpleNamespace(maps=np.array(maps), sends=self.sends, line=log.buffer[-1].getMessage())
+        assert addresses == [tensor.data_ptr() for tensor in (self.rank.mover._staging, *self.weights[0])]
+        return SimpleNamespace(
+            maps=np.array(maps),
+            sends=self.sends,
+            receives=self.receives,
+            line=log.buffer[-1].getMessage(),
+            layers_planned=[len(call.args[1]) for call in self.planned.call_args_list],
+            late=dict(self.rank.observer.late_jobs),
+        )
 
 
 def with_a_planner_that_blocks_once():
     calls, never = itertools.count(), threading.Event()
 
-    def decide(*_):
+    def plan(*args):
         if dist.get_rank() == 2 and not next(calls):
             never.wait()
-        return Decision(shuffled(1), 0.5, 0.9)
+        return reshuffle(*args)
 
-    toy = Toy(decide)
+    toy = Toy(plan)
     with mock.patch.object(jobs, "DEADLINE_SECONDS", 0.2):
         blocked = toy.run(lambda _: time.sleep(0.01))
-    blocked.sends, blocked.late = list(toy.sends), toy.rebalancer.observer.late_jobs
     return {"one planner blocks": blocked, "the round after": toy.run()}
 
 
 def switch_off_midway(toy):
-    toy.rebalancer.paused = bool((toy.placement != shuffled(0)).any())
+    if (toy.placement != shuffled(0)).any():
+        toy.rank.controller.ask("off")
+
+
+def updates(apart):
+    """Seven updates, a few steps apart, once experts have begun to move. Odd ranks get each `apart` steps late."""
+    steps = itertools.count(-apart * (dist.get_rank() % 2))
+
+    def before_step(toy):
+        if (toy.placement != shuffled(0)).any() and next(steps) in range(0, 42, 6):
+            toy.update_weights()
+
+    return before_step
 
 
 def run_all():
-    rank, reshuffle = dist.get_rank(), lambda *_: Decision(shuffled(1), 0.5, 0.9)
-    released = threading.Event()
+    rank, released = dist.get_rank(), threading.Event()
 
-    def slow(*_):
+    def slow(*args):
         released.wait()
-        return reshuffle()
+        return reshuffle(*args)
 
-    def failing(*_):
+    def failing(*args):
         if rank == 2:
             raise MemoryError("out of memory")
-        return reshuffle()
+        return reshuffle(*args)
+
+    def losing(*args):
+        return (found := reshuffle(*args))._replace(placement=found.placement.clip(1))
 
     return {
         **with_a_planner_that_blocks_once(),
@@ -149,21 +166,19 @@ def run_all():
         "one planner slow": Toy(slow if rank == 3 else reshuffle).run(
             lambda toy: len(toy.sends) < 20 or released.set()
         ),
-        "updated": Toy(reshuffle).run(
-            lambda toy: 0 < sum(toy.sends) < 90 and not len(toy.sends) % 3 and toy.update_weights()
-        ),
+        "updated": Toy(reshuffle).run(updates(apart=0)),
+        "updated steps apart": Toy(reshuffle).run(updates(apart=3)),
         "one planner fails": Toy(failing).run(),
-        "an expert is lost": Toy(lambda *_: Decision(shuffled(1).clip(1), 0.5, 0.9)).run(),
-        "ranks disagree": Toy(lambda *_: Decision(shuffled(1 + (rank == 1)), 0.5, 0.9)).run(),
+        "an expert is lost": Toy(losing).run(),
     }
 
 
 def wait_for_a_silent_peer():
     """Rank 0 asks rank 1 for an expert, on a group of their own, and gets no answer."""
-    staging, tensors = Staging(Transport(dist.new_group()), timedelta(seconds=0.3)), [torch.zeros(1, 4)]
-    staging.reserve([tensors])
+    mover = Mover(Transport(dist.new_group(), timedelta(seconds=0.3)), lambda _: [torch.zeros(1, 4)], 1, 1)
+    mover.reserve([0])
     try:
-        staging.fetch(tensors, [Move(1, 0, 0, 0)] if dist.get_rank() == 0 else [])
+        mover.stage({0: np.array([[1, 0, 0, 0]])} if dist.get_rank() == 0 else {})
     except RuntimeError as error:
         return str(error)
     finally:

@@ -5,7 +5,6 @@ import functools
 import json
 import time
 from dataclasses import dataclass
-from datetime import timedelta
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,14 +23,13 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_model, get_parallel
 
 from devtools.runtime import model_config, on_ranks
-from sglang_ep.eplb.maps import switch_layer
-from sglang_ep.eplb.migration import Migration
-from sglang_ep.eplb.slots_ahead import SlotsAhead
-from sglang_ep.eplb.staging import Staging
+from sglang_ep.balancing.eplb.migration import Migration
+from sglang_ep.balancing.mover import Mover
+from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe.expert_tensors import expert_tensors
 from sglang_ep.layers.moe.layout import live_placements
-from sglang_ep.layers.moe.transport import Transport
 from sglang_ep.runtime import EpRuntime
+from sglang_ep.runtime.maps import switch_layer
 from support.checkpoints import RELEASED_V3_KEYS, VOCABULARY, deepseek_v3_config
 from support.dense_moe import EXPERTS, HIDDEN, SCALE, TOP_K, WIDTH, DenseMoE, random_tokens
 from support.draft import building_a_draft
@@ -167,16 +165,17 @@ class Block:
 
     def move(self, leave_out=None):
         """Reverse the placement, a few moves at a time. leave_out: the name of a tensor that stays behind."""
-        layer, old = self.model.layer, live_placements()
-        new, weights = old.copy(), self.runtime.placed_tensors()
-        new[layer] = old[layer, ::-1]
-        if leave_out:
-            del weights[layer][list(expert_tensors(self.experts)).index(leave_out)]
-        staging = Staging(Transport(get_parallel().moe_ep_group.device_group), timedelta(minutes=1))
-        staging.reserve(weights.values())
-        migration = Migration(staging, old, new, 1, _switch)
-        while migration.layers_left:
-            migration.advance(weights, max_moves=5)
+        layer, rank = self.model.layer, self.runtime.rank
+        old, tensors = live_placements()[layer], expert_tensors(self.experts)
+        taken = [tensor for name, tensor in tensors.items() if name != leave_out]
+        mover = Mover(Transport(get_parallel().moe_ep_group.device_group), lambda _: taken, 0, rank.rows.placed)
+        mover.reserve([layer])
+        migration = Migration(old[None], old[None, ::-1], 2, 2, budget=3)
+        while not migration.done:
+            mover.stage(migration.advance()[0])
+        with rank.writing_homes():
+            mover.commit(0)
+        _switch(layer, old[::-1].copy())
 
     def step(self, seed, tokens, prefill=True, padding=0):
         """tokens: each rank's. With no all-to-all, both have the first rank's."""
@@ -195,7 +194,9 @@ class Block:
         errors = (actual[:live] - expected).norm(dim=1) / expected.norm(dim=1)
         # With no all-to-all, the routes are counted once between the ranks.
         wanted = chosen.flatten().bincount(minlength=EXPERTS) * (source == self.rank)
-        by_expert, routed, computed = (_over_ranks(counts[self.model.layer]) for counts in self.runtime.step_counts())
+        by_expert, routed, computed = (
+            _over_ranks(counts[self.model.layer]) for counts in self.runtime.rank.step_counts()
+        )
         self.runtime.after_step()
         return {
             "error": errors.nan_to_num(torch.inf).max().item() if live else 0.0,
@@ -228,13 +229,13 @@ class Block:
             self.runtime.weights_changed()
             self.load(seed=1)
             steps["reloaded"] = self.step(8, (100, 100))
-        moonep, _ = self.runtime.moonep, self.runtime.meter.totals()
-        return {"steps": steps, "prefetched": moonep.totals.prefetched_routes if moonep else 0}
+        self.runtime.rank.rank_sum.afterwards(int).result()
+        return {"steps": steps, "prefetched": self.runtime.observer.slots.prefetched_routes}
 
     def _wait_for_slots(self):
         """Takes empty steps until those that are planned ahead have been filled."""
         runtime = self.runtime
-        for _ in range(500 if isinstance(runtime.moonep, SlotsAhead) else 0):
+        for _ in range(500 if runtime.controller.slots else 0):
             if (runtime.balancer.held[..., runtime.rows.placed :] >= 0).any():
                 return
             runtime.before_step(0, prefill=False)

@@ -8,8 +8,8 @@ from typing import Any
 from sglang_ep.cli import logprobs
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.logprobs import Reply
-from sglang_ep.traces.faults import naming, require_size
-from sglang_ep.traces.writing import replacing
+from sglang_ep.formats.faults import naming, require_size
+from sglang_ep.formats.writing import replacing
 
 _FORMAT, _VERSION = "sglang-ep verify", 1
 # `/server_info` has much else, the server's API keys among it.

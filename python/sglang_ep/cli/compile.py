@@ -5,10 +5,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from operator import call
 
+from sglang_ep.balancing.warm_up import GROUPS
 from sglang_ep.cli.terminal import CommandError, Lines, Result, progress
-from sglang_ep.planning.compile_cache import cache_folder
-from sglang_ep.planning.local_split import share_out
-from sglang_ep.planning.warm_up import GROUPS
+from sglang_ep.jit.cache import cache_folder
+from sglang_ep.planning.dispatch.local_split import share_out
 
 
 def run() -> Result:

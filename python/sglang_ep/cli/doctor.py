@@ -9,16 +9,16 @@ from importlib import metadata, util
 
 from sglang_ep import host
 from sglang_ep.cli.terminal import Lines, Result, progress, table
+from sglang_ep.jit.cache import cache_folder
 from sglang_ep.patches import series
-from sglang_ep.planning.compile_cache import cache_folder
-from sglang_ep.planning.local_split import share_out
+from sglang_ep.planning.dispatch.local_split import share_out
 
 _PACKAGES = ("sglang-ep", "sglang", "torch", "triton", "transformers", "numba", "numpy")
 _LIBRARIES = {"DeepEP": "deep_ep", "Mooncake": "mooncake.engine", "NIXL": "nixl"}
 # In the order in which a launch applies them.
 _GROUPS = (
     (series.ENTRY, "every launch"),
-    (series.PORTABLE, "the portable platform"),
+    (series.CPU_PLATFORM, "the CPU platform"),
     (series.ANY_HOST, "launches that need sglang-ep"),
     (series.BALANCER, "balanced and moonep"),
     (series.OUR_MODEL_FILES, "our model files"),
@@ -31,13 +31,13 @@ def run() -> Result:
     # Libraries print as they are imported.
     with progress("Importing SGLang and trying each patch"), redirect_stdout(sys.stderr):
         torch_fault = _import_fault("torch")
-        portable = not torch_fault and host.needs_portable_platform()
+        on_cpu = not torch_fault and host.needs_cpu_platform()
         transports = _transports(torch_fault)
         usable = not torch_fault and versions["sglang"] and host.may_patch()
         if usable and (sglang_fault := _sglang_fault()):
             problems.append(sglang_fault)
             usable = False
-        unneeded = () if portable else series.PORTABLE
+        unneeded = () if on_cpu else series.CPU_PLATFORM
         patches = [
             {"name": name, "used_by": use, "state": _try(name, name in unneeded) if usable else "not tried"}
             for names, use in _GROUPS
@@ -55,7 +55,7 @@ def run() -> Result:
         "ok": not problems,
         "versions": versions,
         "host": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
-        "platform": "unknown without torch" if torch_fault else _platform(portable),
+        "platform": "unknown without torch" if torch_fault else _platform(on_cpu),
         "compile_cache": _compile_cache(),
         "transports": transports,
         "patches": patches,
@@ -84,11 +84,11 @@ def _installation_problems(has_sglang: bool) -> list[str]:
     return problems
 
 
-def _platform(portable: bool) -> str:
+def _platform(on_cpu: bool) -> str:
     import torch
 
-    if portable:
-        return f"sglang-ep's portable CPU platform ({torch.backends.cpu.get_cpu_capability()})"
+    if on_cpu:
+        return f"sglang-ep's CPU platform ({torch.backends.cpu.get_cpu_capability()})"
     if torch.cuda.is_available():
         return f"SGLang's own, on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     return "SGLang's own, or another plugin's"

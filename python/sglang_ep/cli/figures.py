@@ -11,9 +11,9 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from sglang_ep.cli.methods import METHODS
-from sglang_ep.cli.scoring import Score
 from sglang_ep.cli.terminal import Result
+from sglang_ep.simulator.methods import METHODS
+from sglang_ep.simulator.scoring import Score
 
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "sglang-ep", "font.size": 9, "axes.edgecolor": "#888"}
 _WIDTH = 11.5

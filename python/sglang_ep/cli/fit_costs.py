@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, table
-from sglang_ep.planning.model_shape import MODELS
-from sglang_ep.planning.timings import to_json
-from sglang_ep.traces.faults import naming
-from sglang_ep.traces.writing import check_output, replacing
+from sglang_ep.formats.faults import naming
+from sglang_ep.formats.writing import check_output, replacing
+from sglang_ep.planning.cost.model_shape import MODELS
+from sglang_ep.planning.cost.timings import to_json
 
 _V3 = MODELS["v3"]
 # By `op_name`: the phase, and whether the row is the experts' or DeepEP's.
@@ -40,7 +40,7 @@ _SHOWN = {"prefill": 4096, "decode": 128}
 def run(*, tables: tuple[Path, ...], device: str | None, memory_gb: float, output: Path | None) -> Result:
     if missing := [name for name in ("pyarrow", "scipy") if not find_spec(name)]:
         raise CommandError(f"fit-costs needs {' and '.join(missing)}: install sglang-ep's `fit` extra")
-    from sglang_ep.planning import timings_fit
+    from sglang_ep.planning.cost import timings_fit
 
     if output:
         check_output(output, (".json",), tables)

@@ -12,7 +12,8 @@ import click
 
 from sglang_ep.cli.terminal import CommandError, show
 from sglang_ep.config import CHOICES, MODES
-from sglang_ep.traces.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
+from sglang_ep.formats.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
+from sglang_ep.simulator.errors import InputError
 
 _REFUSED, _INTERRUPTED = 2, 130
 
@@ -30,7 +31,7 @@ def _rank_counts(ctx: click.Context, param: click.Parameter, value: str | None) 
 
 _PATH = click.Path(path_type=Path, readable=False)
 _COUNT, _SPARE = click.IntRange(1, MOST_SLOTS), click.IntRange(0, MOST_SLOTS)
-_POSITIVE, _TIME, _SHARE = _Finite(0, 1e9, min_open=True), _Finite(0, 1e9), _Finite(0.01, 1)
+_POSITIVE, _SHARE = _Finite(0, 1e9, min_open=True), _Finite(0.01, 1)
 
 _load = click.argument("load", type=_PATH)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -143,15 +144,6 @@ def plan(**options: Any) -> None:
     type=click.Choice(["v3-h100", "v4-pro-h100", "v4-flash-h100", "granite-cpu"]),
     help="A model and a GPU in one word.",
 )
-@click.option("--route-us", type=_Finite(1e-6, 1e9), help="Microseconds to compute one route.")
-@click.option("--read-us", type=_TIME, help="Microseconds to read one active expert.")
-@click.option("--copy-us", type=_TIME, help="Microseconds for an expert to reach another rank.")
-@click.option("--plan-us", type=_TIME, help="Microseconds to plan one batch in one layer.")
-@click.option(
-    "--layer-us", type=_TIME, help="Microseconds that every layer takes besides, dispatch and combine included."
-)
-@click.option("--expert-mb", type=_POSITIVE, help="An expert's size.")
-@click.option("--top-k", type=_COUNT, help="A token's routes in each layer.")
 @_json
 def simulate(**options: Any) -> None:
     """Compare the ways of balancing on a load, and recommend one."""
@@ -293,7 +285,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(_REFUSED)
     except click.ClickException as error:
         _stop(" ".join(error.format_message().split()))
-    except (CommandError, FileError) as error:
+    except (CommandError, FileError, InputError) as error:
         _stop(str(error))
     except MemoryError:
         _stop("there is not enough memory")

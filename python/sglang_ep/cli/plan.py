@@ -4,13 +4,13 @@ import json
 import shlex
 from pathlib import Path
 
-from sglang_ep.cli.inputs import Load, describe_load
-from sglang_ep.cli.scoring import Score
+from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress, table
+from sglang_ep.formats.placement import in_order
+from sglang_ep.formats.writing import PLACEMENT_SUFFIXES, check_output, write_placement
 from sglang_ep.planning.metrics import arrivals
 from sglang_ep.planning.placement.plan import plan_placement
-from sglang_ep.traces.placement import in_order
-from sglang_ep.traces.writing import PLACEMENT_SUFFIXES, check_output, write_placement
+from sglang_ep.simulator.scoring import Score
 
 
 def run(
@@ -31,7 +31,7 @@ def run(
         raise CommandError("--max-moves needs --from, the placement that moves are counted from")
     if output:
         check_output(output, PLACEMENT_SUFFIXES[engine], (load,))
-    source = Load.open(load, dense_layers, experts)
+    source = open_load(load, dense_layers, experts)
     given = source.placement(current, ranks, redundant) if current else None
     start = given.rows if given else None
     redundant = (redundant or 0) if start is None else start.shape[1] - source.experts

@@ -4,7 +4,7 @@ import json
 import random
 from pathlib import Path
 
-from sglang_ep.traces.faults import naming, require_size
+from sglang_ep.formats.faults import naming, require_size
 
 PROMPTS = (
     "The lighthouse keeper counted the steps twice, since there had been one more on the way down than on the way up.",

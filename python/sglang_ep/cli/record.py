@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from sglang_ep.cli.client import Client
-from sglang_ep.cli.inputs import Load, describe_load
+from sglang_ep.cli.loads import describe_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
 from sglang_ep.config import INCREMENTAL_ALGORITHMS, LOAD_ROUTE
-from sglang_ep.traces.dumps import BY_RANK_MODES, PATTERN, DumpError, Dumps, MissingDumpError
-from sglang_ep.traces.faults import naming
-from sglang_ep.traces.load import LOAD_KEY
-from sglang_ep.traces.trace import Trace, checked
-from sglang_ep.traces.writing import LOAD_SUFFIXES, check_output, write_load
+from sglang_ep.formats.dumps import BY_RANK_MODES, PATTERN, DumpError, Dumps, MissingDumpError
+from sglang_ep.formats.faults import naming
+from sglang_ep.formats.load import LOAD_KEY
+from sglang_ep.formats.trace import Trace, checked
+from sglang_ep.formats.writing import LOAD_SUFFIXES, check_output, write_load
+from sglang_ep.simulator.inputs import Load
 
 _FOLDER_VARIABLE = "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR"
 _POLL = 0.2

@@ -8,15 +8,17 @@ import jinja2
 import numpy as np
 
 from sglang_ep.cli import figures, simulate_text
-from sglang_ep.cli.hardware import Hardware
-from sglang_ep.cli.inputs import Load, describe_load
-from sglang_ep.cli.scoring import Score
-from sglang_ep.cli.simulate import check_size, compare
+from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress
-from sglang_ep.cli.traffic import Traffic
+from sglang_ep.formats.placement import in_order
+from sglang_ep.formats.writing import check_output, replacing
 from sglang_ep.planning.placement.plan import plan_placement
-from sglang_ep.traces.placement import in_order
-from sglang_ep.traces.writing import check_output, replacing
+from sglang_ep.simulator.compare import check_size, compare
+from sglang_ep.simulator.errors import InputError
+from sglang_ep.simulator.hardware import Hardware
+from sglang_ep.simulator.inputs import Load
+from sglang_ep.simulator.scoring import Score
+from sglang_ep.simulator.traffic import Traffic
 
 _WORST = 8
 
@@ -38,7 +40,7 @@ def run(
     **options: Any,
 ) -> Result:
     check_output(output, inputs=(load, placement, current))
-    source = Load.open(load, dense_layers, experts)
+    source = open_load(load, dense_layers, experts)
     steps, remarks = source.steps(step_tokens)
     remarks += source.notes
     hardware = Hardware.choose(source, model, gpu, None, mem_fraction)
@@ -60,8 +62,10 @@ def run(
         remarks.append("The load has only totals, which look more even than their steps were.")
 
     try:
-        comparison = compare(source, Traffic(source, None, step_tokens, None), hardware, ranks=[ranks], **options)
-    except CommandError as error:
+        with progress("Simulating", 1) as advance, announcing_compilation():
+            traffic = Traffic(source, None, step_tokens, None)
+            comparison = compare(source, traffic, hardware, advance, ranks=[ranks], **options)
+    except InputError as error:
         comparison = None
         remarks.append(f"There is no comparison with SGLang's EPLB. {error}.")
 
@@ -140,7 +144,7 @@ def describe(result: Result) -> Lines:
     yield describe_load(result["load"])
     before, after = result["balancedness_before"], result["balancedness_after"]
     yield f"Balancedness on {result['ranks']} ranks: {before:.3f} before, {after:.3f} after"
-    for layout in simulate_text.all_layouts(result["comparison"]) if result["comparison"] else ():
+    for layout in result["comparison"]["layouts"] if result["comparison"] else ():
         yield from simulate_text.verdict(layout, result["comparison"])
     yield from notes(result)
     yield f"Wrote {result['output']}"

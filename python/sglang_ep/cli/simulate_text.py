@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from sglang_ep.cli.advice import LEAST_GAIN
-from sglang_ep.cli.inputs import describe_load
-from sglang_ep.cli.methods import METHODS
+from sglang_ep.cli.loads import describe_load
 from sglang_ep.cli.terminal import Lines, Result, notes, table
+from sglang_ep.simulator.advice import LEAST_GAIN
+from sglang_ep.simulator.methods import METHODS
 
 TITLES = (
     "Method",
@@ -24,7 +24,7 @@ ADDITIONS = "Add these to your launch command, in place of any of the same name:
 
 def describe(result: Result) -> Lines:
     yield from (describe_load(result[name]) for name in ("load", "score") if result[name])
-    layouts = all_layouts(result)
+    layouts = result["layouts"]
     for layout in layouts:
         yield ""
         yield heading(layout)
@@ -37,10 +37,6 @@ def describe(result: Result) -> Lines:
         if flags := layout["advice"]["flags"]:
             yield ADDITIONS
             yield f"  {flags}"
-
-
-def all_layouts(result: Result) -> list[Result]:
-    return [*result["layouts"], *result["decode_layouts"]]
 
 
 def heading(layout: Result) -> str:
@@ -69,11 +65,10 @@ def cells(layout: Result, overlap: bool) -> list[tuple[str, ...]]:
 
 
 def assumptions(result: Result) -> Iterator[str]:
-    given = "".join(f" --{name.replace('_', '-')} {value:g}" for name, value in result["given_constants"].items())
     yield (
         "Times are estimates of all MoE layers in one step, with dispatch and combine, for "
-        f"{result['cost_model']['preset']}{given}, with{'' if result['batch_overlap'] else 'out'} two-batch overlap "
-        f"(--batch-overlap). SGLang's EPLB has {result['eplb_dispatch']} dispatch (--eplb-dispatch)."
+        f"{result['model']['name']} on {result['gpu']}, with{'' if result['batch_overlap'] else 'out'} two-batch "
+        f"overlap (--batch-overlap). SGLang's EPLB has {result['eplb_dispatch']} dispatch (--eplb-dispatch)."
     )
     yield (
         f"The MoE layers are taken to be {result['moe_share']:.0%} of a step (--moe-share), and weights and cache to "

@@ -6,7 +6,12 @@ from sglang_ep.cli.client import Client
 from sglang_ep.cli.terminal import Lines, Result, table
 from sglang_ep.config import ON, SHADOW, flag
 
-_MEMORY = {"replicas": "redundant experts", "slots": "prefetch slots", "staging": "staging for moves"}
+_MEMORY = {
+    "replicas": "redundant experts",
+    "slots": "prefetch slots",
+    "staging": "staging for moves",
+    "transport": "NCCL's buffers",
+}
 
 
 def run(*, url: str, api_key: str | None) -> Result:

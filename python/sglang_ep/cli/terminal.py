@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
-from sglang_ep.traces.faults import printable
+from sglang_ep.formats.faults import printable
 
 Result = dict[str, Any]
 Lines = Iterator[RenderableType]

@@ -14,7 +14,7 @@ from sglang_ep.cli.answers import Answers
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.prompts import PROMPTS, read_prompts, token_prompts
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
-from sglang_ep.traces.writing import check_output
+from sglang_ep.formats.writing import check_output
 
 _NEW_TOKENS = 32
 # A server can agree with itself exactly, and still round differently from one with another parallel layout.

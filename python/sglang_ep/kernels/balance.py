@@ -55,13 +55,3 @@ class BalanceKernels(Protocol):
 
     def split(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> torch.Tensor:
         """The local split. An expert's routes go to its replicas in token order, the lowest rank's first."""
-
-
-def kernels_for(device: torch.device) -> BalanceKernels:
-    if device.type == "cpu":
-        from sglang_ep.kernels.cpu import balance as on_cpu
-
-        return on_cpu
-    from sglang_ep.kernels.triton import balance as on_gpu
-
-    return on_gpu

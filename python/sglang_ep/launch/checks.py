@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from sglang_ep import compat
-from sglang_ep.eplb.initial_location import TRIVIAL, is_first_boot, read_initial_location
+from sglang_ep.config import TRIVIAL_LOCATION
+from sglang_ep.launch.initial_location import is_first_boot, read_initial_location
 from sglang_ep.launch.request import Launch
 from sglang_ep.models.loading.formats import QUANT_METHODS
 
@@ -96,7 +97,7 @@ def initial_location(launch: Launch) -> None:
     """Raises by itself, since the file's reader words the cause."""
     layers, experts = launch.layout.num_layers, launch.layout.num_logical_experts
     given = launch.args.init_expert_location
-    if given != TRIVIAL and not is_first_boot(given, launch.config):
+    if given != TRIVIAL_LOCATION and not is_first_boot(given, launch.config):
         read_initial_location(given, layers=layers, experts=experts, slots=launch.slots)
 
 
@@ -104,7 +105,7 @@ def deepep_rows(launch: Launch) -> str | None:
     args, ranks = launch.args, launch.expert_ranks
     rows = launch.slots // ranks + launch.config.prefetch_slots + bool(args.enforce_shared_experts_fusion)
     limit = _DEEPEP_ROWS if ranks <= _DEEPEP_NODE_SIZE else _DEEPEP_ROWS_ACROSS_NODES
-    if launch.plan.carrier != "sglang" or args.deepep_mode == "low_latency" or rows <= limit:
+    if launch.plan.torch_dispatcher or args.deepep_mode == "low_latency" or rows <= limit:
         return None
     return (
         f"would have {rows} expert rows on a rank, and DeepEP takes {limit} on {ranks} ranks: "

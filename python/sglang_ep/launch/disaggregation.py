@@ -1,4 +1,4 @@
-"""What is chosen for a prefill or decode server on the portable platform."""
+"""What is chosen for a prefill or decode server on the CPU platform."""
 
 import importlib
 import logging

@@ -42,7 +42,7 @@ def runner_of(launch: Launch) -> str:
 
 
 def why_no_low_latency(launch: Launch) -> str | None:
-    if launch.plan.carrier != "sglang":
+    if launch.plan.torch_dispatcher:
         why = "--ep-transport says so" if launch.config.ep_transport == "torch" else why_not_deepep(launch)
         return f"tokens travel over torch.distributed (NCCL), since {why}"
     if runner_of(launch) == "triton":

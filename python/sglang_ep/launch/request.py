@@ -11,7 +11,7 @@ from sglang.srt.server_args import ServerArgs
 from transformers import PretrainedConfig
 
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.host import needs_portable_platform
+from sglang_ep.host import needs_cpu_platform
 from sglang_ep.launch.model_files import chosen_class, is_ours
 from sglang_ep.models import DEEPSEEK_V4
 
@@ -37,8 +37,8 @@ class Launch:
         return self.config.plan
 
     @property
-    def portable(self) -> bool:
-        return needs_portable_platform()
+    def on_cpu(self) -> bool:
+        return needs_cpu_platform()
 
     @property
     def nvidia(self) -> bool:
@@ -48,9 +48,9 @@ class Launch:
     def who(self) -> str:
         """The subject of an error's sentence."""
         if self.plan.moonep:
-            return "MoonEP on the portable platform" if self.portable else "MoonEP"
-        if self.portable:
-            return "The portable platform"
+            return "MoonEP on the CPU platform" if self.on_cpu else "MoonEP"
+        if self.on_cpu:
+            return "The CPU platform"
         return "Balanced dispatch" if self.plan.balanced else "sglang-ep"
 
     @property

@@ -7,12 +7,12 @@ from sglang.srt.layers.moe.utils import MoeA2ABackend
 from sglang.srt.server_args import ServerArgs
 
 from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_STEPS, MOONEP, EpConfig, Plan, flag
+from sglang_ep.cpu.defaults import cpu_defaults
 from sglang_ep.launch import checks, gpu
 from sglang_ep.launch.request import Launch
 from sglang_ep.launch.rules import BALANCER
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
 from sglang_ep.models.deepseek_common.v2_config import routing_of
-from sglang_ep.portable.defaults import portable_defaults
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ def plan_launch(server_args: ServerArgs) -> Launch:
     plan = Plan(moonep or server_args.ep_dispatch_algorithm == BALANCED, moonep, incremental)
 
     def with_plan(plan: Plan) -> Launch:
-        return Launch(server_args, replace(config, plan=replace(plan, carrier=_carrier(asked, plan))))
+        return Launch(
+            server_args, replace(config, plan=replace(plan, torch_dispatcher=_needs_torch_dispatcher(asked, plan)))
+        )
 
     if incremental and args.ep_num_redundant_experts and not plan.balanced and args.ep_dispatch_algorithm is None:
         launch = with_plan(replace(plan, balanced=True))
@@ -40,12 +42,11 @@ def plan_launch(server_args: ServerArgs) -> Launch:
     return with_plan(plan)
 
 
-def _carrier(launch: Launch, plan: Plan) -> str:
+def _needs_torch_dispatcher(launch: Launch, plan: Plan) -> bool:
     args, transport = launch.args, launch.config.ep_transport
     if args.moe_a2a_backend not in ("deepep", MOONEP):
-        return "sglang"
-    ours = launch.portable or (plan.balanced and (transport == "torch" or gpu.why_not_deepep(launch)))
-    return "torch" if ours else "sglang"
+        return False
+    return launch.on_cpu or (plan.balanced and bool(transport == "torch" or gpu.why_not_deepep(launch)))
 
 
 def declare_flags(launch: Launch) -> Declared:
@@ -65,12 +66,12 @@ def declare_flags(launch: Launch) -> Declared:
         declared["expert_distribution_recorder_mode"] = "stat"
     if config.enable_expert_distribution_metrics and args.expert_balancedness_report_mode == "off":
         declared["expert_balancedness_report_mode"] = "both" if args.enable_metrics else "server_log"
-    return declared | _declare_portable(launch) if launch.portable else declared
+    return declared | _declare_cpu(launch) if launch.on_cpu else declared
 
 
 def declare_for_model(launch: Launch) -> Declared:
     declared: Declared = {}
-    if launch.plan.balanced and not launch.portable and launch.args.moe_a2a_backend == "deepep":
+    if launch.plan.balanced and not launch.on_cpu and launch.args.moe_a2a_backend == "deepep":
         declared = _declare_deepep(launch)
     if launch.config.plans_batches and declared.get("deepep_mode", launch.args.deepep_mode) == "normal":
         logger.info("MoonEP plans every batch on the host, so CUDA graphs are disabled")
@@ -113,9 +114,9 @@ def _warn_of_idle_flags(launch: Launch) -> None:
         logger.warning("%s does nothing without --enable-eplb --eplb-algorithm incremental", flag(name))
 
 
-def _declare_portable(launch: Launch) -> Declared:
-    args, declared = launch.args, portable_defaults(launch.args)
-    logger.info("No accelerator found: serving on sglang-ep's portable CPU platform")
+def _declare_cpu(launch: Launch) -> Declared:
+    args, declared = launch.args, cpu_defaults(launch.args)
+    logger.info("No accelerator found: serving on sglang-ep's CPU platform")
     if launch.all_to_all:
         logger.info("DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo)")
         if not launch.plan.balanced:

@@ -3,6 +3,7 @@
 from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm
 
 from sglang_ep.config import BALANCED, HIERARCHICAL, INCREMENTAL_ALGORITHMS, MOONEP, LaunchError
+from sglang_ep.cpu.platform import ATTENTION_BACKEND
 from sglang_ep.launch import checks, gpu
 from sglang_ep.launch.disaggregation import TCP
 from sglang_ep.launch.request import Launch
@@ -11,7 +12,6 @@ from sglang_ep.layers.compressed import HEAVY_RATIO, SPARSE_RATIO
 from sglang_ep.models import MODEL_FILES, deepseek_v4
 from sglang_ep.models.deepseek_common.rotary import rope_type
 from sglang_ep.models.deepseek_common.v2_config import SCORING_FUNCTIONS, TOPK_METHODS, rope_of, routing_of
-from sglang_ep.portable.platform import ATTENTION_BACKEND
 
 _ATTENTION_RANKS = "--tp-size, over --attn-dp-size,"
 _ROPES = ("default", "yarn")
@@ -34,8 +34,8 @@ def _expert_width(key: str) -> Rule:
 
 # fmt: off
 BALANCER = Scope("`balanced` and `moonep`", Stage.FLAGS, lambda x: x.plan.balanced, [
-    when("Accelerators other than NVIDIA's", lambda x: not (x.portable or x.nvidia),
-         "needs NVIDIA GPUs or the portable CPU platform, and this host has neither"),
+    when("Accelerators other than NVIDIA's", lambda x: not (x.on_cpu or x.nvidia),
+         "needs NVIDIA GPUs or the CPU platform, and this host has neither"),
     *switched_on("enable_waterfill", "enable_nvidia_megakernel", "elastic_ep_backend",
                  why="it chooses where routes go by itself"),
     *switched_on("enable_lora", "lora_paths", "enable_paged_experts", "kt_weight_path", "cpu_offload_gb",
@@ -89,20 +89,24 @@ TABLE = (
         set_to("deepep_mode", "low_latency", why="shared slots serve only prefill, in normal mode"),
         when("A decode server", lambda x: x.args.disaggregation_mode == "decode" and not x.config.plans_batches,
              "serves only prefill, and so has no use with --disaggregation-mode decode"),
-        *switched_on("enable_memory_saver", "enable_pdmux", why="the slots' pages have one owner"),
+        *switched_on("enable_pdmux", why="only one pass at a time can use the slots"),
     ], who="--moonep-slot-memory shared"),
+    Scope("Prefetch slots under `exact` or `shared`", Stage.FLAGS, lambda x: x.config.reads_peers, [
+        *switched_on("enable_memory_saver",
+                     why="under --moonep-plan exact and --moonep-slot-memory shared, other ranks map the experts"),
+    ]),
     Scope("`moonep` with prefetch slots", Stage.FLAGS, lambda x: x.config.prefetch_slots, [
         only("startup_weight_load_mode", "serial"),
         only("weight_cache_mode", "off"),
     ]),
     BALANCER,
-    Scope("`balanced` and `moonep`", Stage.FLAGS, lambda x: x.plan.balanced and not x.portable, [
+    Scope("`balanced` and `moonep`", Stage.FLAGS, lambda x: x.plan.balanced and not x.on_cpu, [
         Rule("`--ep-transport deepep` without DeepEP and DeepGEMM", gpu.missing_deepep),
     ]),
-    Scope("A GPU's tokens over NCCL", Stage.FLAGS, lambda x: x.plan.carrier == "torch" and not x.portable, [
+    Scope("A GPU's tokens over NCCL", Stage.FLAGS, lambda x: x.plan.torch_dispatcher and not x.on_cpu, [
         only("moe_runner_backend", "auto", *gpu.STANDARD_INPUT_RUNNERS),
     ]),
-    Scope("The portable platform", Stage.FLAGS, lambda x: x.portable, [
+    Scope("The CPU platform", Stage.FLAGS, lambda x: x.on_cpu, [
         # Each needs a kernel, a library or a layout that the platform does not have.
         *switched_on(
             "enable_single_batch_overlap", "disable_attn_tp_gather", "elastic_ep_backend", "enable_flexkv",
@@ -125,13 +129,13 @@ TABLE = (
         only("offload_group_size", -1),
         only("startup_weight_load_mode", "serial"),
     ]),
-    Scope("Disaggregation on the portable platform", Stage.FLAGS,
-          lambda x: x.portable and x.args.disaggregation_mode != "null", [
+    Scope("Disaggregation on the CPU platform", Stage.FLAGS,
+          lambda x: x.on_cpu and x.args.disaggregation_mode != "null", [
         only("disaggregation_transfer_backend", "mooncake", TCP, "fake"),
         # Each needs a CUDA kernel or pinned memory.
         *switched_on("disaggregation_enable_kv_checksum", "disaggregation_decode_enable_offload_kvcache"),
     ]),
-    Scope("Speculation on the portable platform", Stage.FLAGS, lambda x: x.portable and x.args.speculative_algorithm, [
+    Scope("Speculation on the CPU platform", Stage.FLAGS, lambda x: x.on_cpu and x.args.speculative_algorithm, [
         when("`--speculative-algorithm` other than `NEXTN` or `EAGLE`",
              lambda x: x.args.speculative_algorithm.upper() not in ("NEXTN", "EAGLE"),
              "cannot run with --speculative-algorithm {args.speculative_algorithm}; use NEXTN"),
@@ -148,15 +152,15 @@ TABLE = (
         only("speculative_moe_runner_backend", None, "auto"),
         *(only(name, 1) for name in ("speculative_accept_threshold_single", "speculative_accept_threshold_acc")),
         only("pp_size", 1),
-    ], who="NextN on the portable platform"),
+    ], who="NextN on the CPU platform"),
 
     Scope("Any launch that needs sglang-ep", Stage.MODEL, lambda x: True, [
         when("`--ep-model-files plugin` for a model that we have no file for",
              lambda x: x.config.ep_model_files == "plugin" and x.architecture not in MODEL_FILES,
              f"has no model file for {{architecture}}, only for {', '.join(MODEL_FILES)}: drop --ep-model-files"),
     ]),
-    Scope("`moonep`, our model files, and all-to-all on the portable platform", Stage.MODEL,
-          lambda x: x.runs_our_file or x.plan.moonep or (x.portable and x.all_to_all), [
+    Scope("`moonep`, our model files, and all-to-all on the CPU platform", Stage.MODEL,
+          lambda x: x.runs_our_file or x.plan.moonep or (x.on_cpu and x.all_to_all), [
         Rule("Expert bias: `mlp_bias`, `moe_bias`, `expert_bias`, gpt-oss", checks.expert_bias),
         config_key("hidden_act", lambda x: getattr(x.model, "hidden_act", "silu"), ["silu"]),
     ]),
@@ -201,14 +205,14 @@ TABLE = (
                      "speculative_algorithm"),
         only("kv_cache_dtype", "auto", "bf16", "bfloat16"),
     ], who="sglang-ep's DeepSeek-V4 file"),
-    Scope("SGLang's model files on the portable platform", Stage.MODEL, lambda x: x.portable and not x.runs_our_file, [
+    Scope("SGLang's model files on the CPU platform", Stage.MODEL, lambda x: x.on_cpu and not x.runs_our_file, [
         when("DeepSeek-V4", lambda x: x.is_v4,
              "cannot run SGLang's own DeepSeek-V4 file, which needs CUDA; drop --ep-model-files"),
         *switched_on("enforce_shared_experts_fusion", "quantization", why="that needs sglang-ep's model files"),
         when("A quantised checkpoint", lambda x: x.quantisation,
              "runs quantised weights only with sglang-ep's model files, and the config sets `quantization_config`"),
     ]),
-    Scope("Speculation on the portable platform", Stage.MODEL, lambda x: x.portable and x.args.speculative_algorithm, [
+    Scope("Speculation on the CPU platform", Stage.MODEL, lambda x: x.on_cpu and x.args.speculative_algorithm, [
         Rule("A model other than DeepSeek-V3 with a NextN layer", checks.nextn_layer),
     ]),
     Scope("Any launch that needs sglang-ep", Stage.MODEL, lambda x: True, [
@@ -233,7 +237,7 @@ TABLE = (
         Rule("Over DeepEP, more than 128 rows on a rank, or 64 with over 8 ranks", checks.deepep_rows),
     ]),
     Scope("`balanced` and `moonep` under `deepep` on a GPU", Stage.MODEL,
-          lambda x: x.plan.balanced and not x.portable and x.args.moe_a2a_backend == "deepep", [
+          lambda x: x.plan.balanced and not x.on_cpu and x.args.moe_a2a_backend == "deepep", [
         Rule("`deep_gemm` for FP4 experts on Hopper, or for BF16 experts with a `swiglu_limit`; `triton` for FP4",
              gpu.wrong_runner),
         Rule("`--deepep-mode low_latency` or `--enable-single-batch-overlap` over NCCL, or with the `triton` runner",

@@ -32,9 +32,9 @@ ANY_HOST = _in(
 BALANCER = _in("core", "balancer direct_updates")
 # Where our model files are preferred, on any host.
 OUR_MODEL_FILES = _in("models", "checkpoint_reader checkpoint_update v4_config v4_cache")
-# On the portable platform. The DP controller runs no model, and is spared the imports that the rest bring.
-_PORTABLE_CONTROLLER = _in("cpu", "idle_waits")
-PORTABLE = _PORTABLE_CONTROLLER + _in(
+# On the CPU platform. The DP controller runs no model, and is spared the imports that the rest bring.
+_CPU_DP_CONTROLLER = _in("cpu", "idle_waits")
+CPU_PLATFORM = _CPU_DP_CONTROLLER + _in(
     "cpu",
     """branches device_module cores memory rope unpadded_config collectives attention draft_chain weights forked_start
     kv_transfer prefill_delayer node_ports lost_rank token_ids expert_method overlap recorder_utilisation""",
@@ -66,7 +66,7 @@ def install() -> None:
             logger.warning("sglang-ep has not been tested with SGLang %s", host.installed_sglang())
         apply_patches(ENTRY)
     except LaunchError as error:
-        if _names_our_flags(sys.argv[1:]) or (host.may_patch() and host.needs_portable_platform()):
+        if _names_our_flags(sys.argv[1:]) or (host.may_patch() and host.needs_cpu_platform()):
             # SGLang logs and ignores an Exception from a plugin, and would then run without us.
             raise SystemExit(str(error)) from error
         logger.warning("%s. This launch has none of its flags, and goes on as plain SGLang.", error)
@@ -75,7 +75,7 @@ def install() -> None:
 def needs_us(server_args: Arguments) -> bool:
     config = EpConfig.of(server_args)
     return (
-        host.needs_portable_platform()
+        host.needs_cpu_platform()
         or any(getattr(server_args, name) in values for name, values in _OUR_CHOICES.items())
         or config.ep_model_files == "plugin"
         or bool(config.given("eplb_save_placement", "enable_expert_distribution_metrics", "ep_mode"))
@@ -84,8 +84,8 @@ def needs_us(server_args: Arguments) -> bool:
 
 def apply_for(server_args: Arguments, *, runs_model: bool = True) -> None:
     """Apply what this launch needs. The launcher does so too, so that a failure stops it before any rank starts."""
-    if host.needs_portable_platform():
-        apply_patches(PORTABLE if runs_model else _PORTABLE_CONTROLLER)
+    if host.needs_cpu_platform():
+        apply_patches(CPU_PLATFORM if runs_model else _CPU_DP_CONTROLLER)
     if runs_model and needs_us(server_args):
         apply_patches(ANY_HOST)
         if EpConfig.of(server_args).plan.balanced:

@@ -1,1 +1,1 @@
-"""Planners and metrics: pure functions of arrays, in NumPy and Numba."""
+"""Planners and metrics: functions of arrays, in NumPy and Numba. They keep no state between calls."""

@@ -1,4 +1,4 @@
-"""A rank's balancing state, how it is built from a launch's arguments, and its check of itself."""
+"""Build a rank's balancing from a launch's arguments, join it to SGLang's step, and check it before serving."""
 
 from sglang_ep.runtime.ep_runtime import EpRuntime
 

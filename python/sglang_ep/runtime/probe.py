@@ -14,7 +14,7 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots, is_moe_input_scattered_across_dp_ranks
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
-from sglang_ep.layers.moe.rows import LogicalIds, PlacedSlots, RowIds, Rows
+from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, RowIds, Rows
 
 # Few enough for any buffer that DeepEP's low-latency mode may have.
 _TOKENS = 16

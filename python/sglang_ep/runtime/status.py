@@ -9,15 +9,15 @@ from sglang_ep.runtime.ep_runtime import EpRuntime
 
 
 def status_of(runtime: EpRuntime) -> dict[str, object]:
-    switch, observer = runtime.switch, runtime.observer
+    controller, observer = runtime.controller, runtime.observer
     return {
         "version": version("sglang-ep"),
         "rank": get_parallel().tp_rank,
-        "mode": switch.asked,
+        "mode": controller.asked,
         # A mode that is asked for takes effect with the next step, which an idle server has not run.
-        "mode_since_step": switch.since if switch.asked == switch.mode else None,
-        "steps": switch.steps,
-        "measures": runtime.meter is not None,
+        "mode_since_step": controller.since if controller.asked == controller.mode else None,
+        "steps": controller.steps,
+        "measures": runtime.config.measures,
         "options": _options(runtime),
         "balancedness": observer.balancedness(),
         "memory_bytes": dict(observer.memory),
@@ -29,7 +29,7 @@ def status_of(runtime: EpRuntime) -> dict[str, object]:
 
 def _options(runtime: EpRuntime) -> dict[str, object]:
     """By their flags' names, with every `auto` and default settled. Those that do nothing here are left out."""
-    config, moe, deployment = runtime.config, get_exec().moe, runtime.deployment
+    config, moe, deployment = runtime.config, get_exec().moe, runtime.rank.deployment
     plan = config.plan
     options: dict[str, object] = {
         "ep_size": deployment.ranks,
@@ -40,7 +40,7 @@ def _options(runtime: EpRuntime) -> dict[str, object]:
         "enable_eplb": moe.enable_eplb,
     }
     if moe.moe_a2a_backend == "deepep":
-        options |= {"ep_transport": "torch" if plan.carrier == "torch" else "deepep", "deepep_mode": moe.deepep_mode}
+        options |= {"ep_transport": "torch" if plan.torch_dispatcher else "deepep", "deepep_mode": moe.deepep_mode}
     if plan.moonep:
         names = ("moonep_plan", "moonep_prefetch_slots", "moonep_slot_memory", "moonep_tolerance")
         options |= {name: getattr(config, name) for name in names} | {"moonep_copy_cost": deployment.costs.copy}

@@ -8,55 +8,53 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from devtools.layer import CPU
+from devtools.layer import CPU, new_group
 from devtools.ranks import run_ranks
-from sglang_ep.eplb import decode_tables
-from sglang_ep.eplb.background import PlannerThread, RankSum
-from sglang_ep.eplb.decode_tables import DecodeTables
-from sglang_ep.eplb.meter import Balance, BalanceMeter
-from sglang_ep.kernels.balance import Source, Tokens
-from sglang_ep.layers.moe.balancer import Balancer, StepCounts
-from sglang_ep.layers.moe.rows import Rows
+from sglang_ep.balancing import decode_tables
+from sglang_ep.balancing.balancer import StepCounts
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.rank import Experts, Rank
+from sglang_ep.balancing.telemetry.observer import Balance, Observer
+from sglang_ep.config import EpConfig, Plan
+from sglang_ep.distributed.transport import Transport
+from sglang_ep.kernels.balance import Tokens
+from sglang_ep.planning.cost.model import Costs
 from support.planners import finish_plans
 
 
-def finish(part):
-    part._thread.submit(int).result()
+def build(placements, balanced, **options):
+    deployment = Deployment(EpConfig(plan=Plan(balanced=balanced)), 2, 1, Costs(150, 0, 0))
+    experts = Experts(np.array(placements), [], None, CPU)
+    return Rank(deployment, experts, Transport(dist.group.WORLD), new_group, Observer(), **options)
 
 
 class Decoder:
-    """Two layers. Expert 0 is on both ranks; 1 and 2 are on one each."""
+    """Two layers, so that each rank plans one. Expert 0 is on both ranks; 1 and 2 are on one each."""
 
     def __init__(self, same_tokens=False):
-        source = Source(-1 if same_tokens else dist.get_rank(), 2)
-        self.balancer = Balancer(np.array([[0, 1, 0, 2]] * 2), Rows(2, 2), source, None, CPU)
-        self.planner, self.rank_sum = PlannerThread(dist.group.WORLD), RankSum(dist.new_group(), CPU)
-        self.meter = BalanceMeter((2, 3), Rows(2, 2), CPU, self.rank_sum, lambda *_: None)
-        self.tables = DecodeTables(self.balancer, self.planner, 150, lambda _: None, same_tokens)
-        self.meter.listeners.append(self.tables.observe)
-        self.plans = []
+        self.rank = build([[0, 1, 0, 2]] * 2, True, same_tokens=same_tokens, has_all_to_all=False)
+        self.balancer, self.tables, self.plans = self.rank.balancer, self.rank.controller.tables, []
 
     def run(self, steps, busy=1, patient=True):
         """Only the first rank has tokens for the busy expert. Returns, for each layer, expert 0's ranks at the end."""
         experts = torch.tensor([[0, busy if dist.get_rank() == 0 else 0]] * 16)
         for _ in range(steps):
-            self.balancer.clear_counts()
-            self.tables.before_step(prefill=False)
+            self.rank.before_step("decode")
             self.plans.append(self.tables.plans)
             ranks = []
             for layer, placement in enumerate(self.balancer.placements):
                 slots = self.balancer.rewrite(layer, experts, Tokens(), split=False).numpy()
                 assert np.array_equal(placement[slots], experts), "a route went to another expert's slot"
                 ranks.append(set((slots[:, 0] // 2).tolist()))
-            self.meter.add(self.balancer.step_counts(), "decode")
+            self.rank.after_step()
             if patient:
-                finish_plans()
+                finish_plans(self.rank)
         return ranks
 
 
 def follow_the_load():
     decoder, results, plan = Decoder(), {}, decode_tables.plan_table
-    with mock.patch.object(decoder.rank_sum, "submit", wraps=decoder.rank_sum.submit) as sums:
+    with mock.patch.object(decoder.rank.rank_sum, "submit", wraps=decoder.rank.rank_sum.submit) as sums:
         results["followed"] = [decoder.run(3), decoder.run(8), decoder.run(130, busy=2)]
     results["windows"] = [len(call.args[0][0]) for call in sums.call_args_list]
 
@@ -66,8 +64,7 @@ def follow_the_load():
         decode_tables, "plan_table", lambda *args: (dist.get_rank() or release.wait(120)) and plan(*args)
     ):
         decoder.run(70, busy=2, patient=False)
-        decoder.balancer.place(np.array([1]), np.array([[2, 0, 1, 0]]))
-        decoder.tables.experts_moved()
+        decoder.rank.controller.follow(np.array([[0, 1, 0, 2], [2, 0, 1, 0]]))
         decoder.run(2, busy=2, patient=False)
         release.set()
         results["moved"] = decoder.run(10, busy=2)
@@ -79,23 +76,24 @@ def follow_the_load():
 
 
 def plan_differently(same_tokens):
-    """Each rank's table sends expert 0 to that rank."""
+    """Each rank's planner sends expert 0 to that rank."""
     decoder = Decoder(same_tokens)
-    table = np.array([2 * dist.get_rank(), 1, 3], np.int32)[None, :, None].repeat(2, axis=0).repeat(16, axis=2)
+    table = np.array([2 * dist.get_rank(), 1, 3], np.int32)[None, :, None].repeat(16, axis=2)
     with mock.patch.object(decode_tables, "plan_table", return_value=table):
         return decoder.run(10)
 
 
 def measure():
     """One layer and an expert on each rank. All of a step's routes come from one rank, and go to the other."""
-    rank_sum, reports = RankSum(dist.new_group(), CPU), []
-    meter = BalanceMeter((1, 2), Rows(2, 1), CPU, rank_sum, lambda *report: reports.append(report))
-    for step, phase in enumerate(["decode", "decode", "prefill", "decode", "decode", "decode"]):
-        routed = torch.tensor([[10, 0] if step % 2 else [0, 10]], dtype=torch.int32) * (step % 2 == dist.get_rank())
-        computed = routed if phase == "decode" else (routed + routed.flip(1)) // 2
-        meter.add(StepCounts(routed, routed, computed), phase)
-    finish(rank_sum)
-    return reports, meter.totals()
+    rank = build([[0, 1]], False)
+    with mock.patch.object(rank.observer, "measured", wraps=rank.observer.measured) as reports:
+        for step, phase in enumerate(["decode", "decode", "prefill", "decode", "decode", "decode"]):
+            routed = torch.tensor([[10, 0] if step % 2 else [0, 10]], dtype=torch.int32) * (step % 2 == dist.get_rank())
+            rank.before_step(phase)
+            rank.recorded(StepCounts(routed, routed, routed if phase == "decode" else (routed + routed.flip(1)) // 2))
+            rank.after_step()
+        rank.rank_sum.afterwards(int).result()
+    return [call.args for call in reports.call_args_list], rank.observer.totals
 
 
 def run_all():
@@ -130,9 +128,9 @@ def test_a_table_that_would_change_an_expert_is_never_served(world):
         assert (rank["after bad plans"], rank["bad plans taken"]) == (rank["moved"], 0)
 
 
-def test_ranks_that_have_the_same_tokens_never_serve_different_tables(world):
-    for rank, results in enumerate(world):
-        assert results["differing"] == [[{rank}] * 2, [{0, 1}] * 2]
+def test_each_layer_is_planned_by_one_rank_and_all_serve_that_table(world):
+    for results in world:
+        assert results["differing"] == [[{0}, {1}]] * 2
 
 
 def test_each_step_is_scored_by_its_own_busiest_rank_in_its_own_phase(world):

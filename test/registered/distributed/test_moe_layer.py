@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from devtools.ranks import run_ranks
-from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.distributed.transport import Transport
 from support import moe_cases
 
 
@@ -105,10 +105,22 @@ def test_a_copy_that_no_single_step_repays_is_made_only_for_lasting_skew(world):
 
 def test_every_per_expert_tensor_is_copied_whatever_its_strides(world):
     for rank, results in enumerate(world):
-        weight, scale = results["views"]
         source = (rank - 1) % len(world)
-        torch.testing.assert_close(weight, torch.arange(15.0).view(5, 3) + source)
-        assert scale == source + 0.5
+        for weight, scale in results["views"]:
+            torch.testing.assert_close(weight, torch.arange(15.0).view(5, 3) + source)
+            assert scale == source + 0.5
+
+
+def test_shared_slots_stay_right_when_experts_leave_the_node_and_tensors_are_replaced(world):
+    for rank in world:
+        for index, step in enumerate(rank["shared"]["steps"]):
+            assert_equals_dense(step, f"step {index}")
+    # With two ranks, a node has no peer to read.
+    in_slots = np.array(
+        [[np.diff(step["layout"].cu_seqlens)[-2:].sum() for step in r["shared"]["steps"]] for r in world]
+    )
+    assert in_slots.reshape(len(world), 3, 8).any(axis=(0, 2)).tolist() == [len(world) > 2] * 3
+    assert world[0]["shared"]["routes"] == in_slots.sum()
 
 
 @pytest.mark.parametrize("group", [None, dist.GroupMember.NON_GROUP_MEMBER])

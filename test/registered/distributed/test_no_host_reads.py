@@ -50,7 +50,7 @@ def run_all():
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-    from sglang_ep.layers.moe.balancer import Balancer
+    from sglang_ep.balancing.balancer import Balancer
     from sglang_ep.runtime import EpRuntime
 
     metadata = expert_location.compute_initial_expert_location_metadata(model_config(), dist.get_rank())
@@ -59,7 +59,9 @@ def run_all():
     expert_distribution.set_global_expert_distribution_recorder(recorder)
     runtime = EpRuntime.current = EpRuntime(load_model(), model_config())
     served, meta = runtime.balancer, torch.device("meta")
-    balancer = runtime.balancer = Balancer(served.placements, served.rows, served.source, None, meta)
+    balancer = runtime.balancer = runtime.rank.balancer = Balancer(
+        served.placements, served.rows, served.source, None, meta
+    )
     topk._is_cuda = True
 
     hidden, weights, ids = (

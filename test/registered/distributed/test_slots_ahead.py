@@ -1,7 +1,6 @@
-"""Slots that are planned ahead, on gloo ranks, while the load, the placement and the weights change."""
+"""Prefetch slots on gloo ranks, while the load, the placement and the weights change."""
 
 import threading
-import time
 from unittest import mock
 
 import numpy as np
@@ -10,28 +9,16 @@ import torch
 import torch.distributed as dist
 
 from devtools.ranks import run_ranks
-from sglang_ep.eplb.decode_tables import DecodeTables
-from sglang_ep.layers.moe.moonep import copies
+from sglang_ep.planning.slots.policy import SlotPolicy
 from support.moe_cases import EXPERTS, Layer, dense_moe, draw_routes, expert_weights
 from support.planners import finish_plans
 
-RANKS = 4
-
-
-def fill_late(transport, tensors, resident, wanted, node_size, fill=copies.fill_slots):
-    """A slot is NaN for most of a step, so a route that reached it meanwhile would show."""
-    for slot in np.flatnonzero(wanted[transport.rank] >= 0):
-        tensors[0][resident.shape[1] + slot] = torch.nan
-    time.sleep(0.03)
-    fill(transport, tensors, resident, wanted, node_size)
+RANKS, METHODS = 4, ("ahead", "shared", "exact")
 
 
 class Server:
-    def __init__(self):
-        self.layer, self.slots, self.errors = Layer(np.arange(EXPERTS), "ahead", slots=2), [], []
-        self.tables = DecodeTables(self.layer.balancer, self.layer.planner, 0, lambda _: None, must_agree=False)
-        self.layer.meter.listeners.append(self.tables.observe)
-        self.layer.moonep._refilled = self.tables.experts_moved
+    def __init__(self, method="ahead", **options):
+        self.layer, self.slots, self.errors = Layer(np.arange(EXPERTS), method, slots=2, **options), [], []
         self.in_slots = 0
 
     def run(self, steps, hot, prefill=True, patient=True, checked=True):
@@ -39,22 +26,20 @@ class Server:
         layer = self.layer
         for _ in range(steps):
             routes = draw_routes((len(self.slots), layer.rank), 64, hot)
-            self.tables.before_step(prefill)
-            error = (layer(routes, prefill) - dense_moe(layer.weights, routes)).abs().nan_to_num(torch.inf).max()
-            self.errors.append(float(error) if checked else 0)
+            actual = layer(routes, prefill)
+            # A step that mixes two sets of weights has no right result, but must use no slot that was never filled.
+            error = (actual - dense_moe(layer.weights, routes) if checked else actual * 0).abs()
+            self.errors.append(float(error.nan_to_num(torch.inf).max()))
             self.slots.append(layer.balancer.held[0, :, -2:].tolist())
             self.in_slots += int(np.diff(layer.layout.cu_seqlens)[-2:].sum())
             if patient:
-                finish_plans()
+                finish_plans(layer.parts)
         return int(layer.layout.cu_seqlens[-1])
 
-    def update(self, seed):
-        """Only the placed rows, as a `direct` update does."""
-        layer = self.layer
-        layer.moonep.weights_changed()
-        layer.weights = expert_weights(seed)
-        for own, tensor in zip(layer.tensors, layer.weights, strict=True):
-            own[: layer.rows.placed] = tensor[layer.balancer.resident(0)[layer.rank]]
+    def end(self, **results):
+        """The next server uses the same groups."""
+        finish_plans(self.layer.parts)
+        return {"totals": self.layer.totals(), "errors": self.errors, "slots": self.slots, **results}
 
 
 def follow_the_load():
@@ -62,44 +47,40 @@ def follow_the_load():
     loads = [server.run(1, (0,)), server.run(8, (0,)), server.run(20, (13,))]
     server.layer.load(server.layer.weights, np.arange(EXPERTS)[::-1].copy())
     loads.append(server.run(20, (6,)))
-    server.layer.meter._rank_sum.afterwards(int).result()
-    totals = server.layer.moonep.totals
-    return {"loads": loads, "errors": server.errors, "slots": server.slots, "totals": totals, "used": server.in_slots}
+    return server.end(loads=loads, used=server.in_slots)
 
 
 def decode():
     server = Server()
-    return {"loads": [server.run(steps, (0,), prefill=False) for steps in (1, 30)], "errors": server.errors}
+    return server.end(loads=[server.run(steps, (0,), prefill=False) for steps in (1, 16)])
 
 
 def with_a_blocked_planner():
-    server, release = Server(), threading.Event()
-    if dist.get_rank() == 2:
-        policy = server.layer.moonep._policy
-        policy.plan = lambda *held, plan=policy.plan: release.wait(120) and plan(*held)
-    server.run(12, (0,), patient=False)
-    release.set()
-    server.run(6, (0,))
-    return server.slots
+    server, release, plan = Server(), threading.Event(), SlotPolicy.plan
+    # The one layer is the first rank's to plan.
+    with mock.patch.object(SlotPolicy, "plan", lambda *args: release.wait(120) and plan(*args)):
+        server.run(12, (0,), patient=False)
+        release.set()
+        server.run(6, (0,))
+    return server.end()
 
 
-def with_updates_a_step_apart():
-    """They fall on every stage of a plan. The step between mixes two sets of weights, and is not compared."""
-    server, late = Server(), dist.get_rank() % 2
+def with_updates_a_step_apart(method):
+    """They fall on every stage of a plan, and write only the placed rows, as a `direct` update does."""
+    server, late = Server(method, local_control=True), dist.get_rank() % 2
     for steps in range(1, 10):
         server.run(steps, (steps,))
         if not late:
-            server.update(steps)
-        server.run(1, (steps,), checked=False)
+            server.layer.update(expert_weights(steps))
+        server.run(1 + steps % 2, (steps,), checked=False)
         if late:
-            server.update(steps)
-    return {"load": server.run(16, (0,)), "errors": server.errors}
+            server.layer.update(expert_weights(steps))
+    return server.end(load=server.run(16, (0,)))
 
 
 def run_all():
-    with mock.patch.object(copies, "fill_slots", fill_late):
-        cases = (follow_the_load, decode, with_a_blocked_planner, with_updates_a_step_apart)
-        return {case.__name__: case() for case in cases}
+    results = {case.__name__: case() for case in (follow_the_load, decode, with_a_blocked_planner)}
+    return results | {method: with_updates_a_step_apart(method) for method in METHODS}
 
 
 @pytest.fixture(scope="module")
@@ -107,8 +88,8 @@ def world():
     return run_ranks(RANKS, run_all)
 
 
-@pytest.mark.parametrize("case", ["follow_the_load", "decode", "with_updates_a_step_apart"])
-def test_with_late_copies_every_step_equals_the_dense_layer(world, case):
+@pytest.mark.parametrize("case", ["follow_the_load", "decode", *METHODS])
+def test_every_step_equals_the_dense_layer(world, case):
     assert max(error for rank in world for error in rank[case]["errors"]) < 1e-3
 
 
@@ -132,8 +113,10 @@ def test_slots_serve_decode_too(world):
 
 def test_a_blocked_planner_holds_no_step_up(world):
     for rank in world:
-        assert [np.max(slots) >= 0 for slots in rank["with_a_blocked_planner"][11::6]] == [False, True]
+        assert [np.max(slots) >= 0 for slots in rank["with_a_blocked_planner"]["slots"][11::6]] == [False, True]
 
 
-def test_planning_goes_on_after_updates_that_reach_the_ranks_a_step_apart(world):
-    assert max(rank["with_updates_a_step_apart"]["load"] for rank in world) < 128 * 1.1
+@pytest.mark.parametrize("method", METHODS)
+def test_planning_goes_on_after_updates_that_reach_the_ranks_a_step_apart(world, method):
+    assert max(rank[method]["load"] for rank in world) < 128 * 1.1
+    assert all(rank[method]["slots"] == world[0][method]["slots"] for rank in world)

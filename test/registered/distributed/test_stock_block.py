@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from sglang_ep.config import LaunchError
+from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe.expert_tensors import expert_tensors
-from sglang_ep.layers.moe.transport import Transport
 from support import fake_deepep, fake_gemms, fake_gpu, fake_routers
 from support.fake_gpu import Backend
 from support.installed import stands_in
@@ -27,20 +27,20 @@ ON_CPU = {"hashed": Model(layer=HASHED, dtype=torch.float32), "scored": Model(la
 UNDER_BOTH = {
     "FP8, DeepGEMM, DeepEP": (Model("fp8"), Backend("deep_gemm", mode="auto")),
     "FP8, DeepGEMM, DeepEP, fused": (Model("fp8", layer=HASHED, fused=True), Backend("deep_gemm", mode="auto")),
-    "FP8, DeepGEMM, NCCL": (Model("fp8"), Backend("deep_gemm", carrier="torch")),
+    "FP8, DeepGEMM, NCCL": (Model("fp8"), Backend("deep_gemm", torch_dispatcher=True)),
     "BF16, DeepGEMM, DeepEP": (Model(kind=V3), Backend("deep_gemm")),
     "FP8, Triton, DeepEP": (Model("fp8"), Backend("triton")),
     "BF16, Triton, DeepEP, fused": (Model(kind=V3, fused=True), Backend("triton")),
-    "FP8, Triton, NCCL, fused": (Model("fp8", fused=True), Backend("triton", carrier="torch")),
-    "BF16, Triton, NCCL, hashed": (Model(layer=HASHED), Backend("triton", carrier="torch")),
+    "FP8, Triton, NCCL, fused": (Model("fp8", fused=True), Backend("triton", torch_dispatcher=True)),
+    "BF16, Triton, NCCL, hashed": (Model(layer=HASHED), Backend("triton", torch_dispatcher=True)),
     "FP4, Humming, DeepEP": (Model("fp4"), Backend("humming")),
-    "FP4, Humming, NCCL, hashed": (Model("fp4", layer=HASHED), Backend("humming", carrier="torch")),
+    "FP4, Humming, NCCL, hashed": (Model("fp4", layer=HASHED), Backend("humming", torch_dispatcher=True)),
 }
 UNDER_BALANCED = UNDER_BOTH | {
     "FP8, DeepGEMM, low latency": (Model("fp8", V3), Backend("deep_gemm", mode="low_latency")),
     "FP8, DeepGEMM, two batches": (Model("fp8"), Backend("deep_gemm", mode="auto", overlap="two")),
     "BF16, Triton, DeepEP, two batches": (Model(layer=HASHED), Backend("triton", overlap="two")),
-    "BF16, Triton, NCCL, two batches": (Model(), Backend("triton", carrier="torch", overlap="two")),
+    "BF16, Triton, NCCL, two batches": (Model(), Backend("triton", torch_dispatcher=True, overlap="two")),
     "BF16, Triton": (Model(), Backend("triton", "none")),
     "FP8, Triton, hashed": (Model("fp8", layer=HASHED), Backend("triton", "none")),
     "FP8, Triton, fused": (Model("fp8", V3, fused=True), Backend("triton", "none")),
@@ -61,7 +61,7 @@ DRAFTS = {
     "V4, low latency, fused": (Model("fp8", fused=True), Backend("deep_gemm", mode="auto")),
     "V3, low latency, fused": (Model("fp8", V3, fused=True), Backend("deep_gemm", mode="auto")),
     "V3, normal, fused": (Model("fp8", V3, fused=True), Backend("deep_gemm")),
-    "V4, NCCL": (Model(), Backend("triton", carrier="torch")),
+    "V4, NCCL": (Model(), Backend("triton", torch_dispatcher=True)),
 }
 # fmt: on
 FLAGS = {
@@ -163,7 +163,7 @@ def run_all(balancer):
         results[fault] = under == balancer and check_without(tensor, *UNDER_BALANCED[case])
     if balancer == "balanced":
         results |= {name: move_without(name, *UNDER_BALANCED[case]) for case, name in LEFT_BEHIND.items()}
-        results["refusal"] = refusal(Model("fp8"), Backend("marlin", carrier="torch"))
+        results["refusal"] = refusal(Model("fp8"), Backend("marlin", torch_dispatcher=True))
     return results
 
 
@@ -197,7 +197,7 @@ def test_on_a_gpus_backend_the_block_equals_the_dense_result(ranks, balancer, ca
     modes |= {"overlapped"} if backend.overlap == "single" else set()
     for results in ranks[balancer]:
         check(results[case], tolerance(model, backend), moonep=balancer != "balanced")
-        assert results[case]["DeepEP"] == (modes if (backend.a2a, backend.carrier) == ("deepep", "sglang") else set())
+        assert results[case]["DeepEP"] == (modes if backend.a2a == "deepep" and not backend.torch_dispatcher else set())
         assert results[case]["mega gate"] == ("mega gate" in case)
 
 

@@ -128,7 +128,7 @@ def test_doctor_tries_every_patch_and_names_one_that_fails():
     assert set(states.values()) == {"applies"}
     assert states.keys() >= {*series.ENTRY, *series.ANY_HOST, *series.BALANCER, *series.OUR_MODEL_FILES}
     assert len(result["problems"]) == 1
-    assert "portable" in result["platform"]
+    assert "CPU platform" in result["platform"]
     assert result["transports"]["gloo"] == "found"
 
 

@@ -67,7 +67,7 @@ def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, orac
     assert len(logged) == exported["rebalances_total"] >= 2
     assert exported["moves_total"] >= sum(logged) > 0
     assert exported["planner_seconds_sum:placement"] > 0
-    assert [0.25 < value <= 1 for name, value in exported.items() if "balancedness" in name] == [True] * 6
+    assert [0.25 < value <= 1 for name, value in exported.items() if "balancedness" in name] == [True] * 4
     gains = {
         phase: exported[f"phase_balancedness:{phase}:computed"] - exported[f"phase_balancedness:{phase}:routed"]
         for phase in ("prefill", "decode")
@@ -79,8 +79,6 @@ def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, orac
     assert ("decode_table" in state) == (exported["planner_seconds_sum:table"] > 0) == ("static" not in setup)
     assert state["balance"]["decode"]["steps"] >= 28
     if "static" not in setup:
-        phases = ("prefill", "decode") if "normal" in SETUPS[setup][1] else ("prefill",)
-        assert state["moonep"]["mean_load"] == sum(state["balance"][phase]["mean_load"] for phase in phases)
         assert state["decode_table"]["steps"] >= 59
         assert state["decode_table"]["plans"] >= 3
     if "two-batch" in setup:

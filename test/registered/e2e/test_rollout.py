@@ -115,7 +115,7 @@ class TestEverythingOn:
         assert now["balancedness"]["prefill"]["computed"] == pytest.approx(promised, abs=0.04)
         assert now["balancedness"]["prefill"]["shadow"] is None
         assert math.isnan(metrics(server)["phase_balancedness:prefill:shadow"])
-        assert (info["ep_mode"], info["sglang_ep"]["mode"], info["sglang_ep"]["version"]) == ("on", "on", "0.1.0")
+        assert (info["ep_mode"], info["sglang_ep"]["mode"], info["sglang_ep"]["version"]) == ("on", "on", "0.2.0")
         assert result_of("verify", server.url, "--against", answers, *KEY)["same_tokens"] == 16
 
     def test_status_has_the_options_in_effect_the_memory_and_the_last_rebalance(self, server):

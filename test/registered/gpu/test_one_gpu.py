@@ -3,13 +3,14 @@
 The slots' tests also run with no GPU, on the CPU's pages and thread, at a small size.
 """
 
+import multiprocessing
 import time
 
 import numpy as np
 import pytest
 import torch
 
-from sglang_ep.layers.moe.moonep import shared_memory
+from sglang_ep.balancing.moonep import paged_weights
 from support import kernel_cases, one_device
 from support.kernel_cases import CASES, Case
 
@@ -58,9 +59,23 @@ def test_and_time_the_kernels_beside_sglangs_maps(tokens, ours):
 
 
 def test_two_sets_of_pages_are_needed(monkeypatch):
-    monkeypatch.setattr(shared_memory, "SETS", 1)
+    monkeypatch.setattr(paged_weights, "SETS", 1)
     rows, shapes = LAYOUT
     assert one_device.Ranks((type(rows)(2, 3, rows.prefetch), shapes), DEVICE).step(0, late="experts") > 0
+
+
+def test_and_time_a_copy_between_two_processes_through_the_copy_engines(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    results = (context := multiprocessing.get_context("spawn")).Queue()
+    arguments = tmp_path / "store", DEVICE, LAYOUT, results
+    processes = [
+        context.Process(target=one_device.read_a_peer, args=(rank, *arguments), daemon=True) for rank in (0, 1)
+    ]
+    for process in processes:
+        process.start()
+    wrong, rates = zip(*(results.get(timeout=120) for _ in processes), strict=True)
+    assert wrong == (0, 0)
+    print(f"\nReading another process's experts on the same device: {min(rates) / 1e9:.1f} GB/s")
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +87,7 @@ def ranks():
 def test_all_but_two_layers_slots_take_no_memory_and_the_homes_are_kept(ranks):
     rows, shapes = LAYOUT
     slots = rows.prefetch * sum(np.prod(shape) for shape in shapes)
-    assert 0.7 < ranks.saved[0] / ((one_device.LAYERS - 2) * slots) <= 1
+    assert 0.7 < ranks.paged[0].saved_bytes / ((one_device.LAYERS - 2) * slots) <= 1
     for layer, index in np.ndindex(one_device.LAYERS, len(shapes)):
         homes = ranks.tensors[1][layer][index][: rows.placed].flatten(1)
         expected = one_device.value_of(layer, ranks.resident[1], index).tolist()

@@ -63,5 +63,5 @@ def test_a_server_equals_transformers_while_experts_move(checkpoint, files, flag
         Oracle(checkpoint).check(server, random_prompts([1, 7, 33, 301]), 60, tolerance=0.2)
         assert rebalances(server) or "EPLB rebalance skipped" in server.log
         state = server.get("/server_info")["internal_states"][0]
-        assert state["moonep"]["mean_load"] > 0
+        assert state["balance"]["prefill"]["mean_load"] > 0
         assert NCCL[0] in flags or state["decode_table"]["plans"] > 0

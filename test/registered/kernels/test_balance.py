@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sglang_ep import split_routes
-from sglang_ep.planning.plain_dispatch import static_targets
+from sglang_ep.planning.dispatch.plain import static_targets
 from support.kernel_cases import CASES, Case, build, run
 
 

@@ -77,7 +77,7 @@ def test_every_kernel_compiles_for_an_h100_once_for_all_batches_and_layers(compi
 
 @pytest.mark.slow
 def test_the_balancer_imports_without_sglang():
-    modules = "sglang_ep.kernels.triton.balance, sglang_ep.layers.moe.balancer"
+    modules = "sglang_ep.kernels.triton.balance, sglang_ep.balancing.balancer"
     code = f"import sys; sys.modules['sglang'] = None; import {modules}"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

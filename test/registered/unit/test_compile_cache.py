@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import sglang_ep
-from sglang_ep.planning.warm_up import warm_up_ahead
+from sglang_ep.balancing.warm_up import warm_up_ahead
 from support.read_only import can_mount_read_only, mount_read_only
 
 SCRIPT = """

@@ -1,6 +1,6 @@
 import numpy as np
 
-from sglang_ep.planning.batch_planner import horizon_steps, new_horizon, observe
+from sglang_ep.balancing.moonep.batch_planner import horizon_steps, new_horizon, observe
 
 FIRST_BUSY, SECOND_BUSY, EVEN, IDLE = np.array([[90, 10], [10, 90], [51, 50], [0, 0]])
 

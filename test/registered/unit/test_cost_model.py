@@ -9,10 +9,10 @@ import pytest
 from pyarrow import csv, parquet
 from transformers import DeepseekV3Config, DeepseekV4Config
 
-from sglang_ep.planning import timings
-from sglang_ep.planning.cost_model import CostModel, gpu_costs
-from sglang_ep.planning.model_shape import MODELS, from_config
-from sglang_ep.planning.timings import GPUS, Experts, Link
+from sglang_ep.planning.cost import timings
+from sglang_ep.planning.cost.model import CostModel, gpu_costs
+from sglang_ep.planning.cost.model_shape import MODELS, from_config
+from sglang_ep.planning.cost.timings import GPUS, Experts, Link
 from support.command import refusal, result_of
 
 # A layer's experts and DeepEP on H100s, in microseconds, from ai-dynamo/aiconfigurator's tables.
@@ -74,7 +74,7 @@ def test_the_fit_finds_the_constants_that_made_a_table(tmp_path):
 
     np.save(tmp_path / "even.npy", np.ones((3, 256)))
     options = ("--gpu", tmp_path / "x1.json", "--phase", "prefill", "--redundant", 0, "--prefetch-slots", 0)
-    unbalanced = result_of("simulate", tmp_path / "even.npy", *options)["layouts"][0]["methods"][0]
+    unbalanced = result_of("simulate", tmp_path / "even.npy", *options)["layouts"][0]["sweep"][0]
     assert unbalanced["estimated_ms_per_step"] == pytest.approx(
         3 * layer_us(fitted, "prefill", 8, 4096) / 1e3, rel=0.02
     )

@@ -7,8 +7,8 @@ from scipy.optimize import linear_sum_assignment, linprog
 from sglang_ep import plan_placement, plan_step
 from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
 from sglang_ep.planning.placement import from_current
+from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.placement.rematch import assign
-from sglang_ep.planning.rebalance import RebalancePolicy
 
 
 def drifted(seed, drift, experts=128):

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_ep.portable import forking
+from sglang_ep.cpu import forking
 
 # A forked child sees what its parent added to `inherited`, and a spawned one imports the file anew.
 PARENT = """
 import ctypes, json, multiprocessing, os, signal, threading
-from sglang_ep.portable.forking import ForkedIfSafe
+from sglang_ep.cpu.forking import ForkedIfSafe
 
 inherited = []
 
@@ -23,7 +23,7 @@ def report(name):
     if inherited:
         signal.alarm(120)
         state["sum"] = torch.ones(2**20).sum().item()
-        from sglang_ep.portable.cores import pin
+        from sglang_ep.cpu.cores import pin
         pin(os.sched_getaffinity(0), threads=2)
         state["openmp_levels"] = ctypes.CDLL(None).omp_get_max_active_levels()
     print(json.dumps({name: state}), flush=True)

@@ -30,7 +30,7 @@ NO_DEEPEP = "without-deepep"
 
 NOT_OURS = ["fp8", "fp8 --moe-a2a-backend deepep --deepep-mode normal --enable-eplb --ep-num-redundant-experts 4"]
 INCREMENTAL = "--enable-eplb --eplb-algorithm incremental --ep-num-redundant-experts 4"
-# The mode, the runner, the carrier and the layer that each resolves to.
+# The mode, the runner, whose dispatcher carries the tokens, and the layer that each resolves to.
 SERVED = {
     f"fp8 {MOONEP} {INCREMENTAL}": ("auto", "auto", "sglang", "DeepEPMoE"),
     f"fp8 {BALANCED} --deepep-mode low_latency": ("low_latency", "auto", "sglang", "DeepEPMoE"),
@@ -137,14 +137,15 @@ def test_the_balancer_runs_in_front_of_sglangs_layer_and_decode_keeps_its_graphs
     launch = resolved[line]
     assert launch.get("patched"), launch
     arguments, plan = launch["arguments"], launch["plan"]
-    assert (arguments["deepep_mode"], arguments["moe_runner_backend"], plan["carrier"], launch["layer"]) == SERVED[line]
+    dispatcher = "torch" if plan["torch_dispatcher"] else "sglang"
+    assert (arguments["deepep_mode"], arguments["moe_runner_backend"], dispatcher, launch["layer"]) == SERVED[line]
     assert plan["balanced"]
     assert (arguments["cuda_graph_config"]["decode"]["backend"] == "disabled") == (arguments["deepep_mode"] == "normal")
 
 
 def test_the_default_gives_way_to_a_flag_that_balanced_refuses(resolved):
     launch = resolved[NOT_BALANCED]
-    assert launch["plan"] == {"balanced": False, "moonep": False, "incremental": True, "carrier": "sglang"}
+    assert launch["plan"] == {"balanced": False, "moonep": False, "incremental": True, "torch_dispatcher": False}
     assert launch["arguments"]["ep_dispatch_algorithm"] == "static"
 
 

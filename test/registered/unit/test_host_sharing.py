@@ -1,7 +1,7 @@
 import pytest
 
-from sglang_ep.portable.cores import parse_cores, share_of
-from sglang_ep.portable.memory import kv_cache_bytes
+from sglang_ep.cpu.cores import parse_cores, share_of
+from sglang_ep.cpu.memory import kv_cache_bytes
 
 GIB = 2**30
 

@@ -77,7 +77,9 @@ def test_our_flags_reach_a_child_process(resolve):
         f"{MOONEP} --moonep-prefetch-slots 3 --moonep-tolerance 0.1 --moonep-copy-cost 7 --deepep-mode normal"
     )
     args = pickle.loads(pickle.dumps(args))
-    assert EpConfig.of(args) == EpConfig("auto", 3, 0.1, 7, plan=Plan(balanced=True, moonep=True, carrier="torch"))
+    assert EpConfig.of(args) == EpConfig(
+        "auto", 3, 0.1, 7, plan=Plan(balanced=True, moonep=True, torch_dispatcher=True)
+    )
     resolved = args.resolved_dict()
     assert (resolved["moe_a2a_backend"], resolved["ep_size"], resolved["deepep_mode"]) == (
         "moonep",

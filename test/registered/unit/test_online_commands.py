@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from sglang_ep import read_load
-from sglang_ep.traces import dumps
+from sglang_ep.formats import dumps
 from support.command import refusal, result_of, run
 
 STEPS = torch.arange(1, 25).reshape(3, 2, 4)

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
-from sglang_ep.eplb import jobs
-from sglang_ep.eplb.placement_file import PlacementFile
+from sglang_ep.balancing import jobs
+from sglang_ep.balancing.telemetry.placement_file import PlacementFile
 
 FIRST, SECOND = np.array([[0, 1, 2, 3]]), np.array([[3, 2, 1, 0]])
 

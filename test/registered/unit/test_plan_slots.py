@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from numba import njit
 
 from sglang_ep import plan_slots, split_routes
-from sglang_ep.planning.links import make_links, strain, strain_change, toggle
 from sglang_ep.planning.metrics import balancedness
-from sglang_ep.planning.slot_planner import SlotPlanner
+from sglang_ep.planning.slots.links import make_links, strain, strain_change, toggle
+from sglang_ep.planning.slots.policy import SlotPolicy
+from sglang_ep.planning.transfers import copy_sources, link_time
 
 RESIDENT, EMPTY = np.arange(128).reshape(8, 16), np.full((8, 2), -1)
 
@@ -110,10 +111,26 @@ def test_a_bad_argument_is_named(changes, named):
 
 
 def planned(steps, slots=EMPTY, **options):
-    planner = SlotPlanner(**{"tolerance": 0.02, "copy_cost": 0} | options)
-    for step in steps:
-        planner.observe(step[None])
-    return planner.plan(RESIDENT[None], slots[None])[0]
+    policy = SlotPolicy(**{"tolerance": 0.02, "copy_cost": 0} | options)
+    return policy.plan(steps[-8:], RESIDENT, slots, horizon=len(steps))
+
+
+def test_a_copy_leaves_its_node_only_if_it_repays_the_dearer_link():
+    steps = draw(0, 200) * np.repeat([2, 1], 64)
+    # The experts of the first node, which is twice as busy, that are in the second's slots.
+    crossed = [
+        np.isin(planned(steps, copy_cost=1000, nodes=2, far=far)[4:], RESIDENT[:4]).sum() for far in (1, 11, 10**5)
+    ]
+    assert crossed[0] >= crossed[1] > crossed[2] == 0
+    assert (planned(steps, copy_cost=1000, nodes=2, far=10**5) >= 0).any()
+
+
+def test_a_rank_that_sends_to_many_is_charged_for_all_of_it():
+    steps = np.full((1, 128), 100)
+    steps[0, 0] = 4000
+    cheap, dear = (planned(steps, copy_cost=cost, shared=True) for cost in (0, 600))
+    # Each rank receives only one or two, so that the receivers' time alone would not tell these apart.
+    assert link_time(copy_sources(RESIDENT, cheap, 8), 8, 1) > 3 >= link_time(copy_sources(RESIDENT, dear, 8), 8, 1) > 0
 
 
 def test_a_copy_must_repay_its_cost_over_the_steps_that_the_load_has_lasted():

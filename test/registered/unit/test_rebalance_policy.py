@@ -1,30 +1,39 @@
 """When a rebalance is worth it, and the parts of one that need no other rank."""
 
-from types import SimpleNamespace
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 import torch
 from sglang.srt.eplb import expert_location
 
-from sglang_ep.eplb.migration import layer_moves
-from sglang_ep.eplb.steps import Window
-from sglang_ep.eplb.window import LoadWindow
+from sglang_ep.balancing.eplb.history import LoadHistory
+from sglang_ep.balancing.windows import Window, summed
+from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 from sglang_ep.planning.metrics import balancedness, rank_loads
-from sglang_ep.planning.plain_dispatch import slots_of_experts, static_targets
-from sglang_ep.planning.rebalance import RebalancePolicy
+from sglang_ep.planning.placement.rebalance import RebalancePolicy
+from sglang_ep.planning.transfers import layer_moves, link_time
 
 IN_ORDER = np.tile(np.arange(16), (2, 1))
 
 
-def window(rates, steps, seed=0):
-    """[8 parts, layers, experts] for `rates` routes a step."""
-    return np.random.default_rng(seed).poisson(np.array(rates) * steps / 8, (8, *np.shape(rates))), steps
+def decide(policy, load, steps, placement=IN_ORDER):
+    return policy.decide(policy.plan(load, placement), placement, steps)
+
+
+def decisions_on(policy, rates, steps, rounds):
+    """One for each interval of so many steps, with `rates` routes a step."""
+    history, rng = LoadHistory(2, 16, steps), np.random.default_rng(0)
+    for _ in range(rounds):
+        for routes in rng.poisson(rates, (steps, 2, 16)):
+            history.add(Window("prefill", 1, summed(routes)))
+        parts = history.take()
+        yield decide(policy, np.stack([part.routes for part in parts]), sum(part.steps for part in parts))
 
 
 def test_a_nearly_even_load_over_a_short_interval_is_skipped_with_the_reason():
     policy = RebalancePolicy(ranks=4, move_cost=32)
-    decisions = [policy.decide(*window(np.full((2, 16), 4), 10, seed), IN_ORDER) for seed in range(60)]
+    decisions = list(decisions_on(policy, 4, 10, 60))
     assert {decision.skipped for decision in decisions} == {"not_worth_it"}
     assert "will not repay the moves" in decisions[0].why
     assert all(np.array_equal(decision.placement, IN_ORDER) for decision in decisions)
@@ -32,7 +41,7 @@ def test_a_nearly_even_load_over_a_short_interval_is_skipped_with_the_reason():
 
 def test_skew_that_lasts_is_mended_once_it_has_repaid_the_moves_and_only_in_its_layer():
     policy, rates = RebalancePolicy(ranks=4, move_cost=200), [[4] * 16, [8] * 4 + [3] * 12]
-    decisions = (policy.decide(*window(rates, 4, seed), IN_ORDER) for seed in range(100))
+    decisions = decisions_on(policy, rates, 4, 100)
     waited, decision = next((count, found) for count, found in enumerate(decisions) if not found.skipped)
     assert 3 < waited < 30
     assert (decision.placement != IN_ORDER).any(axis=1).tolist() == [False, True]
@@ -45,27 +54,35 @@ def test_skew_that_lasts_is_mended_once_it_has_repaid_the_moves_and_only_in_its_
 )
 def test_no_load_and_a_good_balance_are_skipped(rates, threshold, reason):
     policy = RebalancePolicy(ranks=4, move_cost=0, threshold=threshold)
-    assert policy.decide(*window([rates] * 2, 100), IN_ORDER).skipped == reason
+    assert next(decisions_on(policy, rates, 100, 1)).skipped == reason
 
 
-def test_the_window_has_every_step_in_a_bounded_size():
-    meter, routes = SimpleNamespace(listeners=[]), SimpleNamespace(result=lambda: np.array([[35, 5]]))
-    counts = LoadWindow(1, 2, 5000, meter, SimpleNamespace(afterwards=lambda function: function()))
-    # The last of 140 windows is still open.
-    meter.end_window = lambda: meter.listeners[0](Window("decode", 5, routes))
-    for _ in range(139):
-        meter.end_window()
-    taken, steps = counts.take()
-    assert (taken.shape, taken[:3, 0].tolist(), steps) == ((8, 1, 2), [[4375, 625], [525, 75], [0, 0]], 700)
-    assert counts.take()[0].sum(axis=0).tolist() == [[35, 5]]
+def test_the_history_has_every_step_in_a_bounded_size_and_waits_for_no_sum():
+    history, late, both = LoadHistory(1, 2, 5000), Future(), np.array([0])
+    for routes in [summed(np.array([[35, 5]]))] * 139 + [late]:
+        history.add(Window("decode", 5, routes))
+    parts = history.take()
+    late.set_result(np.array([[35, 5]]))
+    assert [(part.steps, part.of_layers(both).tolist()) for part in parts] == [(625, [[4375, 625]]), (75, [[525, 75]])]
+
+
+def test_a_load_is_remembered_for_a_thousand_steps_or_until_a_rebalance():
+    history = LoadHistory(1, 1, 8)
+    for _ in range(300):
+        history.add(Window("decode", 8, summed(np.array([[8]]))))
+        parts = history.take()
+    assert len(parts) == 16
+    assert 800 < sum(part.steps for part in parts) == sum(part.routes.sum() for part in parts) <= 1000
+    history.forget()
+    assert [part.steps for part in history.take()] == [0]
 
 
 def test_under_static_dispatch_the_balance_is_the_one_that_static_has():
     # Expert 0 is on two of three ranks. Even shares would be perfect, but the third rank sends to only one of them.
     placement, load = np.array([[0, 1, 0, 2, 3, 4]]), np.array([[[600, 0, 0, 300, 0]]])
     assert balancedness(rank_loads(load, placement, 3)) == 1
-    assert RebalancePolicy(3, 1e9).decide(load, 1, placement).skipped == "balanced"
-    decision = RebalancePolicy(3, 1e9, static=True).decide(load, 1, placement)
+    assert decide(RebalancePolicy(3, 1e9), load, 1, placement).skipped == "balanced"
+    decision = decide(RebalancePolicy(3, 1e9, static=True), load, 1, placement)
     assert (decision.before, decision.skipped) == (0.75, "not_worth_it")
     assert "at balancedness 0.750" in decision.why
 
@@ -89,4 +106,16 @@ def test_static_dispatch_takes_the_nearest_replica_and_shares_the_other_ranks_ou
 
 def test_an_expert_comes_from_its_own_node_where_it_can():
     old, new = np.array([0, 1, 2, 3, 4, 0, 5, 6]), np.array([0, 1, 2, 3, 4, 6, 5, 0])
-    assert set(layer_moves(old, new, ranks=4, nodes=2)) == {(3, 1, 2, 1), (2, 1, 3, 1)}
+    assert layer_moves(old, new, ranks=4, node_size=2).tolist() == [[3, 1, 2, 1], [2, 1, 3, 1]]
+
+
+def test_copies_take_as_long_as_the_busiest_senders_or_receivers_links():
+    # Rank 0 sends to itself, within its node and out of it, and rank 2 gets one more from its own node.
+    copies = np.array([[0, 0, 0, 1], [0, 0, 1, 0], [0, 1, 1, 1], [0, 0, 2, 0], [3, 0, 2, 1]])
+    assert [link_time(copies[rows], 2, far=10) for rows in (slice(None), slice(3, None), [0], [])] == [12, 11, 0, 0]
+
+
+def test_a_move_within_a_node_is_made_where_one_between_nodes_would_not_repay():
+    load = np.tile([300] * 4 + [100] * 4 + [200] * 8, (8, 2, 1))
+    near, far = (decide(RebalancePolicy(4, 5000, nodes=2, far=far), load, 8).skipped for far in (10, 1))
+    assert (near, far) == ("", "not_worth_it")

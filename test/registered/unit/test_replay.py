@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 import torch
 
+from sglang_ep.balancing.balancer import Balancer
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.holdings import SlotUse
+from sglang_ep.balancing.replay.replay import Replay
+from sglang_ep.balancing.rows import Rows
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.eplb.replay import Deployment, Replay
-from sglang_ep.kernels.balance import Source, Tokens, kernels_for
-from sglang_ep.layers.moe.balancer import Balancer
-from sglang_ep.layers.moe.holdings import SlotUse
-from sglang_ep.layers.moe.rows import Rows
-from sglang_ep.planning.cost_model import CPU_COSTS
-from sglang_ep.planning.plain_dispatch import static_targets
+from sglang_ep.kernels.balance import Source, Tokens
+from sglang_ep.kernels.choice import kernels_for
+from sglang_ep.planning.cost.model import CPU_COSTS
+from sglang_ep.planning.dispatch.plain import static_targets
+from support.planners import plan_in_one_step
 
 CPU, RNG = torch.device("cpu"), np.random.default_rng(0)
 PLACEMENT = np.array([[0, 1, 2, 0, 3, 4, 1, 5, 6, 3, 7, 0]])
@@ -22,22 +25,8 @@ COUNTS = np.stack([own.flatten().bincount(minlength=8).numpy() for own in IDS])[
 def test_a_replayed_prefill_is_the_kernels_split():
     balancers = [Balancer(PLACEMENT, Rows(4, 3), Source(rank, 2), rank, CPU) for rank in range(4)]
     rows = torch.stack([each.rewrite(0, ids, Tokens(), split=True) for each, ids in zip(balancers, IDS, strict=True)])
-    replay = Replay(Deployment(EpConfig(plan=Plan(balanced=True)), 4, 2, CPU_COSTS), PLACEMENT)
-    assert replay.step(COUNTS, prefill=True).routes.tolist() == [(rows // 3).flatten().bincount().tolist()]
-
-
-def test_slots_serve_after_the_servers_lag_and_moves_come_a_few_a_step():
-    config = EpConfig(moonep_copy_cost=0, eplb_max_moves_per_step=4, plan=Plan(True, True, True))
-    in_order, counts = np.tile(np.arange(8), (2, 1)), COUNTS.repeat(2, axis=1)
-    replay = Replay(Deployment(config, 4, 1, CPU_COSTS, interval=10), in_order, lambda *_: in_order[:, ::-1])
-    steps, moved = [], []
-    for _ in range(16):
-        steps.append(replay.step(counts, prefill=True))
-        moved.append(int((replay.holdings.placements != in_order).any(axis=1).sum()))
-    # A window, a step to plan, a step to vote, and a step to copy.
-    assert [bool(step.copies.any()) for step in steps[:4]] == [False, False, False, True]
-    assert [step.routes.max() < 900 for step in steps[:5]] == [False] * 4 + [True]
-    assert (moved[8:], replay.moves) == ([0, 0, 0, 1, 1, 2, 2, 2], 16)
+    replay = Replay(Deployment(EpConfig(plan=Plan(balanced=True)), 4, 2, CPU_COSTS), PLACEMENT, plan_in_one_step)
+    assert replay.step(COUNTS, "prefill").routes.tolist() == [(rows // 3).flatten().bincount().tolist()]
 
 
 @pytest.mark.parametrize("kernel", ["split", "look_up"])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from benchmark.bench_split import decode_times
 from sglang_ep import plan_placement
-from sglang_ep.planning.replica_table import TURNS, plan_table
+from sglang_ep.planning.dispatch.replica_table import TURNS, plan_table
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)

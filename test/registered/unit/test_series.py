@@ -18,7 +18,7 @@ pytestmark = pytest.mark.each_release
 
 @pytest.fixture
 def gpu_host(monkeypatch):
-    monkeypatch.setattr(host, "needs_portable_platform", lambda: False)
+    monkeypatch.setattr(host, "needs_cpu_platform", lambda: False)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def other_sglang(monkeypatch):
 def test_every_patch_is_in_the_series_and_in_the_docs():
     folder = Path(patches.__file__).parent
     files = {f"{file.parent.name}.{file.stem}" for file in folder.glob("*/[!_]*.py")}
-    assert files == {*series.ENTRY, *series.ANY_HOST, *series.BALANCER, *series.OUR_MODEL_FILES, *series.PORTABLE}
+    assert files == {*series.ENTRY, *series.ANY_HOST, *series.BALANCER, *series.OUR_MODEL_FILES, *series.CPU_PLATFORM}
     assert patch_list.PAGE.read_text() == patch_list.render(), "run python -m devtools.patch_list"
 
 
@@ -113,7 +113,7 @@ def test_only_one_module_asks_which_release_is_installed():
 
 
 def test_the_platform_yields_to_an_accelerator_or_another_engine(monkeypatch):
-    needed = host.needs_portable_platform.__wrapped__
+    needed = host.needs_cpu_platform.__wrapped__
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert not needed()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

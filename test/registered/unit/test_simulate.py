@@ -8,15 +8,17 @@ import torch
 from sglang.srt.eplb.eplb_algorithms import deepseek
 
 from sglang_ep import plan_placement
-from sglang_ep.planning.eplb_rule import eplb_rule
+from sglang_ep.planning.cost.timings import GPUS, POWERS, Experts, Link, Timings, to_json
+from sglang_ep.planning.dispatch.plain import static_rank_loads
 from sglang_ep.planning.metrics import balancedness, rank_loads
-from sglang_ep.planning.plain_dispatch import static_rank_loads
+from sglang_ep.planning.placement.eplb_rule import eplb_rule
 from support.command import result_of, run
 
 RNG = np.random.default_rng(0)
 SHARES = RNG.dirichlet(np.ones(16), 3)
 LAYOUT = ("--ranks", 4, "--redundant", 4)
-ROUTES_ONLY = ("--route-us", 0.1, "--read-us", 0, "--copy-us", 100, "--plan-us", 0, "--layer-us", 0)
+# On this GPU a route takes 0.1 us, and all else but copies and plans nothing.
+ROUTES_ONLY = ("--gpu", "routes.json")
 # Three MoE layers of 16 experts of 2 GB, so that few replicas fill a GPU. A token's cache is 4 x 2 x 4 x 128 bytes.
 LARGE_MODEL = {
     "num_hidden_layers": 4,
@@ -36,13 +38,20 @@ LARGE_MODEL = {
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(LARGE_MODEL))
+    free = {phase: {1: Link(0, 0)} for phase in POWERS}
+    for name, experts in {
+        "routes": dict.fromkeys(POWERS, Experts(0, 0, 0.1)),
+        "no_links": GPUS["h100"].experts,
+    }.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(to_json(Timings(name, 85.5, 0, experts, free))))
     np.save("load.npy", RNG.multinomial(10**5, SHARES))
 
 
 def simulated(counts, *options):
     np.save("counts.npy", counts)
     result = result_of("simulate", "counts.npy", *options)
-    return {row["method"]: row for row in result["layouts"][0]["methods"]}, result
+    # Each method's first row has the replicas that were asked for, or the usual number.
+    return {row["method"]: row for row in reversed(result["layouts"][0]["sweep"])}, result
 
 
 @pytest.mark.parametrize(("ranks", "nodes", "groups"), [(8, 1, None), (72, 1, None), (8, 2, 8), (8, 4, 4)])
@@ -59,31 +68,30 @@ def test_steps_are_scored_one_by_one(plan):
     assert methods["none"]["balancedness"] == methods["incremental"]["balancedness"] == 0.5
     assert methods["moonep"]["balancedness"] > 0.999
     assert methods["moonep_rule"]["balancedness"] == 1
-    # Our slots keep their experts. The rule copies one in each step, at 100 us, and halves 10,000 routes of 0.1 us.
+    # Our slots keep their experts. The rule halves 10,000 routes, and in each step plans for 200 us and copies for 100.
     assert (methods["moonep"]["copies_per_step"], methods["moonep_rule"]["copies_per_step"]) == (0, 1)
     assert (methods["none"]["estimated_ms_per_step"], methods["moonep_rule"]["estimated_ms_per_step"]) == pytest.approx(
-        (1, 0.6)
+        (1, 0.8), rel=1e-3
     )
-    assert methods["moonep"]["extra_gb_per_rank"] == pytest.approx(2 * 0.044, rel=0.01)
+    assert methods["moonep"]["extra_gb_per_rank"] == pytest.approx(2 * 0.044 + 2.8 * (plan == "ahead"), rel=0.001)
     advice = result["layouts"][0]["advice"]
     assert "--moe-a2a-backend moonep" in advice["flags"]
     assert "batch overlap" in advice["rules_out"]
-    assert "table" not in methods
     assert "--deepep-mode" not in advice["flags"]
 
 
 def test_small_steps_are_decodes_and_get_its_table():
     steps = RNG.multinomial(256, np.full(16, 1 / 16), (80, 3))
-    layout = ("--ranks", 4, "--redundant", 8, "--layer-us", 0)
+    layout = ("--ranks", 4, "--redundant", 8, "--gpu", "no_links.json")
     methods, result = simulated(steps, *layout)
     # Split evenly, all 6 of a rank's slots are read. The table reads each expert once, which is 4.
-    assert methods["table"]["estimated_ms_per_step"] < 0.75 * methods["incremental"]["estimated_ms_per_step"]
-    assert methods["table"]["copies_per_step"] == 0
+    assert methods["balanced"]["estimated_ms_per_step"] < 0.75 * methods["incremental"]["estimated_ms_per_step"]
+    assert methods["balanced"]["copies_per_step"] == 0
     assert result["layouts"][0]["advice"]["worth_it"] is False, "the experts in order are read once too"
 
-    hot = RNG.multinomial(4096, SHARES, (80, 3))
+    hot = RNG.multinomial(10**5, SHARES, (80, 3))
     hot[::2] = hot[::2, :, ::-1]
-    exact = ("--ranks", 4, "--redundant", 0, *ROUTES_ONLY, "--copy-us", 1, "--moonep-plan", "exact")
+    exact = ("--ranks", 4, "--redundant", 0, *ROUTES_ONLY, "--phase", "decode", "--moonep-plan", "exact")
     advice = simulated(hot, *exact)[1]["layouts"][0]["advice"]
     assert advice["flags"].endswith("--deepep-mode normal")
     assert "CUDA graphs" in advice["rules_out"]
@@ -102,12 +110,12 @@ def test_placements_are_scored_on_traffic_that_they_have_not_seen():
 
 
 def test_the_output_says_what_it_rests_on_and_ends_with_its_advice():
-    out = run("simulate", "load.npy", "--ranks", "4,6", "--redundant", 4, "--phase", "prefill", "--route-us", 0.1).out
+    out = run("simulate", "load.npy", "--ranks", "4,6", "--redundant", 4, "--phase", "prefill", *ROUTES_ONLY).out
     for statement in (
         "only totals",
         "no held-out data",
         "estimates",
-        "--route-us 0.1",
+        "v3 on routes",
         "rounded up to 8",
         "60% of a step",
     ):
@@ -140,15 +148,15 @@ def test_the_headline_is_the_gain_over_sglangs_best_setting_with_its_real_dispat
 
 def test_memory_is_counted_whole_and_what_does_not_fit_is_never_recommended():
     options = ("--model", "config.json", "--phase", "prefill")
-    two, four = result_of("simulate", "load.npy", *options, "--ranks", "2,4", "--mem-fraction", 0.5)["layouts"]
+    two, four = result_of("simulate", "load.npy", *options, "--ranks", "2,4", "--mem-fraction", 0.54)["layouts"]
     assert (two["advice"]["fits"], two["advice"]["flags"]) == (False, None)
     rows = {(row["method"], row["redundant"], row["prefetch_slots"]): row for row in four["sweep"]}
-    expected = {"weights": 24, "replicas": 6, "slots": 0, "staging": 10}
+    expected = {"weights": 24, "replicas": 6, "slots": 0, "staging": 10, "transport": 2.8}
     assert rows["balanced", 4, 0]["memory_gb"] == pytest.approx(expected, abs=0.1)
-    assert rows["balanced", 4, 0]["kv_tokens_per_rank"] == pytest.approx((42.75 - 40) * 1e9 / 4096, rel=0.02)
+    assert rows["balanced", 4, 0]["kv_tokens_per_rank"] == pytest.approx((46.17 - 42.8) * 1e9 / 4096, rel=0.02)
     assert rows["incremental_moonep", 4, 2]["fits"] is False
     assert four["advice"]["setting"]["fits"]
-    assert four["advice"]["setting"]["extra_gb_per_rank"] < 42.75 - 24
+    assert four["advice"]["setting"]["extra_gb_per_rank"] < 46.17 - 24
 
 
 @pytest.mark.parametrize(
@@ -163,7 +171,7 @@ def test_memory_is_counted_whole_and_what_does_not_fit_is_never_recommended():
 )
 def test_a_phase_is_never_guessed(options, phases):
     result = result_of("simulate", "load.npy", *LAYOUT, "--prefetch-slots", 0, *options)
-    assert [layout["phase"] for layout in result["layouts"] + result["decode_layouts"]] == phases
+    assert [layout["phase"] for layout in result["layouts"]] == phases
 
 
 def test_moonep_pays_for_the_overlap_that_it_rules_out():

@@ -6,7 +6,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from sglang_ep.config import LaunchError
-from sglang_ep.portable.draft_chain import accept_samples, keep_top_k, keep_top_p
+from sglang_ep.cpu.draft_chain import accept_samples, keep_top_k, keep_top_p
 from support.checkpoints import deepseek_v2_config, deepseek_v3_config, deepseek_v4_config, granite_config
 
 

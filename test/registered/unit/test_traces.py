@@ -15,9 +15,9 @@ import yaml
 from safetensors.numpy import save_file
 
 from sglang_ep import read_load
-from sglang_ep.traces.faults import MOST_BYTES
-from sglang_ep.traces.placement import read_placement
-from sglang_ep.traces.writing import replacing
+from sglang_ep.formats.faults import MOST_BYTES
+from sglang_ep.formats.placement import read_placement
+from sglang_ep.formats.writing import replacing
 
 RNG = np.random.default_rng(0)
 STEPS = RNG.multinomial(9000, RNG.dirichlet(np.ones(8)), (3, 5))

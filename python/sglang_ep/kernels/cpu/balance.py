@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from sglang_ep.jit.cache import cached
 from sglang_ep.kernels.balance import LayerTables, Source, Tokens
-from sglang_ep.planning.compile_cache import cached
-from sglang_ep.planning.local_split import share_out
+from sglang_ep.planning.dispatch.local_split import share_out
 
 
 def look_up(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> torch.Tensor:

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from numba import prange
 
+from sglang_ep.jit.cache import cached
 from sglang_ep.kernels.cpu.prefetch import prefetch
 from sglang_ep.kernels.cpu.storage import as_array, as_float32, widen
-from sglang_ep.planning.compile_cache import cached
 
 _REORDER = {"reassoc", "contract"}
 _TOKENS_AHEAD = 2

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from numba import prange
 
+from sglang_ep.jit.cache import cached
 from sglang_ep.kernels.cpu.storage import as_array, as_float32, widen
 from sglang_ep.kernels.cpu.tile import LANES, STEP, TILE_ROWS, TILE_TOKENS, dot_tile, interleaves
-from sglang_ep.planning.compile_cache import cached
 
 # A block of weight rows stays in L2 while each tile of a chunk's tokens, in L1, passes over it.
 _BLOCK_BYTES = 96 * 1024

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sglang_ep.planning.compile_cache import cached
+from sglang_ep.jit.cache import cached
 
 
 @cached()

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sglang_ep.kernels.balance import LayerTables, Source, Tokens
-from sglang_ep.planning import local_split
+from sglang_ep.planning.dispatch import local_split
 
 _ROUNDS, _UNITS = tl.constexpr(local_split.ROUNDS), tl.constexpr(local_split.UNITS)
 _SHARE_UNITS = tl.constexpr(local_split.SHARE_UNITS)

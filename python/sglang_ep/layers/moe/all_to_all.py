@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.distributed.transport import Transport
 
 
 class Routes(NamedTuple):

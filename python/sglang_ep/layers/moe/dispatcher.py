@@ -7,9 +7,9 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 
 from sglang_ep.config import LaunchError
+from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe import all_to_all
 from sglang_ep.layers.moe.all_to_all import Handle, Routes
-from sglang_ep.layers.moe.transport import Transport
 
 
 class StandardInputDispatcher(BaseDispatcher):

@@ -8,9 +8,9 @@ from sglang.srt.layers.moe.hash_topk import HashTopK
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
+from sglang_ep.balancing.rows import LogicalIds, Rows
 from sglang_ep.config import EpConfig, LaunchError
-from sglang_ep.layers.moe.rows import LogicalIds, Rows
-from sglang_ep.layers.moe.transport import Transport
+from sglang_ep.distributed.transport import Transport
 
 
 def live_placements() -> np.ndarray:

@@ -8,7 +8,7 @@ from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.fp8_utils import quant_weight_ue8m0
 
-from sglang_ep.host import needs_portable_platform
+from sglang_ep.host import needs_cpu_platform
 from sglang_ep.models.loading.formats import Parts, Plain, Weight, covering, spread
 from sglang_ep.models.loading.stored import Region
 
@@ -20,8 +20,8 @@ def casts_draft_experts() -> bool:
 
 
 def draft_expert_quantisation(quant_config: QuantizationConfig | None) -> QuantizationConfig | None:
-    """What to build the draft's experts with. The portable platform keeps the cast values unquantised."""
-    if not casts_draft_experts() or needs_portable_platform():
+    """What to build the draft's experts with. The CPU platform keeps the cast values unquantised."""
+    if not casts_draft_experts() or needs_cpu_platform():
         return quant_config
     return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=list(_BLOCK))
 

@@ -76,8 +76,7 @@ def _rewrite(ids: torch.Tensor, layer: int, live: torch.Tensor | None) -> torch.
     runtime, batch = EpRuntime.current, current_batch()
     assert runtime
     assert runtime.balancer
-    # From the batch, which a graph's capture has too.
-    split = runtime.splits(batch is None or has_prefill(batch))
+    split = runtime.rank.splits(batch is None or has_prefill(batch))
     return runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), split=split)
 
 

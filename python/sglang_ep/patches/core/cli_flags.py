@@ -16,15 +16,14 @@ from sglang_ep.patches import hooks
 _HELP = {
     "ep_mode": "off: split, copy and move nothing. shadow: as off, and report the balance that on would have had. "
     "`sglang-ep mode` changes it while the server runs. Default: %(default)s.",
-    "ep_model_files": "Whose model files run. auto: sglang-ep's on the portable platform, where it has one; else "
-    "SGLang's.",
+    "ep_model_files": "Whose model files run. auto: sglang-ep's on the CPU platform, where it has one; else SGLang's.",
     "moonep_prefetch_slots": "Spare expert rows on each rank, in each MoE layer, for copies of hot experts. "
     "Default: %(default)s.",
     "moonep_tolerance": "No copy is made once the busiest rank is within this fraction of the mean. "
     "Default: %(default)s.",
     "moonep_copy_cost": "The routes that a copy must take off the busiest rank, over the steps that it is expected to "
-    "serve. Default: 64 on a CPU, about 850 on a GPU.",
-    "moonep_plan": "ahead: fill the slots from the recent steps' counts, behind the forward pass. exact: plan each "
+    "serve. Default: 64 on a CPU, about 850 on a GPU, where a copy between nodes costs 11 times as much.",
+    "moonep_plan": "ahead: fill the slots from the recent steps' counts, without making a step wait. exact: plan each "
     "batch from all ranks' counts, while the device waits. Default: %(default)s.",
     "moonep_slot_memory": "per-layer: each MoE layer has its own slots, which keep their experts. shared: all layers "
     "share two sets, which are refilled in every prefill step. Default: %(default)s.",
@@ -32,10 +31,10 @@ _HELP = {
     "their homes do.",
     "ep_transport": "What carries tokens under deepep and moonep. torch: torch.distributed. auto: DeepEP if it can "
     "run, and otherwise torch.",
-    "eplb_max_moves_per_step": "Under incremental EPLB, the most experts sent between two steps, over all ranks. "
-    "Default: %(default)s.",
+    "eplb_max_moves_per_step": "Under incremental EPLB, the most experts that one rank sends between two steps, and "
+    "the most that it receives. Default: %(default)s.",
     "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU; on "
-    "GPUs, about 850 within one node and 9300 across several.",
+    "GPUs, about 850 on one node, and 9300 on several, where a move within a node costs an eleventh of it.",
     "eplb_save_placement": "Keep the live placement in this .json file, which --init-expert-location takes.",
     "enable_expert_distribution_metrics": "Log each step's balancedness, and measure it by phase under any placement "
     "or EPLB. With --enable-metrics, export it.",

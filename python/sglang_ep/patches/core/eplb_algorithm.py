@@ -13,8 +13,8 @@ import torch
 
 from sglang_ep.config import HIERARCHICAL, INCREMENTAL_ALGORITHMS
 from sglang_ep.patches import hooks
+from sglang_ep.planning.dispatch.plain import slots_of_experts
 from sglang_ep.planning.placement.plan import plan_placement
-from sglang_ep.planning.plain_dispatch import slots_of_experts
 
 _ALGORITHMS = "sglang.srt.eplb.eplb_algorithms"
 

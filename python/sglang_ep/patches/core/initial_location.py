@@ -16,10 +16,10 @@ import torch
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata, ModelConfigForExpertLocation
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
-from sglang_ep.config import EpConfig
-from sglang_ep.eplb.initial_location import TRIVIAL, is_first_boot, read_initial_location
+from sglang_ep.config import TRIVIAL_LOCATION, EpConfig
+from sglang_ep.formats.placement import SGLANG_KEY
+from sglang_ep.launch.initial_location import is_first_boot, read_initial_location
 from sglang_ep.patches import hooks
-from sglang_ep.traces.placement import SGLANG_KEY
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def apply() -> None:
 
 def _read(read_sglangs: Callable[..., Any], model_config: Any, moe_ep_rank: int) -> Any:
     moe, model = get_exec().moe, ModelConfigForExpertLocation.from_model_config(model_config)
-    if moe.init_expert_location == TRIVIAL or model is None:
+    if moe.init_expert_location == TRIVIAL_LOCATION or model is None:
         return read_sglangs(model_config, moe_ep_rank)
     experts = model.num_logical_experts
     given, config, found = moe.init_expert_location, EpConfig.of(get_server_args()), None

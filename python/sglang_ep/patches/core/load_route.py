@@ -19,9 +19,9 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 
 from sglang_ep import compat
 from sglang_ep.config import LOAD_ROUTE
+from sglang_ep.formats.dumps import DumpError, Dumps
+from sglang_ep.formats.load import LOAD_KEY
 from sglang_ep.patches import hooks
-from sglang_ep.traces.dumps import DumpError, Dumps
-from sglang_ep.traces.load import LOAD_KEY
 
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 

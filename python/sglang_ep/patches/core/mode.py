@@ -27,14 +27,14 @@ def _add_handler(handlers: dict[str, object], *_: object) -> None:
         def validate(key: str, value: Any) -> None:
             if value not in range(len(MODES)):
                 raise internal_state.UpdateRejected(f"{key} is one of {dict(enumerate(MODES))}, got {value}")
-            if MODES[int(value)] == SHADOW and not runtime.meter:
+            if MODES[int(value)] == SHADOW and not runtime.config.measures:
                 raise internal_state.UpdateRejected("This launch balances nothing, so there is nothing to shadow")
 
         handlers["ep_mode"] = internal_state._UpdateHandler(
-            validate, lambda _, value: runtime.switch.ask(MODES[int(value)])
+            validate, lambda _, value: runtime.controller.ask(MODES[int(value)])
         )
 
 
 def _only_when_on(advance: Callable[[object], None], manager: object) -> None:
-    if not EpRuntime.current or EpRuntime.current.switch.mode == ON:
+    if not EpRuntime.current or EpRuntime.current.controller.mode == ON:
         advance(manager)

@@ -38,7 +38,7 @@ def _draft_rows() -> int | None:
     """While a draft is built: the rows, over all ranks, that its layers must have. None if any will do."""
     metadata = get_global_expert_location_metadata()
     both_use_deepep = get_exec().moe.moe_a2a_backend == "deepep" and get_moe_a2a_backend().is_deepep()
-    if metadata and both_use_deepep and _plan().carrier == "sglang" and get_deepep_mode().enable_low_latency():
+    if metadata and both_use_deepep and not _plan().torch_dispatcher and get_deepep_mode().enable_low_latency():
         return placed_rows(metadata).total
     return None
 
@@ -65,7 +65,7 @@ def _takes_our_dispatcher() -> bool:
     # A draft may have another backend than its target.
     if not get_moe_a2a_backend().is_deepep():
         return False
-    return _plan().carrier != "sglang" or (_plan().balanced and get_moe_runner_backend().is_triton())
+    return _plan().torch_dispatcher or (_plan().balanced and get_moe_runner_backend().is_triton())
 
 
 def _layer_class(sglangs: Callable[..., type], *args: object, **options: object) -> type:
@@ -84,6 +84,6 @@ def _create_dispatcher(
         raise LaunchError(f"The {config.runner_backend.value} runner needs DeepEP, and cannot use --ep-transport torch")
     # Runners scale a standard input's result. Under all-to-all, so does the model file.
     config.routed_scaling_factor = None
-    if _plan().carrier == "sglang":
+    if not _plan().torch_dispatcher:
         return DeepEPForTriton(sglangs(config, **options))
     return TorchDispatcher(expert_transport(), config.num_local_experts)

@@ -29,7 +29,7 @@ class BalancerCounts(expert_distribution._SinglePassGatherer):
         """The runtime clears the counts before each step."""
 
     def collect(self) -> dict[str, torch.Tensor]:
-        counts = EpRuntime.current.step_counts() if EpRuntime.current else None
+        counts = EpRuntime.current.rank.step_counts() if EpRuntime.current else None
         assert counts
         return {"global_physical_count": counts.routed}
 

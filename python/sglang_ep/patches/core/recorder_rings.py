@@ -19,9 +19,9 @@ from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 from sglang.srt.runtime_context import get_exec, get_server_args
 
 from sglang_ep.config import LEAST_RECORDED_STEPS, EpConfig
-from sglang_ep.eplb.maps import logical_counts
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
+from sglang_ep.runtime.maps import logical_counts
 
 
 def apply() -> None:
@@ -142,6 +142,6 @@ class AlwaysCountingRecorder(expert_distribution._ExpertDistributionRecorderReal
 
 def _collect(gatherer: Any) -> dict[str, torch.Tensor]:
     data = gatherer.collect()
-    if (runtime := EpRuntime.current) and runtime.meter and not runtime.balancer:
+    if (runtime := EpRuntime.current) and runtime.config.measures and not runtime.balancer:
         runtime.recorded(data["global_physical_count"])
     return data

@@ -46,7 +46,7 @@ def _resolve_flags(server_args: ServerArgs, step: Step) -> None:
         _declare(server_args, resolve.declare_flags(launch))
         apply_for(server_args)
     config = EpConfig.of(server_args)
-    if config.ep_transport == "torch" and config.plan.carrier == "sglang":
+    if config.ep_transport == "torch" and not config.plan.torch_dispatcher:
         logger.warning("--ep-transport does nothing here: it is for moonep, and for balanced under deepep")
 
 

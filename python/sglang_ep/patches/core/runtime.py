@@ -9,6 +9,7 @@ Drop when: SGLang calls plugins at these points, and lets one supply the EPLB ma
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,7 +56,16 @@ def _sglangs_manager(build: Callable[[ModelRunner], None], runner: ModelRunner) 
 def _start(_: None, runner: ModelRunner) -> None:
     if get_global_expert_location_metadata() is not None and not runner.is_draft_worker:
         with compat.model_scope(runner):
-            EpRuntime.current = EpRuntime(runner.model, runner.model_config)
+            EpRuntime.current = runtime = EpRuntime(runner.model, runner.model_config)
+        if runtime.config.reads_peers:
+            for method in {layer.quant_method for layer in runtime.layers.values()}:
+                method.process_weights_after_loading = partial(_reloaded, runtime, method.process_weights_after_loading)
+
+
+def _reloaded(runtime: EpRuntime, process: Callable[[Any], None], layer: Any) -> None:
+    process(layer)
+    if layer in runtime.layers.values():
+        runtime.layer_reloaded(layer.layer_id)
 
 
 def _check(_: None, scheduler: Any) -> None:
@@ -92,12 +102,11 @@ def _rebalance(
 ) -> object:
     runtime, before = EpRuntime.current, live_placements()
     assert runtime
-    if runtime.moonep:
-        # SGLang rebalances before the step has ended.
-        runtime.moonep.copier.join_all()
     if runtime.layers:
         weights = runtime.placed_tensors()
-    result = update(updater, weights, new, update_layer_ids=update_layer_ids, **options)
+    # SGLang rebalances before the step has ended.
+    with runtime.rank.writing_homes():
+        result = update(updater, weights, new, update_layer_ids=update_layer_ids, **options)
     after = live_placements()
     runtime.observer.moved(int(arrivals(before, after, runtime.rows.ranks).sum()), after)
     if max(weights.keys()) in update_layer_ids:

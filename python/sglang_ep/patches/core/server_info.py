@@ -13,12 +13,9 @@ from pathlib import Path
 
 from sglang.srt.environ import envs
 from sglang.srt.managers.io_struct import GetInternalStateReqOutput
-from sglang.srt.runtime_context import get_exec
 from sglang.srt.server_args import ServerArgs
 
 from sglang_ep.config import BALANCED, MOONEP, OPTIONS, EpConfig
-from sglang_ep.eplb.steps import DECODE, PREFILL
-from sglang_ep.layers.moe.moonep.base import PrefetchTotals
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
 from sglang_ep.runtime.status import status_of
@@ -60,15 +57,11 @@ def _add_state(reply: GetInternalStateReqOutput, *_: object) -> None:
     state["expert_distribution_recorder_dir"] = str(folder.absolute())
     if not (runtime := EpRuntime.current):
         return
-    totals = runtime.meter.totals() if runtime.meter else {}
-    state[_KEY], state["ep_mode"] = status_of(runtime), runtime.switch.asked
-    if not totals:
-        return
-    state["balance"] = {phase: asdict(balance) for phase, balance in totals.items()}
+    runtime.rank.rank_sum.catch_up()
+    state[_KEY], state["ep_mode"] = status_of(runtime), runtime.controller.asked
+    if runtime.config.measures:
+        state["balance"] = {phase: asdict(balance) for phase, balance in runtime.observer.totals.items()}
     if runtime.balancer:
-        # This key has the steps that DeepEP runs in normal mode.
-        planned = totals[PREFILL] + totals[DECODE] if get_exec().moe.deepep_mode == "normal" else totals[PREFILL]
-        state[MOONEP] = asdict(planned) | asdict(runtime.moonep.totals if runtime.moonep else PrefetchTotals())
-        del state[MOONEP]["steps"]
-    if runtime.tables:
-        state["decode_table"] = {"steps": runtime.tables.steps, "plans": runtime.tables.plans}
+        state[MOONEP] = asdict(runtime.observer.slots)
+    if tables := runtime.controller.tables:
+        state["decode_table"] = {"steps": tables.steps, "plans": tables.plans}

@@ -1,1 +1,1 @@
-"""Patches for the portable CPU platform."""
+"""Patches for the CPU platform."""

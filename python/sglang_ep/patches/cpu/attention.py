@@ -12,12 +12,12 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
 from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 
-from sglang_ep.portable.attention import PortableAttention
-from sglang_ep.portable.platform import ATTENTION_BACKEND
+from sglang_ep.cpu.attention import CpuAttention
+from sglang_ep.cpu.platform import ATTENTION_BACKEND
 
 
 def apply() -> None:
-    register_attention_backend(ATTENTION_BACKEND)(PortableAttention)
+    register_attention_backend(ATTENTION_BACKEND)(CpuAttention)
     for backend in (ATTENTION_BACKEND, "torch_native"):
         AttentionBackendRegistry.register(backend, lambda attention, batch: AttnForwardMethod.MLA)
     # The length of the dummy requests that pad a DP batch.

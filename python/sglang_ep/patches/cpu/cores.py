@@ -12,10 +12,10 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_device
 
+from sglang_ep.cpu.cores import parse_cores, pin, take_share
+from sglang_ep.cpu.gloo_threads import calm_gloo_threads
+from sglang_ep.cpu.memory import ranks_on_host
 from sglang_ep.patches import hooks
-from sglang_ep.portable.cores import parse_cores, pin, take_share
-from sglang_ep.portable.gloo_threads import calm_gloo_threads
-from sglang_ep.portable.memory import ranks_on_host
 
 logger = logging.getLogger(__name__)
 
@@ -47,4 +47,4 @@ def _bind(**_: Any) -> None:
             raise ValueError(f"{_BIND} has {len(lists)} lists of cores, but this host runs {ranks} ranks")
         cores = parse_cores(lists[rank])
         pin(cores, threads=len(cores))
-    logger.info("Portable platform: this rank runs on cores %s", cores)
+    logger.info("CPU platform: this rank runs on cores %s", cores)

@@ -7,10 +7,10 @@ draft's attention backend is chosen from a closed list.
 Drop when: SGLang has torch fallbacks for them, and asks the platform for the draft's backend.
 """
 
+from sglang_ep.cpu import draft_chain
+from sglang_ep.cpu.attention import CpuAttention
+from sglang_ep.cpu.draft_attention import DraftAttention
 from sglang_ep.patches import hooks
-from sglang_ep.portable import draft_chain
-from sglang_ep.portable.attention import PortableAttention
-from sglang_ep.portable.draft_attention import DraftAttention
 
 _FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
 _KERNELS = {
@@ -33,6 +33,4 @@ def apply() -> None:
         f"{_FACTORY}.create_decode_backend",
         lambda factory: DraftAttention(factory.draft_model_runner, factory.speculative_num_steps),
     )
-    hooks.replace(
-        f"{_FACTORY}.create_draft_extend_backend", lambda factory: PortableAttention(factory.draft_model_runner)
-    )
+    hooks.replace(f"{_FACTORY}.create_draft_extend_backend", lambda factory: CpuAttention(factory.draft_model_runner))

@@ -39,7 +39,7 @@ def apply() -> None:
 def _build(**options: Any) -> FusedMoE:
     for name, supported in _PLAIN_SWIGLU.items():
         if options.get(name, supported) != supported:
-            raise LaunchError(f"The portable platform cannot run experts that are built with {name}={options[name]!r}")
+            raise LaunchError(f"The CPU platform cannot run experts that are built with {name}={options[name]!r}")
     model_dtype = options.get("params_dtype") or torch.get_default_dtype()
     dtype = storage_dtype(model_dtype, process_model_config().hf_text_config.dtype)
     return FusedMoE(**options, quant_method=CpuExpertMethod(dtype))

@@ -8,8 +8,8 @@ Drop when: SGLang asks the platform how to start its processes.
 import multiprocessing
 from types import SimpleNamespace
 
+from sglang_ep.cpu.forking import ForkedIfSafe, is_launcher
 from sglang_ep.patches import hooks
-from sglang_ep.portable.forking import ForkedIfSafe, is_launcher
 
 
 def apply() -> None:

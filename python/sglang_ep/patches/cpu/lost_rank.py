@@ -12,8 +12,8 @@ from typing import Any
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 
+from sglang_ep.cpu.lost_ranks import naming_lost_ranks
 from sglang_ep.patches import hooks
-from sglang_ep.portable.lost_ranks import naming_lost_ranks
 
 
 def apply() -> None:

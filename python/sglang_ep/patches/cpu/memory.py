@@ -12,8 +12,8 @@ from typing import Any
 from sglang.srt.runtime_context import get_server_args
 
 from sglang_ep import compat
+from sglang_ep.cpu.memory import kv_cache_bytes, ranks_on_host
 from sglang_ep.patches import hooks
-from sglang_ep.portable.memory import kv_cache_bytes, ranks_on_host
 
 
 def apply() -> None:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from sglang_ep.cpu.precision import follow_checkpoint_precision
 from sglang_ep.launch.model_files import runs_our_file
 from sglang_ep.patches import hooks
-from sglang_ep.portable.precision import follow_checkpoint_precision
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def _unquantised(get_config: Callable[..., Any], model_config: Any, *args: Any, 
     if not runs_our_file(model_config):
         return get_config(model_config, *args, **kwargs)
     if model_config.quantization:
-        logger.info("The portable platform dequantises %s weights as it loads them", model_config.quantization)
+        logger.info("The CPU platform dequantises %s weights as it loads them", model_config.quantization)
     return None
 
 

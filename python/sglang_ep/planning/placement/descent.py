@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.planning.compiled import copy_into, highest, inlined, lean
+from sglang_ep.jit.compiled import copy_into, highest, inlined, lean
 from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change, peak_of
 from sglang_ep.planning.placement.options import Options, offer
 from sglang_ep.planning.split import EMPTY

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.planning.compile_cache import cached
-from sglang_ep.planning.compiled import copy_into, highest, lean
+from sglang_ep.jit.cache import cached
+from sglang_ep.jit.compiled import copy_into, highest, lean
 from sglang_ep.planning.flow import drain_with, lower_peak
 from sglang_ep.planning.placement.descent import LEAST_COST
 from sglang_ep.planning.placement.layout import NONE, Floats, Problem

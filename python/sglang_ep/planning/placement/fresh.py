@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sglang_ep.planning.compiled import copy_into, entry, lean, next_random
+from sglang_ep.jit.compiled import copy_into, entry, lean, next_random
 from sglang_ep.planning.placement.descent import NARROW, descend
 from sglang_ep.planning.placement.layout import Floats, Layout, Problem, Scratch, new_layout, peak_of
 from sglang_ep.planning.placement.options import Options

@@ -4,7 +4,7 @@ import bisect
 
 import numpy as np
 
-from sglang_ep.planning.compiled import entry
+from sglang_ep.jit.compiled import entry
 from sglang_ep.planning.placement.descent import NARROW, descend
 from sglang_ep.planning.placement.for_split import search_for_split
 from sglang_ep.planning.placement.fresh import CLOSE_ENOUGH, fresh_layout, lower_bounds, nearest_order

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_ep.planning.compiled import highest, inlined, lean
+from sglang_ep.jit.compiled import highest, inlined, lean
 from sglang_ep.planning.split import EMPTY, Ints
 
 Floats = NDArray[np.float64]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_ep.planning.compiled import lean
+from sglang_ep.jit.compiled import lean
 from sglang_ep.planning.placement.layout import Floats, Layout, Problem, summed_peaks
 
 

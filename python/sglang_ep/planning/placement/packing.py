@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sglang_ep.planning.compiled import highest, lean
+from sglang_ep.jit.compiled import highest, lean
 from sglang_ep.planning.placement.layout import NONE, Floats, Layout, Problem, Scratch, lay_out, put
 from sglang_ep.planning.split import EMPTY, Ints
 

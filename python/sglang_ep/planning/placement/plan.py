@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sglang_ep.jit.cache import cached
 from sglang_ep.planning.checks import load_steps, non_negative, whole_matrix, whole_number
-from sglang_ep.planning.compile_cache import cached
 from sglang_ep.planning.placement.budget import Choices, choose
 from sglang_ep.planning.placement.from_current import warm_up_from_current
 from sglang_ep.planning.placement.layout import Floats

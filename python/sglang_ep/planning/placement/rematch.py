@@ -5,7 +5,7 @@ There a swap that helps one rank mostly overloads the other, so the descent stic
 
 import numpy as np
 
-from sglang_ep.planning.compiled import entry
+from sglang_ep.jit.compiled import entry
 from sglang_ep.planning.placement.layout import Floats, Problem
 from sglang_ep.planning.split import EMPTY, Ints
 

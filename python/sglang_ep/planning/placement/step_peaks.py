@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.planning.compiled import entry, lean
+from sglang_ep.jit.compiled import entry, lean
 from sglang_ep.planning.placement.descent import LEAST_COST, Change
 from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change
 from sglang_ep.planning.placement.options import Options, offer

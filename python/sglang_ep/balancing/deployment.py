@@ -1,0 +1,74 @@
+"""All that the controller must know of a server, and the planners that follow from it."""
+
+from dataclasses import dataclass
+
+from sglang_ep.balancing.moonep.batch_planner import BatchPlanner
+from sglang_ep.balancing.windows import PREFILL
+from sglang_ep.config import EpConfig
+from sglang_ep.planning.cost.model import Costs
+from sglang_ep.planning.placement.rebalance import RebalancePolicy
+from sglang_ep.planning.slots.policy import SlotPolicy
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A server's layout, costs and settings. `simulate` makes one up, and shadow mode copies the server's.
+
+    prefill_read: what reading an expert costs in prefill, in routes.
+    static: with no balancer, the dispatch is SGLang's `static`, and otherwise its `dynamic`.
+    hierarchical: expert groups keep to their nodes. groups: how many there are, if `incremental` is to keep them.
+    plans_decode: `exact` plans decode's batches too.
+    interval, threshold, layers_per_step: SGLang's settings for EPLB.
+    local_control: a request to change the mode or the weights may reach the ranks at different steps.
+    """
+
+    config: EpConfig
+    ranks: int
+    nodes: int
+    costs: Costs
+    prefill_read: float = 0
+    static: bool = True
+    hierarchical: bool = False
+    groups: int | None = None
+    plans_decode: bool = False
+    interval: int = 1000
+    threshold: float = 1.0
+    layers_per_step: int | None = None
+    local_control: bool = False
+
+    @property
+    def node_size(self) -> int:
+        return self.ranks // self.nodes
+
+    def read_cost(self, phase: str) -> float:
+        return self.prefill_read if phase == PREFILL else self.costs.read
+
+    def slot_policy(self) -> SlotPolicy:
+        return SlotPolicy(
+            tolerance=self.config.moonep_tolerance,
+            copy_cost=self.costs.copy,
+            far=self.costs.far,
+            read_cost=self.prefill_read,
+            nodes=self.nodes,
+            # A shared slot is read from a peer's memory, and a copy would take an expert's group out of its node.
+            within_node=self.config.shares_slots or self.hierarchical,
+            shared=self.config.shares_slots,
+        )
+
+    def batch_planner(self) -> BatchPlanner:
+        """Make one layer's."""
+        config = self.config
+        options = {"tolerance": config.moonep_tolerance, "copy_cost": self.costs.copy}
+        return BatchPlanner(self.ranks, config.prefetch_slots, nodes=self.nodes, shared=config.shares_slots, **options)
+
+    def rebalance_policy(self) -> RebalancePolicy:
+        return RebalancePolicy(
+            self.ranks,
+            self.costs.move,
+            self.nodes,
+            self.groups,
+            self.threshold,
+            static=self.static,
+            split=self.config.plan.balanced,
+            far=self.costs.far,
+        )

@@ -1,0 +1,67 @@
+"""What the controller drives. A server implements these with torch, and a replay with NumPy."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+# By layer, a list of copies as `planning/transfers.py` has them.
+Transfers = dict[int, np.ndarray]
+
+
+class Device(Protocol):
+    """Where routes are counted and weights are kept. Every rank gets the same calls, between two steps."""
+
+    def count(self, phase: str) -> None:
+        """Add the step that has just run to that phase's window."""
+
+    def close_window(self, phase: str) -> Future[np.ndarray]:
+        """Start summing that window over the ranks, into [layers, experts], and open the next."""
+
+    def fill_slots(self, copies: Transfers) -> None:
+        """Copy experts into prefetch slots. The next step may use them."""
+
+    def stage(self, moves: Transfers) -> None:
+        """Bring experts to the ranks of their new homes, and keep them aside."""
+
+    def switch(self, layers: np.ndarray, placements: np.ndarray) -> None:
+        """Write these layers' staged experts into their new homes. placements: [layers, slots]."""
+
+    def discard_staged(self) -> None: ...
+
+    def mode_changed(self, mode: str) -> None: ...
+
+    def weights_updated(self) -> None:
+        """Take note that every rank has new weights, and that the prefetch slots have been emptied."""
+
+
+class Share(NamedTuple):
+    """One rank's part of a plan.
+
+    arrays: each has a row for each of its layers. seconds: how long planning took.
+    fault: why there are no arrays. overdue: the fault is that `seconds` were not enough.
+    """
+
+    arrays: tuple[np.ndarray, ...]
+    seconds: float
+    fault: str = ""
+    overdue: bool = False
+
+
+class Shares(Protocol):
+    """Every rank's share of one plan, in order, once it has reached this rank."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> Sequence[Share]: ...
+
+
+class Ranks(Protocol):
+    """How the ranks' controllers talk to one another. Every rank makes the same calls, and none of them waits."""
+
+    def vote(self, values: Sequence[int]) -> Callable[[], Sequence[int]]:
+        """Post this rank's values. Returns a function that gives the highest of each over the ranks."""
+
+    def plan(self, job: str, shares: Sequence[Callable[[], Share]]) -> Shares:
+        """Have the n-th rank run the n-th share, off the serving thread, and send the result to all."""

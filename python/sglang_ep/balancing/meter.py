@@ -1,0 +1,54 @@
+"""Count each window's routes on the device, and measure its balance once the ranks' counts are summed."""
+
+from concurrent.futures import Future
+from functools import partial
+
+import numpy as np
+import torch
+
+from sglang_ep.balancing.balancer import StepCounts
+from sglang_ep.balancing.ranks import RankSum
+from sglang_ep.balancing.rows import Rows
+from sglang_ep.balancing.telemetry.observer import Balance, Observer
+from sglang_ep.balancing.windows import DECODE, LONGEST_WINDOW, PHASES, PREFILL
+
+
+class BalanceMeter:
+    """Keeps an open window for each phase. The controller says when one closes."""
+
+    def __init__(
+        self, shape: tuple[int, int], rows: Rows, device: torch.device, rank_sum: RankSum, observer: Observer
+    ) -> None:
+        """shape: (layers, experts). observer: is told of each window, on the thread that sums."""
+        self._rows, self._rank_sum, self._observer = rows, rank_sum, observer
+        zeros = partial(torch.zeros, dtype=torch.int32, device=device)
+        # Each step's loads are kept apart, since every layer of every step waits for its own busiest rank.
+        # A step has the ranks' loads as routed, as computed, and in each prefetch slot.
+        step = 2 + rows.prefetch, shape[0], rows.ranks
+        self._loads = {PREFILL: zeros((1, *step)), DECODE: zeros((LONGEST_WINDOW, *step))}
+        self._by_expert = {phase: zeros(shape) for phase in PHASES}
+        self._steps = dict.fromkeys(PHASES, 0)
+
+    def add(self, counts: StepCounts, phase: str) -> None:
+        loads = self._loads[phase][self._steps[phase]]
+        routed, computed = (by_row.view(len(by_row), self._rows.ranks, -1) for by_row in counts[1:])
+        torch.sum(routed, dim=2, dtype=torch.int32, out=loads[0])
+        torch.sum(computed, dim=2, dtype=torch.int32, out=loads[1])
+        if self._rows.prefetch:
+            loads[2:] = computed[..., self._rows.placed :].permute(2, 0, 1)
+        self._by_expert[phase] += counts.by_expert
+        self._steps[phase] += 1
+
+    def close(self, phase: str) -> Future[np.ndarray]:
+        """Start summing a phase's window. The result is all ranks' routes, [layers, experts]."""
+        tensors = self._loads[phase][: self._steps[phase]], self._by_expert[phase]
+        routes = self._rank_sum.submit(tensors, partial(self._summed, phase))
+        self._by_expert[phase].zero_()
+        self._steps[phase] = 0
+        return routes
+
+    def _summed(self, phase: str, loads: np.ndarray, by_expert: np.ndarray) -> np.ndarray:
+        routed, computed = loads[:, :2].max(axis=3).sum(axis=(0, 2)).tolist()
+        self._observer.measured(phase, Balance(len(loads), int(by_expert.sum()) / self._rows.ranks, routed, computed))
+        self._observer.slots_used(int(np.count_nonzero(loads[:, 2:])), int(loads[:, 2:].sum()))
+        return by_expert

@@ -1,0 +1,1 @@
+"""MoonEP: prefetch slots, which hold copies of other ranks' hot experts."""

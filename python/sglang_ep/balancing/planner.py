@@ -1,0 +1,82 @@
+"""Share the layers of a plan among the ranks, and agree on the step at which all of them have the whole of it."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from sglang_ep.balancing.interfaces import Ranks, Share, Shares
+from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.windows import Window
+
+SLOTS, TABLE, PLACEMENT = "slots", "table", "placement"
+# Is given some layers' numbers, and returns arrays that have a row for each.
+PlanLayers = Callable[[np.ndarray], tuple[np.ndarray, ...]]
+
+
+@dataclass
+class PendingPlan:
+    """A plan that has been asked for. It becomes `ready` on every rank at the same step.
+
+    arrays: then has a row for every layer, unless `fault` says why not. seconds: the slowest rank's planning time.
+    """
+
+    job: str
+    shares: Shares
+    ready: bool = False
+    arrays: tuple[np.ndarray, ...] = ()
+    fault: str = ""
+    seconds: float = 0.0
+
+
+class Planner:
+    """Runs the plans of the slots, the table and the placement. The n-th of R ranks plans every R-th layer from n."""
+
+    def __init__(self, ranks: Ranks, observer: Observer, size: int, layers: int) -> None:
+        """size: the number of ranks."""
+        self._ranks, self._observer = ranks, observer
+        self._layers = [np.arange(first, layers, size) for first in range(min(size, layers))]
+        self._running: list[PendingPlan] = []
+        self._vote: tuple[list[PendingPlan], Callable[[], Sequence[int]]] | None = None
+
+    def start(self, job: str, plan: PlanLayers, windows: Sequence[Window]) -> PendingPlan:
+        """Ask for a plan, which begins once the windows are summed. `plan` must not read state that changes."""
+        shares = [partial(_plan_share, plan, layers, windows) for layers in self._layers]
+        self._running.append(pending := PendingPlan(job, self._ranks.plan(job, shares)))
+        return pending
+
+    def after_step(self) -> None:
+        """Read the last step's vote on which plans have reached every rank, and post the next.
+
+        A vote is read a step after it was posted, so that no rank waits for it.
+        """
+        if self._vote:
+            (plans, read), self._vote = self._vote, None
+            for pending, missing in zip(plans, read(), strict=True):
+                if not missing:
+                    self._finish(pending)
+        self._running = [pending for pending in self._running if not pending.ready]
+        if self._running:
+            missing_here = [not pending.shares.done() for pending in self._running]
+            self._vote = list(self._running), self._ranks.vote(missing_here)
+
+    def _finish(self, pending: PendingPlan) -> None:
+        shares, pending.ready = pending.shares.result(), True
+        pending.seconds = max(share.seconds for share in shares)
+        if any(share.overdue for share in shares):
+            self._observer.late(pending.job, pending.seconds)
+        if faults := [f"on rank {rank}, {share.fault}" for rank, share in enumerate(shares) if share.fault]:
+            pending.fault = faults[0]
+            return
+        order = np.argsort(np.concatenate(self._layers))
+        pending.arrays = tuple(np.concatenate(parts)[order] for parts in zip(*(s.arrays for s in shares), strict=True))
+        self._observer.planned(pending.job, pending.seconds)
+
+
+def _plan_share(plan: PlanLayers, layers: np.ndarray, windows: Sequence[Window]) -> Share:
+    wait([window.routes for window in windows])
+    started = time.perf_counter()
+    return Share(tuple(plan(layers)), time.perf_counter() - started)

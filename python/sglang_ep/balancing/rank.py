@@ -1,0 +1,230 @@
+"""One rank's balancing on its device: the parts that the controller drives, built once and with no SGLang."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sglang_ep.balancing.balancer import Balancer, StepCounts
+from sglang_ep.balancing.controller import Controller, jobs_of
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.eplb.migration import staging_rows
+from sglang_ep.balancing.holdings import Holdings, slot_use_of
+from sglang_ep.balancing.interfaces import Transfers
+from sglang_ep.balancing.meter import BalanceMeter
+from sglang_ep.balancing.moonep.exact import ExactSlots
+from sglang_ep.balancing.moonep.paged_weights import PagedWeights
+from sglang_ep.balancing.moonep.peer_copies import PeerCopier
+from sglang_ep.balancing.moonep.peer_weights import PeerWeights
+from sglang_ep.balancing.moonep.shared_slots import SharedSlots
+from sglang_ep.balancing.mover import Mover, TensorsOf
+from sglang_ep.balancing.ranks import GlooRanks, NewGroup, RankSum
+from sglang_ep.balancing.replay.shadow import Shadow
+from sglang_ep.balancing.rows import Rows
+from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.windows import PREFILL
+from sglang_ep.config import SHADOW
+from sglang_ep.distributed.pages import pages_for
+from sglang_ep.distributed.transport import Transport
+from sglang_ep.kernels.balance import Source
+
+
+class Experts(NamedTuple):
+    """A rank's part of a model's experts.
+
+    placements: [layers, slots] at the start. layers: those whose tensors this rank has, in order.
+    switched: is told of a layer's new placement, [slots], once its experts are there.
+    """
+
+    placements: np.ndarray
+    layers: Sequence[int]
+    tensors_of: TensorsOf
+    device: torch.device
+    switched: Callable[[int, np.ndarray], None] = lambda *_: None
+
+
+class Rank:
+    """The controller's `Device` on a server. Every rank builds one at the same time, and makes the same calls.
+
+    A part is None if the launch does not use it.
+    """
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        experts: Experts,
+        transport: Transport,
+        new_group: NewGroup,
+        observer: Observer,
+        *,
+        same_tokens: bool = False,
+        has_all_to_all: bool = True,
+    ) -> None:
+        """transport: of the expert-parallel ranks. same_tokens: every rank routes every token."""
+        config, (placements, layers, tensors_of, device, _) = deployment.config, experts
+        self.deployment, self.observer, self.experts, self._transport = deployment, observer, experts, transport
+        self.rows = rows = Rows(deployment.ranks, placements.shape[1] // deployment.ranks, config.prefetch_slots)
+        self._same_tokens = same_tokens
+
+        self.balancer: Balancer | None = None
+        if config.plan.balanced:
+            source = Source(-1 if same_tokens else transport.rank, deployment.node_size)
+            static_rank = transport.rank if has_all_to_all else None
+            self.balancer = Balancer(placements, rows, source, static_rank, device, slot_use_of(config))
+        self.holdings = holdings = self.balancer or Holdings.of(placements, rows, deployment.node_size)
+
+        self.rank_sum = RankSum(new_group("counts"), device, observer.late)
+        self._meter = BalanceMeter((len(placements), holdings.experts), rows, device, self.rank_sum, observer)
+        self.ranks = GlooRanks(new_group, jobs_of(deployment, holdings))
+
+        staged = staging_rows(rows.placed, config.eplb_max_moves_per_step) * config.plan.incremental
+        self.mover = Mover(transport, tensors_of, rows.placed, staged)
+        if config.sends_experts:
+            self.mover.reserve(layers)
+            observer.takes("transport", transport.warm_up(device))
+
+        self.peers: PeerWeights | None = None
+        self.copier: PeerCopier | None = None
+        self._shared_slots: SharedSlots | None = None
+        if config.reads_peers:
+            paged = PagedWeights(pages_for(device), rows, layers, config.shares_slots)
+            self.peers = PeerWeights(paged, layers, tensors_of, self.ranks.group, deployment.node_size)
+            self.peers.connect(device)
+            self.copier = PeerCopier(holdings, transport.rank, tensors_of, self.peers.addresses, paged.pages, device)
+            if layers and not config.plans_batches:
+                self._shared_slots = SharedSlots(holdings, self.copier, layers)
+        self.exact: ExactSlots | None = None
+        if self.balancer and config.plans_batches:
+            self.exact = ExactSlots(deployment, self.balancer, self.copier, transport)
+        self._report_memory()
+
+        self._shadow: Shadow | None = None
+        self._counts: StepCounts | None = None
+        self.controller = Controller(deployment, holdings, self, self.ranks, observer)
+        self.controller.start()
+
+    # The step, as the server runs it.
+
+    def before_step(self, phase: str) -> None:
+        self.controller.before_step(phase)
+        self._counts = None
+        if self.balancer:
+            self.balancer.clear_counts()
+        if self._shared_slots and self.controller.fills_shared_slots:
+            self._shared_slots.begin()
+
+    def splits(self, batch_has_prefill: bool) -> bool:
+        """Whether a router's batch takes the local split. Outside a step, as for a capture, the batch decides."""
+        phase = self.controller.phase
+        return (phase == PREFILL if phase else batch_has_prefill) and not self.exact
+
+    def before_dispatch(self, layer: int) -> None:
+        if self._shared_slots and self.controller.fills_shared_slots:
+            self._shared_slots.before_dispatch(layer)
+
+    def redirect(self, layer: int, rows: torch.Tensor) -> torch.Tensor:
+        """Have `exact` plan a batch. Call it only if the controller `plans_batch`."""
+        assert self.exact
+        assert self.controller.phase
+        return self.exact.redirect(layer, rows, self.deployment.read_cost(self.controller.phase))
+
+    def after_dispatch(self, layer: int) -> None:
+        if self.exact:
+            self.exact.after_dispatch(layer)
+        if self.copier:
+            self.copier.join(layer)
+
+    def step_counts(self) -> StepCounts | None:
+        """Return the counts of the step that has just run: the balancer's, or else those given to `recorded`."""
+        if self._counts is None and self.balancer:
+            self._counts = self.balancer.step_counts()
+        return self._counts
+
+    def recorded(self, counts: StepCounts) -> None:
+        self._counts = counts
+
+    def after_step(self) -> None:
+        if self.copier:
+            self.copier.join_all()
+        if self._shared_slots and self.controller.fills_shared_slots:
+            self.observer.prefetched(self._shared_slots.copies)
+        if self.exact:
+            self.exact.report(self.observer)
+        self.controller.after_step(counted=self.step_counts() is not None)
+
+    def weights_changed(self) -> None:
+        """Get ready for an update, which may replace any tensor and outdates every copy of an expert."""
+        self.controller.weights_changed()
+        if self.peers:
+            self.peers.disconnect()
+
+    @contextmanager
+    def writing_homes(self) -> Iterator[None]:
+        """Keep the peers from reading this rank's experts while the block queues writes to them."""
+        if self.copier:
+            self.copier.join_all()
+            self._transport.fence(self.experts.device)
+        yield
+        if self.copier:
+            self._transport.fence(self.experts.device)
+
+    # What the controller calls.
+
+    def count(self, phase: str) -> None:
+        assert self._counts
+        self._meter.add(self._counts, phase)
+        if self._shadow:
+            self._shadow.add(self._counts.by_expert, phase)
+
+    def close_window(self, phase: str) -> Future[np.ndarray]:
+        return self._meter.close(phase)
+
+    def fill_slots(self, copies: Transfers) -> None:
+        self.mover.fill_slots(copies)
+
+    def stage(self, moves: Transfers) -> None:
+        self.mover.stage(moves)
+
+    def switch(self, layers: np.ndarray, placements: np.ndarray) -> None:
+        with self.writing_homes():
+            for layer, placement in zip(layers.tolist(), placements, strict=True):
+                self.mover.commit(layer)
+                self.experts.switched(layer, placement)
+
+    def discard_staged(self) -> None:
+        self.mover.discard_staged()
+
+    def mode_changed(self, mode: str) -> None:
+        # After the sums under way, which belong to the mode before.
+        self.rank_sum.afterwards(partial(self.observer.mode_changed, mode))
+        if self._shadow:
+            self._shadow.stop()
+        self._shadow = None
+        if mode == SHADOW:
+            placements, replays = self.holdings.placements.copy(), self.ranks.group.rank() == 0
+            by_source = bool(self.balancer) and not self._same_tokens
+            self._shadow = Shadow(self.deployment, placements, self.rank_sum, self.observer, by_source, replays)
+
+    def weights_updated(self) -> None:
+        if self.exact:
+            self.exact.empty_slots()
+        if self.peers:
+            self.peers.connect(self.experts.device)
+        if self.deployment.config.sends_experts:
+            self.mover.reserve(self.experts.layers)
+        self._report_memory()
+
+    def _report_memory(self) -> None:
+        experts, config = self.experts, self.deployment.config
+        row = sum(tensor[0].nbytes for layer in experts.layers for tensor in experts.tensors_of(layer))
+        self.observer.expert_bytes = row // max(len(experts.layers), 1)
+        if config.prefetch_slots:
+            self.observer.takes(
+                "slots", config.prefetch_slots * row - (self.peers.paged.saved_bytes if self.peers else 0)
+            )
+        if config.plan.incremental:
+            self.observer.takes("staging", self.mover.nbytes)

@@ -1,0 +1,1 @@
+"""The controller with no device: for shadow mode and `sglang-ep simulate`."""

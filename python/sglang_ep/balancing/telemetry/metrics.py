@@ -1,0 +1,41 @@
+"""Our Prometheus metrics. One rank keeps them, and they cover all ranks."""
+
+from functools import partial
+
+from sglang_ep.balancing.windows import PHASES
+from sglang_ep.config import MODES
+
+SKIP_REASONS = ("balanced", "not_worth_it", "no_load", "failed")
+JOBS = ("counts", "slots", "table", "placement", "save", "shadow")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        # Only now: the library looks for SGLang's multiprocess folder when it is imported.
+        from prometheus_client import Counter, Gauge, Summary
+
+        gauge = partial(Gauge, multiprocess_mode="mostrecent")
+        self.balancedness = gauge(
+            "sglang_ep_phase_balancedness", "Mean rank load over the busiest rank's, of late.", ["phase", "stage"]
+        )
+        self.mode = gauge("sglang_ep_mode", "1 for the mode that is in effect.", ["mode"])
+        self.memory = gauge("sglang_ep_memory_bytes", "Device memory that balancing takes on each rank.", ["use"])
+        self.steps = Counter("sglang_ep_steps", "Steps whose balance has been measured.", ["phase"])
+        self.planner = Summary("sglang_ep_planner_seconds", "Time spent planning.", ["planner"])
+        # Prometheus keeps the label `job` for itself.
+        self.late = Counter("sglang_ep_late_jobs", "Background jobs that missed their deadline.", ["work"])
+        self.copies = Counter("sglang_ep_prefetch_copies", "Experts copied into prefetch slots.")
+        self.hits = Counter("sglang_ep_prefetch_slot_hits", "Uses of a prefetch slot that needed no copy.")
+        self.moves = Counter("sglang_ep_moves", "Experts that a rebalance brought to a rank that lacked them.")
+        self.rebalances = Counter("sglang_ep_rebalances", "Rebalances carried out.")
+        self.skipped = Counter("sglang_ep_skipped_rebalances", "Rebalances not carried out.", ["reason"])
+        # An alert cannot see the first increase of a series that did not exist before.
+        for metric, labels in (
+            (self.planner, ("step", "slots", "table", "placement")),
+            (self.skipped, SKIP_REASONS),
+            (self.late, JOBS),
+            (self.steps, PHASES),
+            (self.mode, MODES),
+        ):
+            for label in labels:
+                metric.labels(label)

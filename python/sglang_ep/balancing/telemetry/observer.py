@@ -1,0 +1,179 @@
+"""What the outside sees of the balancing: the latest figures, Prometheus metrics, and the placement on disk."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from sglang_ep.balancing.telemetry.metrics import Metrics
+from sglang_ep.balancing.telemetry.placement_file import PlacementFile
+from sglang_ep.balancing.windows import PHASES
+from sglang_ep.config import MODES
+
+logger = logging.getLogger(__name__)
+
+STAGES = ("routed", "computed", "shadow")
+# The figures follow about the last fifty steps.
+_DECAY = 0.98
+
+
+@dataclass(frozen=True)
+class Balance:
+    """Routes, summed over layers and steps. `mean_load / peak_as_routed` is the balancedness of plain dispatch."""
+
+    steps: int = 0
+    mean_load: float = 0.0
+    peak_as_routed: int = 0
+    peak_as_computed: int = 0
+
+    def __add__(self, other: "Balance") -> "Balance":
+        return Balance(*(own + more for own, more in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+@dataclass
+class PrefetchTotals:
+    """What the prefetch slots have done since the start, over all layers and ranks."""
+
+    copies: int = 0
+    slot_hits: int = 0
+    prefetched_routes: int = 0
+
+
+@dataclass
+class Rebalance:
+    """One of `incremental`'s rebalances. before, after: the balancedness that it was planned for.
+
+    steps: those in which it moved experts. longest_step: the most seconds that the host spent on that in one.
+    """
+
+    before: float = 0.0
+    after: float = 0.0
+    moves: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+    planner_seconds: float = 0.0
+    longest_step: float = 0.0
+
+
+class Observer:
+    """Is told of all that happens, and keeps the figures, the metrics, the log and the placement file up to date.
+
+    totals: by phase, since the start. memory: bytes on this rank, by use.
+    last_rebalance: the last that was carried out. last_skip: the last that was not.
+    """
+
+    def __init__(self, metrics: Metrics | None = None, *, logs: bool = False, slots_last: bool = False) -> None:
+        """logs: this rank logs for all. slots_last: a prefetch slot is filled before the steps that use it."""
+        self.metrics, self._slots_last = metrics, slots_last
+        self._log = logger.info if logs else logger.debug
+        self.file: PlacementFile | None = None
+        self.totals, self.slots = dict.fromkeys(PHASES, Balance()), PrefetchTotals()
+        self.memory: dict[str, int] = {}
+        self.expert_bytes = 0
+        self.last_rebalance: dict[str, float | None] | None = None
+        self.last_skip: dict[str, object] | None = None
+        self.late_jobs: dict[str, int] = {}
+        # The mean load and the peak, by stage and phase.
+        self._recent: dict[tuple[str, str], np.ndarray] = {}
+        self._moves = 0
+
+    def balancedness(self) -> dict[str, dict[str, float | None]]:
+        """Give the recent balancedness, by phase and stage. None where this mode has had no step yet."""
+        return {phase: {stage: self._ratio(stage, phase) for stage in STAGES} for phase in PHASES}
+
+    def measured(self, phase: str, window: Balance) -> None:
+        self.totals[phase] += window
+        self._add("routed", phase, window.steps, window.mean_load, window.peak_as_routed)
+        self._add("computed", phase, window.steps, window.mean_load, window.peak_as_computed)
+        if self.metrics:
+            self.metrics.steps.labels(phase).inc(window.steps)
+
+    def shadowed(self, phase: str, steps: int, mean_load: float, peak: float) -> None:
+        self._add("shadow", phase, steps, mean_load, peak)
+
+    def mode_changed(self, mode: str) -> None:
+        earlier, self._recent = self._recent, {}
+        for stage, phase in list(earlier):
+            self._export(stage, phase)
+        if self.metrics:
+            for each in MODES:
+                self.metrics.mode.labels(each).set(each == mode)
+
+    def takes(self, use: str, nbytes: int) -> None:
+        self.memory[use] = nbytes
+        if self.metrics:
+            self.metrics.memory.labels(use).set(nbytes)
+
+    def planned(self, planner: str, seconds: float) -> None:
+        if self.metrics:
+            self.metrics.planner.labels(planner).observe(seconds)
+
+    def late(self, job: str, seconds: float) -> None:
+        logger.warning("The background job `%s` has not finished in %g s. Serving goes on without it", job, seconds)
+        self.late_jobs[job] = self.late_jobs.get(job, 0) + 1
+        if self.metrics:
+            self.metrics.late.labels(job).inc()
+
+    def prefetched(self, copies: int) -> None:
+        self.slots.copies += copies
+        if self.metrics:
+            self.metrics.copies.inc(copies)
+
+    def slots_hit(self, hits: int) -> None:
+        self.slots.slot_hits += hits
+        if self.metrics:
+            self.metrics.hits.inc(hits)
+
+    def slots_used(self, uses: int, routes: int) -> None:
+        """Count the prefetch slots that had routes in a window's steps, and those routes."""
+        self.slots.prefetched_routes += routes
+        if self._slots_last:
+            self.slots_hit(uses)
+
+    def skipped(self, reason: str, why: str) -> None:
+        self._log("EPLB rebalance skipped: %s", why)
+        self.last_skip = {"time": time.time(), "reason": reason, "why": why}
+        if self.metrics:
+            self.metrics.skipped.labels(reason).inc()
+
+    def moved(self, moves: int, placement: np.ndarray) -> None:
+        """Take note that some layers have changed. placement: the live one."""
+        self._moves += moves
+        if self.file:
+            self.file.save(placement)
+        if self.metrics:
+            self.metrics.moves.inc(moves)
+
+    def rebalanced(self, record: Rebalance | None = None) -> None:
+        """Take note that a rebalance has ended. record: None for one of SGLang's own."""
+        figures = {name: getattr(record, name, None) for name in ("before", "after", "steps")}
+        self.last_rebalance, self._moves = {"time": time.time(), "moves": self._moves, **figures}, 0
+        if self.metrics:
+            self.metrics.rebalances.inc()
+        if record:
+            self._log(
+                "EPLB rebalance end: balancedness %.3f -> %.3f, %d moves, %.1f MB, %.3f s "
+                "(planned in %.0f ms; moved in %d steps, of at most %.0f ms)",
+                *(record.before, record.after, record.moves, record.moves * self.expert_bytes / 1e6, record.seconds),
+                *(record.planner_seconds * 1e3, record.steps, record.longest_step * 1e3),
+            )
+
+    def gave_up(self, moves: int) -> None:
+        self._moves = 0
+        self._log("EPLB rebalance given up after %d moves, since balancing has been switched off", moves)
+
+    def _add(self, stage: str, phase: str, steps: int, mean_load: float, peak: float) -> None:
+        self._recent[stage, phase] = self._recent.get((stage, phase), np.zeros(2)) * _DECAY**steps + (mean_load, peak)
+        if mean_load:
+            self._export(stage, phase)
+
+    def _ratio(self, stage: str, phase: str) -> float | None:
+        mean_load, peak = self._recent.get((stage, phase), (0, 0))
+        return float(mean_load / peak) if peak else None
+
+    def _export(self, stage: str, phase: str) -> None:
+        if self.metrics:
+            # A series cannot be removed from SGLang's multiprocess registry.
+            self.metrics.balancedness.labels(phase, stage).set(self._ratio(stage, phase) or math.nan)

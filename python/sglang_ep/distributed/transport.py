@@ -1,0 +1,108 @@
+"""Move tensors between the ranks of a torch.distributed group: over NCCL on a GPU, and gloo on the CPU.
+
+All go as bytes, since not every backend knows FP8.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+Transfer = tuple[int, torch.Tensor]  # (peer, tensor)
+
+
+class Transport:
+    def __init__(self, group: dist.ProcessGroup, timeout: timedelta | None = None) -> None:
+        """Wrap a group. timeout: for a copy between CPUs. On a GPU, NCCL's watchdog has the group's own."""
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError(f"This process is not a member of the expert-parallel group (got {group!r})")
+        self._group, self._timeout = group, timeout
+        self.rank, self.size = group.rank(), group.size()
+
+    def all_gather(self, values: torch.Tensor) -> torch.Tensor:
+        """Gather every rank's values, [n], into [ranks, n] on the same device."""
+        gathered = values.new_empty(self.size * len(values))
+        dist.all_gather_into_tensor(gathered, values, group=self._group)
+        return gathered.view(self.size, -1)
+
+    def all_to_all(self, tensors: Sequence[torch.Tensor], sent: list[int], received: list[int]) -> list[torch.Tensor]:
+        """Deal out each matrix's rows, so many to each rank in turn. Returns what arrives, in rank order too."""
+        # Side by side, since a collective costs more than a copy.
+        parts = [tensor.view(torch.uint8) for tensor in tensors]
+        outgoing = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        incoming = outgoing.new_empty((sum(received), outgoing.shape[1]))
+        dist.all_to_all_single(incoming, outgoing, received, sent, self._group)
+        arrived = incoming.split_with_sizes([part.shape[1] for part in parts], dim=1)
+        return [part.contiguous().view(like.dtype) for part, like in zip(arrived, tensors, strict=True)]
+
+    def fence(self, device: torch.device) -> None:
+        """Have the device's further work wait until every rank has done its work so far. The host of a GPU goes on."""
+        dist.all_reduce(torch.zeros(1, device=device), group=self._group)
+
+    def warm_up(self, device: torch.device) -> int:
+        """Exchange a few bytes with every rank, and return the device memory that this took.
+
+        NCCL allocates its buffers for a peer at the first transfer, when the KV cache may have left it no memory.
+        """
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        sent, received = torch.zeros((2, len(peers), 256), dtype=torch.uint8, device=device)
+        before = _free_bytes(device)
+        self.copy(list(zip(peers, sent, strict=True)), list(zip(peers, received, strict=True)))
+        return max(before - _free_bytes(device), 0)
+
+    def copy(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+        """Send and receive tensors of any strides. Two peers must list theirs in the same order.
+
+        On a GPU the transfers come after the current stream's work so far, and its further work waits for them.
+        """
+        targets = [(peer, in_memory_order(tensor)) for peer, tensor in receives]
+        buffers = [(peer, target.contiguous()) for peer, target in targets]
+        self._exchange([(peer, in_memory_order(tensor).contiguous()) for peer, tensor in sends], buffers)
+        for (_, target), (_, buffer) in zip(targets, buffers, strict=True):
+            if buffer is not target:
+                target.copy_(buffer)
+
+    def _exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+        """Transfer contiguous tensors as one batch: NCCL would deadlock if two ranks began by receiving."""
+        operations = [
+            dist.P2POp(operation, as_bytes(tensor), group=self._group, group_peer=peer)
+            for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in transfers
+        ]
+        if not operations:
+            return
+        # With a timeout, NCCL's `wait` would hold the host too.
+        timeout = self._timeout if operations[0].tensor.is_cpu else None
+        peers = waiting_for = [operation.group_peer for operation in operations]
+        try:
+            works = dist.batch_isend_irecv(operations)
+            for index, work in enumerate(works):
+                # NCCL gives one handle for the whole batch.
+                waiting_for = [peers[index]] if len(works) == len(peers) else peers
+                work.wait(timeout) if timeout else work.wait()
+        except RuntimeError as error:
+            names = " or ".join(map(str, sorted(set(waiting_for))))
+            within = f" within {timeout.total_seconds():g} s" if timeout else ""
+            raise RuntimeError(
+                f"rank {self.rank} could not exchange an expert with rank {names}{within}: {error}"
+            ) from error
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    torch.cuda.synchronize(device)
+    return int(torch.cuda.mem_get_info(device)[0])
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """Permute the dimensions by falling stride. A transposed weight is then contiguous, and is sent with no copy."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_contiguous():
+        raise ValueError(f"Only contiguous tensors can be exchanged, not one with strides {tensor.stride()}")
+    # `view(-1)` would keep the stride of a lone element, which may be anything.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

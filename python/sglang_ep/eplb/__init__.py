@@ -1,1 +1,0 @@
-"""What ties our layers to SGLang's expert-parallel load balancer and its recorder."""

@@ -1,0 +1,78 @@
+"""From nested lists and tensors to arrays."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from sglang_ep.formats.faults import quoted, require_model, require_room
+
+
+def as_array(value: object, name: str, ends_with_layers: bool = True) -> np.ndarray:
+    """A list, tensor or array as an array of numbers, without a copy where possible.
+
+    ends_with_layers: its last two axes are layers and something no longer than experts, and are held to the limits.
+    """
+    require_fit(getattr(value, "shape", ()), max(getattr(value, "itemsize", 4), 1), ends_with_layers)
+    if isinstance(value, (list, tuple)):
+        return narrowed(_from_lists(value, name, ends_with_layers))
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        require_room(value.shape, max(value.element_size(), 4))
+        value = value.detach().to_dense()
+        value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+    if not isinstance(value, np.ndarray):
+        raise ValueError(f"{name} must be an array, but is {quoted(value)}")
+    if value.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold numbers, but holds {value.dtype}")
+    require_room(value.shape, value.itemsize)
+    # Half precision overflows when it is summed, and Numba takes no foreign byte order.
+    dtype = np.float32 if value.dtype.kind == "f" and value.itemsize < 4 else value.dtype.newbyteorder("=")
+    return value.astype(dtype, copy=False)
+
+
+def require_fit(shape: Sequence[int], itemsize: int, ends_with_layers: bool = True) -> None:
+    require_room(shape, itemsize)
+    if ends_with_layers and len(shape):
+        require_model(shape[-2] if len(shape) > 1 else 1, shape[-1])
+
+
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """As int32 or int64 if no value changes."""
+    for dtype in (np.int32, np.int64):
+        with np.errstate(invalid="ignore"):
+            whole = values.astype(dtype)
+        if np.array_equal(whole, values):
+            return whole
+    return values
+
+
+def first(found: np.ndarray, axes: tuple[str, ...]) -> str:
+    """Where the first True is, in words. axes: their names, of which the last ones are used."""
+    index = np.unravel_index(found.argmax(), found.shape)
+    return ", ".join(f"{axis} {place}" for axis, place in zip(axes[-found.ndim :], index, strict=True))
+
+
+def _from_lists(lists: list[object] | tuple[object, ...], name: str, ends_with_layers: bool) -> np.ndarray:
+    shape: list[int] = []
+    item: object = lists
+    while isinstance(item, (list, tuple)) and len(shape) < 5:
+        shape.append(len(item))
+        item = item[0] if item else None
+    # Check the size first: a small pickle or YAML file can refer to one list many times.
+    require_fit([*shape, *getattr(item, "shape", ())], 8, ends_with_layers)
+    _require_regular(lists, shape, name)
+    return np.array(lists, np.float64)
+
+
+def _require_regular(item: object, shape: list[int], name: str) -> None:
+    if not isinstance(item, (list, tuple)):
+        raise ValueError(f"it is ragged: {name} is {quoted(item)}, where a list is expected")
+    if len(item) != shape[0]:
+        raise ValueError(f"it is ragged: {name} has {len(item)} entries, and the first like it has {shape[0]}")
+    if len(shape) > 1:
+        for index, part in enumerate(item):
+            _require_regular(part, shape[1:], f"{name}[{index}]")
+    elif not set(map(type, item)) <= {int, float}:
+        for index, part in enumerate(item):
+            if type(part) not in (int, float) and not hasattr(part, "shape"):
+                raise ValueError(f"{name}[{index}] is {quoted(part)}, which is not a number")

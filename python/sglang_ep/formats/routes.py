@@ -1,0 +1,91 @@
+"""Loads that were saved token by token, or pass by pass."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from sglang_ep.formats.arrays import as_array, first
+from sglang_ep.formats.faults import MOST_SLOTS, naming, require_model, require_room
+from sglang_ep.formats.trace import Trace
+
+_PADDING = -1
+_IDS_AT_ONCE = 2**22
+
+
+def count_routes(topk_ids: np.ndarray, experts: int) -> np.ndarray:
+    """topk_ids: [tokens, layers, top_k]. Returns [layers, experts]."""
+    layers = topk_ids.shape[1]
+    require_model(layers, experts)
+    offsets = np.arange(layers)[:, None] * (experts + 1) - _PADDING
+    counts = np.zeros(layers * (experts + 1), np.int64)
+    for part in np.array_split(topk_ids, topk_ids.size // _IDS_AT_ONCE + 1):
+        counts += np.bincount((part.astype(np.int64) + offsets).ravel(), minlength=len(counts))
+    return counts.reshape(layers, -1)[:, 1:].copy()
+
+
+def from_topk_ids(content: dict[str, object], counts: np.ndarray | None) -> Trace:
+    """counts: the file's own counts, if it has any. They must agree with its `topk_ids`."""
+    ids, by_id = as_array(content["topk_ids"], "`topk_ids`"), False
+    if ids.ndim != 3 or not ids.size:
+        raise ValueError(f"`topk_ids` has shape {list(ids.shape)}, not [tokens, layers, top_k] with none of them 0")
+    if counts is not None and counts.ndim:
+        experts = counts.shape[-1]
+    elif "num_experts" in content:
+        experts = int(np.asarray(content["num_experts"]).item())
+    else:
+        experts = int(np.clip(np.nan_to_num(float(ids.max())), 0, MOST_SLOTS - 1)) + 1
+        by_id = True
+    _require_ids(ids, experts, "`topk_ids`", ("token", "layer", "choice"))
+    totals = count_routes(ids, experts)
+    if counts is None:
+        return Trace(totals, ids, by_id=by_id)
+    if not np.array_equal(counts.sum(axis=0) if counts.ndim == 3 else counts, totals):
+        raise ValueError("it is ambiguous: its counts are not those of its `topk_ids`, as [tokens, layers, top_k]")
+    return Trace(counts, ids if counts.ndim == 2 else None)
+
+
+def from_records(dumps: Iterable[tuple[Path, object]]) -> Trace:
+    """The files of SGLang's `per_token` and `per_pass` modes, one for each rank, and what each holds."""
+    passes: dict[int, np.ndarray] = {}
+    files: dict[int, Path] = {}
+    for path, dump in dumps:
+        with naming(path):
+            if not isinstance(dump, dict) or not {"records", "last_physical_to_logical_map"} <= dump.keys():
+                raise ValueError("it is not one rank's `records` with their map; name the one file to read")
+            placement = as_array(dump["last_physical_to_logical_map"], "its map")
+            _require_ids(placement, MOST_SLOTS, "its map", ("layer", "slot"), lowest=0)
+            for record in dump["records"]:
+                if files.setdefault(rank := int(record.get("rank", 0)), path) != path:
+                    raise ValueError(f"it is ambiguous: {files[rank].name} is of rank {rank} too; keep one recording")
+                counts, step = _logical_counts(record, placement.astype(np.int64)), int(record["forward_pass_id"])
+                passes[step] = passes.get(step, 0) + counts
+                require_room((len(passes), *counts.shape), counts.itemsize)
+    if not passes:
+        raise ValueError("it is empty: it has no records")
+    remark = f"it has the records of rank {', '.join(map(str, sorted(files)))}; a folder's files are summed"
+    return Trace(np.stack([passes[step] for step in sorted(passes)]), numbered=True, remarks=[remark])
+
+
+def _logical_counts(record: dict[str, object], placement: np.ndarray) -> np.ndarray:
+    if "global_physical_count" in record:
+        physical = as_array(record["global_physical_count"], "`global_physical_count`")
+    else:
+        ids = as_array(record.get("topk_ids_of_layer"), "a record's `topk_ids_of_layer`", ends_with_layers=False)
+        _require_ids(ids, placement.shape[1], "`topk_ids_of_layer`", ("layer", "token", "choice"))
+        physical = count_routes(ids.swapaxes(0, 1), placement.shape[1])
+    if physical.shape != placement.shape:
+        raise ValueError(f"a record's shape is {list(physical.shape)}, and its map's {list(placement.shape)}")
+    if not (physical >= 0).all():
+        raise ValueError(f"pass {record['forward_pass_id']} has a count that is negative or NaN")
+    counts = np.zeros((len(placement), placement.max() + 1), np.result_type(physical, np.int32))
+    np.add.at(counts, (np.arange(len(placement))[:, None], placement), physical)
+    return counts
+
+
+def _require_ids(ids: np.ndarray, limit: int, name: str, axes: tuple[str, ...], lowest: int = _PADDING) -> None:
+    if ids.ndim != len(axes):
+        raise ValueError(f"{name} has shape {list(ids.shape)}, not [{', '.join(axes)}]")
+    wrong = (ids < lowest) | (ids >= limit) | (ids != np.floor(ids) if ids.dtype.kind == "f" else False)
+    if wrong.any():
+        raise ValueError(f"{name} is {ids[wrong][0]} at {first(wrong, axes)}, which is no id from 0 to {limit - 1}")

@@ -1,0 +1,102 @@
+"""Write loads and placements. A reader, or a crash, finds the old file or the new one, whole."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from sglang_ep.formats.containers import import_torch
+from sglang_ep.formats.faults import naming
+from sglang_ep.formats.load import LOAD_KEY
+from sglang_ep.formats.placement import ASCEND_KEY, SGLANG_KEY, TENSORRT_KEY
+
+LOAD_SUFFIXES = (".pt", ".json", ".npz")
+# The file types that each engine reads.
+PLACEMENT_SUFFIXES = {"sglang": (".json", ".pt"), "vllm-ascend": (".json",), "tensorrt-llm": (".yaml", ".yml")}
+
+
+def check_output(path: Path, suffixes: tuple[str, ...] = (), inputs: tuple[Path | None, ...] = ()) -> None:
+    """Refuse a path that cannot be written. Call it first, so that no long job is wasted."""
+    with naming(path):
+        if path.exists() and not path.is_file():
+            raise ValueError("it exists, and is not a regular file")
+        if path.exists() and any(source and source.exists() and source.samefile(path) for source in inputs):
+            raise ValueError("it is an input too, and would be overwritten")
+        if suffixes and path.suffix not in suffixes:
+            raise ValueError(f"its name must end in {' or '.join(suffixes)}")
+        if not (folder := path.resolve().parent).is_dir() or not os.access(folder, os.W_OK):
+            raise ValueError(f"{folder} is not a folder that can be written to")
+        if path.suffix == ".pt":
+            import_torch()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    with naming(path):
+        target = path.resolve()
+        draft = target.with_name(f".sglang-ep-{uuid.uuid4().hex}")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def write_load(path: Path, counts: np.ndarray) -> None:
+    write_array(path, LOAD_KEY, counts)
+
+
+def write_placement(path: Path, placement: np.ndarray, engine: str, ranks: int, is_moe: np.ndarray) -> None:
+    """placement: [layers, slots], dense layers included. is_moe: [layers]."""
+    if engine == "sglang":
+        write_array(path, SGLANG_KEY, placement)
+        return
+    text = _ascend_text(placement[is_moe], ranks) if engine == "vllm-ascend" else _tensorrt_text(placement, is_moe)
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def write_array(path: Path, key: str, array: np.ndarray) -> None:
+    with replacing(path) as file:
+        if path.suffix == ".pt":
+            torch = import_torch()
+            torch.save({key: torch.from_numpy(array)}, file)
+        elif path.suffix == ".npz":
+            named: dict[str, Any] = {key: array}
+            np.savez_compressed(file, **named)
+        else:
+            for index, row in enumerate(array):
+                file.write(((",\n" if index else f'{{"{key}": [\n') + json.dumps(row.tolist())).encode())
+            file.write(b"\n]}\n")
+
+
+def _ascend_text(rows: np.ndarray, ranks: int) -> str:
+    layers = [
+        {
+            "layer_id": layer,
+            "device_count": ranks,
+            "device_list": [{"device_id": rank, "device_expert": experts} for rank, experts in enumerate(devices)],
+        }
+        for layer, devices in enumerate(rows.reshape(len(rows), ranks, -1).tolist())
+    ]
+    return json.dumps({"moe_layer_count": len(layers), ASCEND_KEY: layers}) + "\n"
+
+
+def _tensorrt_text(placement: np.ndarray, is_moe: np.ndarray) -> str:
+    import yaml
+
+    assignments = {layer: placement[layer].tolist() for layer in np.flatnonzero(is_moe).tolist()}
+    content = {"num_slots": placement.shape[1], "layer_updates_per_iter": 0, TENSORRT_KEY: assignments}
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(content, Dumper=dumper, sort_keys=False, default_flow_style=None, width=2**20)

@@ -1,0 +1,43 @@
+"""How the planners' functions are compiled.
+
+The inner ones can be called only from compiled code, and are cached as part of it. Wrappers for Python would double the
+time that compiling takes. So would arrays that are made in compiled code, and NumPy's expressions on them.
+"""
+
+import numpy as np
+from numba import njit
+
+from sglang_ep.jit.cache import cached
+
+# For a function that Python calls, and that makes no array.
+entry = cached(nogil=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+
+inner = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+
+# For functions that make no array. Without reference counts, a call costs nothing for the arrays that it is passed.
+lean = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+
+# For the smallest of those. A call passes every field of every array in its tuples, which can cost more than they do.
+inlined = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False, forceinline=True)
+
+
+@lean
+def next_random(state: int) -> int:
+    """From 1 to 2**31 - 2, and the same on every rank."""
+    return state * 48271 % 2147483647
+
+
+@lean
+def highest(values: np.ndarray) -> int:
+    """`argmax`, which is slow to compile."""
+    best = 0
+    for index in range(1, len(values)):
+        if values[index] > values[best]:
+            best = index
+    return best
+
+
+@lean
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    for index in range(len(source)):
+        target[index] = source[index]

@@ -1,0 +1,50 @@
+"""Read `--init-expert-location` as the `sglang-ep` command reads its files, and check it against the model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sglang_ep.config import EpConfig, LaunchError
+from sglang_ep.formats.arrays import as_array
+from sglang_ep.formats.containers import read_content
+from sglang_ep.formats.faults import FileError, naming
+from sglang_ep.formats.json_text import parse_json
+from sglang_ep.formats.load import LOAD_KEY, to_trace
+from sglang_ep.formats.placement import SGLANG_KEY, checked_placement
+
+
+def is_first_boot(value: str, config: EpConfig) -> bool:
+    """Whether the server is to start from the placement that it saves, and has saved none yet."""
+    return config.resumes(value) and not Path(value).exists()
+
+
+def read_initial_location(value: str, *, layers: int, experts: int, slots: int) -> tuple[str, np.ndarray]:
+    """value: a file's path, or JSON text. Returns SGLang's key for what it is, a placement or a load, and its array."""
+    shown = " ".join((value if len(value) <= 200 else value[:200] + "...").split())
+    model = f"the model has {layers} layers of {experts} experts"
+    try:
+        with naming(f"--init-expert-location {shown} cannot be used"):
+            content = parse_json(value) if value.lstrip().startswith("{") else read_content(Path(value))
+            if not isinstance(content, dict) or not {SGLANG_KEY, LOAD_KEY} & content.keys():
+                raise ValueError(
+                    f"it has neither `{SGLANG_KEY}` nor `{LOAD_KEY}`; `sglang-ep plan` writes a file that has"
+                )
+            if SGLANG_KEY in content:
+                return SGLANG_KEY, checked_placement(_placement(content, (layers, slots), model), experts)
+            load = to_trace({LOAD_KEY: content[LOAD_KEY]}, Path(value)).counts
+            if load.shape[-2:] != (layers, experts):
+                raise ValueError(f"its shape is {list(load.shape)}, but {model}")
+            return LOAD_KEY, load
+    except FileError as error:
+        raise LaunchError(str(error)) from None
+
+
+def _placement(content: dict[str, Any], shape: tuple[int, int], model: str) -> np.ndarray:
+    if len(content) > 1:
+        raise ValueError(f"SGLang takes no other key beside `{SGLANG_KEY}`, and it has {sorted(content)}")
+    placement = as_array(content[SGLANG_KEY], f"`{SGLANG_KEY}`")
+    if placement.shape != shape:
+        slots = f"--ep-num-redundant-experts makes that {shape[1]} slots"
+        raise ValueError(f"its shape is {list(placement.shape)}, but {model}, and {slots}")
+    return placement

@@ -1,1 +1,0 @@
-"""MoonEP: balance with prefetch slots, which hold copies of hot experts."""

@@ -1,0 +1,1 @@
+"""How long a layer takes on a GPU, and what a copy or a move costs."""

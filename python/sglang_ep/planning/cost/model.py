@@ -1,0 +1,132 @@
+"""An estimate of the time that an MoE layer takes: its experts, dispatch and combine. It waits for its slowest rank."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
+from sglang_ep.planning.cost.timings import GPUS, POWERS, Experts, Timings
+
+_V3 = MODELS["v3"]
+# Not measured: in MB a microsecond, NVLink's 440 GB/s and 40 GB/s of a 400 Gb/s network card. And planning a batch.
+_NVLINK, _NETWORK, _PLAN_US = 0.44, 0.04, 200
+# Hopper multiplies any other precision in 16 bits. In the tables, such kernels take this much longer than FP8's.
+_NOT_FP8 = 1.75
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """For one model, phase and number of nodes. Times are in microseconds.
+
+    route_us, read_us, fixed_us, token_us, least_us, power: the experts', as `timings.Experts` has them.
+    layer_us: the latency of dispatch and combine. They also take the longer of rank_link_us for each route of the
+    busiest rank, and node_link_us for each route of the mean rank in the busiest node.
+    copy_us: one expert arriving from the same node. move_us: from anywhere. plan_us: planning one batch on the host.
+    """
+
+    route_us: float
+    read_us: float
+    copy_us: float
+    plan_us: float
+    layer_us: float
+    expert_mb: float
+    top_k: int
+    move_us: float
+    fixed_us: float = 0
+    token_us: float = 0
+    least_us: float = 0
+    power: float = 1
+    rank_link_us: float = 0
+    node_link_us: float = 0
+    nodes: int = 1
+
+    @classmethod
+    def of(cls, gpu: Timings, model: ModelShape, phase: str, nodes: int) -> "CostModel":
+        """For a model other than DeepSeek-V3, the times are scaled by its sizes."""
+        experts, link, width = gpu.experts[phase], gpu.link(phase, nodes), model.hidden / _V3.hidden
+        arithmetic = width * model.width / _V3.width * (1 if model.precision == "fp8" else _NOT_FP8)
+        rank_link, node_link = link.route_us * width, 0.0
+        if phase == "prefill":
+            # A token crosses once to a rank, or to a node, so more routes a token share more of the way.
+            sharing = width * math.sqrt(_V3.top_k / model.top_k)
+            rank_link, node_link = gpu.link(phase, 1).route_us * sharing, link.route_us * sharing
+        return cls(
+            route_us=experts.route_us * arithmetic,
+            read_us=experts.read_us * model.expert_mb / _V3.expert_mb,
+            copy_us=model.expert_mb / _NVLINK,
+            plan_us=_PLAN_US,
+            layer_us=link.fixed_us,
+            expert_mb=model.expert_mb,
+            top_k=model.top_k,
+            move_us=model.expert_mb / (_NVLINK if nodes == 1 else _NETWORK),
+            fixed_us=experts.fixed_us,
+            token_us=experts.token_us * width,
+            least_us=experts.least_us,
+            power=POWERS[phase],
+            rank_link_us=rank_link,
+            node_link_us=node_link,
+            nodes=nodes,
+        )
+
+    def in_routes(self, microseconds: float) -> float:
+        """As the planners take a cost: the routes that would hold the busiest rank up as long."""
+        return microseconds / (self.route_us + self.rank_link_us)
+
+    def rank_time(self, routes: np.ndarray, active: np.ndarray) -> np.ndarray:
+        """routes, active: [..., ranks] each rank's routes, and its experts that have any. Returns [..., ranks]."""
+        experts = Experts(self.fixed_us, self.read_us, self.route_us, self.token_us, self.least_us)
+        return experts.time(routes, active, routes.sum(axis=-1, keepdims=True) / self.top_k, self.power)
+
+    def link_time(self, routes: np.ndarray) -> np.ndarray:
+        """routes: [..., ranks]. Returns [...]."""
+        by_node = routes.reshape(*routes.shape[:-1], self.nodes, -1).mean(axis=-1)
+        return self.layer_us + np.maximum(
+            routes.max(axis=-1) * self.rank_link_us, by_node.max(axis=-1) * self.node_link_us
+        )
+
+    def layer_time(self, routes: np.ndarray, active: np.ndarray) -> np.ndarray:
+        return self.rank_time(routes, active).max(axis=-1) + self.link_time(routes)
+
+    def overlapped_time(self, routes: np.ndarray, active: np.ndarray, rest_us: float) -> np.ndarray:
+        """Under two-batch overlap at its best: each half's tokens travel while the other half is computed.
+
+        rest_us: the layer's attention and all else, which hides travel too.
+        """
+        experts, travel = 2 * self.rank_time(routes / 2, active).max(axis=-1), 2 * self.link_time(routes / 2)
+        return np.maximum(experts, travel - rest_us)
+
+
+# One core a rank, as `benchmark.bench_cost_model` fitted it.
+GRANITE_ON_CPU = CostModel(
+    route_us=39, read_us=0, copy_us=890, plan_us=360, layer_us=2250, expert_mb=3.1, top_k=8, move_us=890
+)
+
+
+class Costs(NamedTuple):
+    """What a server's planners weigh, in routes.
+
+    read: an expert's weights, from memory, in decode. copy: into a prefetch slot, within a node.
+    move: to a new home, over the slowest link that there is. far: how many times slower that is than one in a node.
+    """
+
+    read: float
+    copy: float
+    move: float
+    far: float = 1
+
+    @classmethod
+    def of(cls, prefill: CostModel, decode: CostModel) -> "Costs":
+        weights = prefill.in_routes(prefill.copy_us), prefill.in_routes(prefill.move_us)
+        read, copy, move = map(round, (decode.in_routes(decode.read_us), *weights))
+        return cls(read, copy, move, prefill.move_us / prefill.copy_us)
+
+
+# On one host, with a core for each rank.
+CPU_COSTS = Costs(read=3, copy=64, move=32)
+
+
+def gpu_costs(nodes: int = 1) -> Costs:
+    """Those of DeepSeek-V3 on H100s. Every cost grows with the experts' size, so they suit other models too."""
+    return Costs.of(*(CostModel.of(GPUS["h100"], _V3, phase, nodes) for phase in ("prefill", "decode")))

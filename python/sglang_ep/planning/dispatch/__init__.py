@@ -1,0 +1,1 @@
+"""Which of an expert's replicas computes a route."""

@@ -1,0 +1,132 @@
+"""Plan decode's table: which replica takes an expert's routes, for steps whose counts nobody will know.
+
+A rank's cost in a step is its routes, plus `expert_cost` for each expert that any route wakes. The sum over
+ranks of E[exp(cost / softness)] bounds the expected peak, and has a closed form if routes are Poisson. The bound is
+lowered by annealing, since moving one expert shifts so much cost that a plain descent sticks at once.
+"""
+
+import math
+
+import numpy as np
+
+from sglang_ep.jit.cache import cached
+from sglang_ep.jit.compiled import lean, next_random
+
+# Successive tokens take turns, so an expert's routes can be split in this many parts.
+TURNS = 16
+_TRIALS_A_REPLICA = 150
+
+
+def plan_table(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float) -> np.ndarray:
+    """load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots], -1 for none.
+
+    Returns int32 [layers, experts, TURNS]: the slot that computes an expert's route in each turn.
+    Deterministic, and releases the GIL.
+    """
+    table = np.zeros((*load.shape, TURNS), np.int32)
+    load, placements = np.ascontiguousarray(load, np.float64), np.ascontiguousarray(placements, np.int64)
+    _plan(load, placements, ranks, float(expert_cost), table)
+    return table
+
+
+def warm_up_table() -> None:
+    plan_table(np.ones((1, 1)), np.zeros((1, 2), np.int64), 2, 1.0)
+
+
+@lean
+def _exponent(routes: float, expert_cost: float, softness: float) -> float:
+    """log E[exp(cost / softness)] for a replica with this mean of routes. A rank's is the sum of its replicas'."""
+    growth = math.exp(1 / softness)
+    awake = routes * (growth - 1) + expert_cost / softness
+    return awake + math.log(math.exp(-routes - awake) - math.expm1(-routes * growth))
+
+
+@cached(nogil=True)
+def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float, table: np.ndarray) -> None:
+    for layer in range(len(load)):
+        placement = placements[layer]
+        # Each expert's slots, as a ring.
+        first, following = np.full(load.shape[1], -1), np.arange(len(placement))
+        turns = np.zeros(len(placement), np.int64)
+        for slot, expert in enumerate(placement):
+            if expert < 0:
+                continue
+            if first[expert] < 0:
+                first[expert], turns[slot] = slot, TURNS
+            else:
+                following[slot], following[first[expert]] = following[first[expert]], slot
+        _anneal(load[layer], placement, following, turns, ranks, expert_cost)
+        for expert, slot in enumerate(first):
+            if slot >= 0:
+                _deal_turns(slot, following, turns, table[layer, expert])
+
+
+@lean
+def _deal_turns(first: int, following: np.ndarray, turns: np.ndarray, entries: np.ndarray) -> None:
+    """With a stride, so that a few neighbouring turns already have about the right mix."""
+    slot, dealt = first, 0
+    while dealt < TURNS:
+        for _ in range(turns[slot]):
+            entries[dealt * 7 % TURNS] = slot
+            dealt += 1
+        slot = following[slot]
+
+
+@cached()
+def _anneal(
+    load: np.ndarray, placement: np.ndarray, following: np.ndarray, turns: np.ndarray, ranks: int, expert_cost: float
+) -> None:
+    """turns: [slots] each one's part of its expert's routes, which is changed to the best found."""
+    width = len(placement) // ranks
+    variance = 0.0
+    for routes in load:
+        asleep = math.exp(-routes)
+        variance += (routes + expert_cost * asleep * (2 * routes + expert_cost * (1 - asleep))) / ranks
+    # The softness at which the bound is tightest; but no term may underflow.
+    softness = max(math.sqrt(variance / (2 * math.log(ranks + 1))), (load.max() + expert_cost) / 100, 1.0)
+    exponents, movable, replicas = np.zeros(ranks), np.empty(len(placement), np.int64), 0
+    for slot, expert in enumerate(placement):
+        exponents[slot // width] += _exponent(load[expert] * turns[slot] / TURNS, expert_cost, softness)
+        if following[slot] != slot:
+            movable[replicas] = slot
+            replicas += 1
+    exponents -= exponents.max()
+    terms = np.exp(exponents)
+    total = lowest = terms.sum()
+    best, state, trials = turns.copy(), 1, _TRIALS_A_REPLICA * replicas
+
+    for trial in range(trials):
+        state = next_random(state)
+        source = movable[state % replicas]
+        state = next_random(state)
+        target = following[source]
+        for _ in range(state % TURNS):
+            target = following[target] if following[target] != source else following[source]
+        giver, taker = source // width, target // width
+        if turns[source] == 0 or giver == taker:
+            continue
+        state = next_random(state)
+        moved = turns[source] if state % 2 else 1 + state // 2 % turns[source]
+        routes = load[placement[source]] / TURNS
+        fall = _rise(routes * (turns[source] - moved), routes * moved, expert_cost, softness)
+        rise = _rise(routes * turns[target], routes * moved, expert_cost, softness)
+        given, taken = math.exp(exponents[giver] - fall), math.exp(exponents[taker] + rise)
+        after = given + taken
+        for rank in range(ranks):
+            after += terms[rank] if rank != giver and rank != taker else 0.0
+        state = next_random(state)
+        if after < total * (2147483647 / state) ** (0.3 * (1 - trial / trials) ** 2):
+            exponents[giver], exponents[taker] = exponents[giver] - fall, exponents[taker] + rise
+            terms[giver], terms[taker], total = given, taken, after
+            turns[source], turns[target] = turns[source] - moved, turns[target] + moved
+            if total < lowest:
+                lowest = total
+                for index in range(replicas):
+                    best[movable[index]] = turns[movable[index]]
+    for slot in range(len(turns)):
+        turns[slot] = best[slot]
+
+
+@lean
+def _rise(routes: float, more: float, expert_cost: float, softness: float) -> float:
+    return _exponent(routes + more, expert_cost, softness) - _exponent(routes, expert_cost, softness)

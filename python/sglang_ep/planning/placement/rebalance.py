@@ -1,0 +1,132 @@
+"""Whether a rebalance will repay its moves, and which layers' will."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_ep.planning.dispatch.expected_routes import by_local_split
+from sglang_ep.planning.dispatch.plain import static_rank_loads
+from sglang_ep.planning.metrics import rank_loads
+from sglang_ep.planning.placement.plan import plan_placement
+from sglang_ep.planning.transfers import layer_moves, link_time
+
+_TOLERANCE = 0.005
+# Looser plans move less, and a layer takes whichever nets it the most.
+_LOOSER = (0.02, 0.08)
+# The local split falls a little short of the best one, so that a plan for it may have to aim higher.
+_FOR_SPLIT = (0.02, _TOLERANCE, 0)
+# Counts vary by about their square root, and a difference of two doubled halves by up to twice that.
+_NOISE = 2.5
+
+
+class Findings(NamedTuple):
+    """What planning has found for some layers. placement: [layers, slots] the new one.
+
+    The rest are [layers], in routes: the mean rank's load, the busiest rank's before and after, and what the most
+    thorough plan would gain and cost.
+    """
+
+    placement: np.ndarray
+    mean: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
+    gain: np.ndarray
+    cost: np.ndarray
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Whether to rebalance. placement: [layers, slots]. before, after: balancedness. skipped: a label, or empty."""
+
+    placement: np.ndarray
+    before: float
+    after: float
+    skipped: str = ""
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class RebalancePolicy:
+    """Plans a rebalance in two stages: `plan` for any part of the layers, and `decide` on the findings for all.
+
+    move_cost: in routes, over the slowest link. far: how many times slower than a link within a node that is.
+    threshold: no rebalance above this balancedness.
+    static: routes go where SGLang's `static` dispatch sends them, and are not shared evenly among replicas.
+    split: they go where `balanced` sends them.
+    The rest are `plan_placement`'s.
+    """
+
+    ranks: int
+    move_cost: float
+    nodes: int = 1
+    groups: int | None = None
+    threshold: float = 1.0
+    static: bool = False
+    split: bool = False
+    far: float = 1
+
+    def plan(self, load: np.ndarray, current: np.ndarray) -> Findings:
+        """Give each layer the plan that nets it the most. load: [parts, layers, experts]. Deterministic."""
+        mean, before = load.sum(axis=(0, 2)) / self.ranks, self._peaks(load, current)
+        if mean.sum() >= (1 - _TOLERANCE) * before.sum():
+            return Findings(current, mean, before, before, np.zeros_like(mean), np.zeros_like(mean))
+
+        # Plans are fitted to a random half of the routes and judged on the rest, so that noise shows no gain.
+        fitted = np.random.default_rng(0).binomial(load, 0.5)
+        judged, totals = load - fitted, fitted.sum(axis=0)
+        trials = [(totals, tolerance) for tolerance in (*reversed(_LOOSER), _TOLERANCE)] + [(fitted, _TOLERANCE)]
+        if self._splits(load, current):
+            trials = [(totals, tolerance) for tolerance in _FOR_SPLIT]
+        plans = np.stack([current, *(self._plan(half, current, tolerance) for half, tolerance in trials)])
+        peaks = np.stack([2 * self._peaks(judged, plan) for plan in plans])
+        costs = np.array([list(map(self._cost, current, plan)) for plan in plans])
+        # A load that has lasted n steps is expected to last n more. A gain within the judging's noise is none.
+        hurdles = np.maximum(costs, (costs > 0) * _NOISE * np.sqrt(peaks[0]))
+        placement = plans[(peaks + hurdles).argmin(axis=0), np.arange(len(current))]
+        return Findings(placement, mean, before, self._peaks(load, placement), peaks[0] - peaks[-2], costs[-2])
+
+    def decide(self, found: Findings, current: np.ndarray, steps: int) -> Decision:
+        """Go ahead, or say why not. found: for all layers, from a load of so many steps."""
+        if not found.mean.any():
+            return Decision(current, 1.0, 1.0, "no_load", "no routes were recorded")
+        before, after = (float(found.mean.sum() / peaks.sum()) for peaks in (found.before, found.after))
+        if before > min(self.threshold, 1 - _TOLERANCE):
+            return Decision(current, before, before, "balanced", f"balancedness {before:.3f} is high enough")
+        if (found.placement == current).all():
+            gain, cost = max(found.gain.sum(), 0), found.cost.sum()
+            why = (
+                f"the gain will not repay the moves: at balancedness {before:.3f} over {steps} steps, "
+                f"it would take {gain:.0f} routes off the busiest ranks, and they would cost {cost:.0f}"
+                + (", but a gain so small may be noise" if gain > cost else "")
+            )
+            return Decision(current, before, before, "not_worth_it", why)
+        return Decision(found.placement, before, after)
+
+    def _cost(self, old: np.ndarray, new: np.ndarray) -> float:
+        node_size = self.ranks // self.nodes
+        return link_time(layer_moves(old, new, self.ranks, node_size), node_size, self.far) * self.move_cost / self.far
+
+    def _plan(self, load: np.ndarray, current: np.ndarray, tolerance: float) -> np.ndarray:
+        redundant = current.shape[1] - load.shape[-1]
+        layout, split = {"ranks": self.ranks, "redundant": redundant, "nodes": self.nodes}, self._splits(load, current)
+        return plan_placement(load, **layout, groups=self.groups, current=current, tolerance=tolerance, split=split)
+
+    def _peaks(self, load: np.ndarray, placement: np.ndarray) -> np.ndarray:
+        """Sum the busiest rank's routes over the load's parts. Returns [layers]."""
+        return self._rank_loads(load, placement).max(axis=2).sum(axis=0)
+
+    def _splits(self, load: np.ndarray, placement: np.ndarray) -> bool:
+        # Planning for the split saves moves, and where they are free, even shares leave it less to do.
+        return self.split and self.move_cost > 0 and placement.shape[1] > load.shape[-1]
+
+    def _rank_loads(self, load: np.ndarray, placement: np.ndarray) -> np.ndarray:
+        if self._splits(load, placement):
+            held = placement.reshape(len(placement), self.ranks, -1)
+            by_row = [
+                [by_local_split(own[None], rows, 1) for own, rows in zip(part, held, strict=True)] for part in load
+            ]
+            return np.reshape(by_row, (len(load), *held.shape)).sum(axis=3)
+        if self.static:
+            return static_rank_loads(load, placement, self.ranks, self.nodes)
+        return rank_loads(load, placement, self.ranks)

@@ -1,0 +1,216 @@
+"""`plan_slots`: which experts to keep in one layer's prefetch slots, for steps that have not come yet."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sglang_ep.jit.cache import cached
+from sglang_ep.jit.compiled import inner, lean, next_random
+from sglang_ep.planning.checks import load_steps, whole_matrix, whole_number
+from sglang_ep.planning.flow import lower_peak
+from sglang_ep.planning.slots.links import Links, holds, make_links, strain, strain_change, toggle
+from sglang_ep.planning.split import EMPTY, Ints, add_routes, empty_split
+from sglang_ep.planning.transfers import nearest_holder
+
+# Copies are judged on this many steps, in which each expert's load is this much higher or lower at random.
+TRIAL_STEPS, _DRIFT = 8, 0.1
+# A change that eases the strain by less than this fraction is not tried.
+_LEAST_EASING = 0.01
+# The fraction of the mean load that a copy must take off the busiest rank, times the ranks, even if it is free.
+_LEAST_GAIN_EMPTY, _LEAST_GAIN_REPLACING = 0.001, 0.01
+# Loads are scaled to this many routes a rank, so that the max-flow can work in whole numbers.
+_UNITS = 2**20
+
+
+class SlotCosts(NamedTuple):
+    """What copies cost, in routes on the busiest rank in each step.
+
+    tolerance: nothing changes if the busiest rank has been within this fraction of the mean.
+    copy: of each copy that the busiest sender or receiver has within a node. far: how many times that between nodes.
+    read: of each copy to the rank that gets the most.
+    """
+
+    tolerance: float
+    copy: float
+    far: float
+    read: float
+    node_size: int
+
+
+def plan_slots(
+    load: ArrayLike, resident: ArrayLike, prefetched: ArrayLike, *, nodes: int = 1, max_copies: int | None = None
+) -> Ints:
+    """Choose the slots' experts so that `split_routes` can even out steps like the recent ones, with few copies.
+
+    This is what `--moonep-plan ahead` runs. Deterministic. The arguments are not changed.
+
+    load: [experts] or [steps, experts] recent routes, of all ranks together.
+    resident: [ranks, m] the logical experts placed on each rank.
+    prefetched: [ranks, B] the logical experts in each rank's prefetch slots, -1 for empty. B may be 0.
+    nodes: ranks form this many equal runs, and a copy comes from a resident expert in the same one.
+    max_copies: the most slots that may change.
+
+    Returns [ranks, B] the slots afterwards. Each entry that differs from `prefetched` is one copy.
+    Raises ValueError, naming the argument, for a bad shape or value.
+    """
+    steps = load_steps("load", load, ("experts",))
+    experts = steps.shape[1]
+    resident = whole_matrix("resident", resident, "[ranks, m]", lowest=0, highest=experts - 1)
+    prefetched = whole_matrix("prefetched", prefetched, "[ranks, B]", lowest=EMPTY, highest=experts - 1)
+    if not (ranks := len(resident)) or len(prefetched) != ranks:
+        raise ValueError(f"resident and prefetched need one row for each rank, got {ranks} and {len(prefetched)}")
+    if (unplaced := np.setdiff1d(np.flatnonzero(steps.any(axis=0)), resident)).size:
+        raise ValueError(f"expert {unplaced[0]} has routes in load, but is resident on no rank")
+    if ranks % whole_number("nodes", nodes, 1, ranks):
+        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    most = prefetched.size if max_copies is None else whole_number("max_copies", max_copies, 0, 2**62)
+    steps = np.array(steps, np.float64, order="C")
+    node_size = ranks // int(nodes)
+    return choose_slots(steps, resident, prefetched, node_size, most, SlotCosts(0.0, 0.0, 1.0, 0.0, node_size))[0]
+
+
+@cached(nogil=True, error_model="numpy")
+def choose_slots(
+    steps: np.ndarray, resident: Ints, prefetched: Ints, reach: int, max_copies: int, costs: SlotCosts
+) -> tuple[Ints, float]:
+    """Run `plan_slots` with costs and no checks. reach: a copy stays within a run of this many ranks.
+
+    Returns the slots, and their price: the busiest rank's load and the costs, over the mean rank's load.
+    """
+    (ranks, placed), mean = resident.shape, steps.sum() / len(steps) / len(resident)
+    if mean == 0 or prefetched.size == 0:
+        return prefetched, 1.0
+    held, parts = np.hstack((resident, prefetched)), _in_parts(steps, mean)
+    trials = _with_drift(parts)
+    lowest = _peak(trials, held)
+    # An empty slot displaces nothing, and so is filled for the loads that may come, too.
+    if (lowest if prefetched.min() == EMPTY else _peak(parts, held)) <= 1 + costs.tolerance:
+        return prefetched, 1.0
+
+    load, noise = _mean_and_noise(parts, ranks)
+    links, at_home = make_links(load, held, noise), np.zeros((len(load), ranks // reach), np.bool_)
+    for rank in range(ranks):
+        for expert in resident[rank]:
+            at_home[expert, rank // reach] = True
+
+    best, tried, arrivals = prefetched, np.zeros(prefetched.shape, np.bool_), np.zeros(ranks, np.int64)
+    sent, received = np.zeros(ranks), np.zeros(ranks)
+    least_gain, link_cost, judged, searching = 0.0, 0.0, 0, True
+    while searching:
+        rank, slot, expert = _best_change(links, held, tried, at_home)
+        searching = rank != EMPTY and arrivals.sum() < max_copies and 1 + least_gain + link_cost < lowest
+        if searching:
+            tried[rank, slot], old = True, held[rank, placed + slot]
+            if _replace(links, expert, old if _is_link(links, held, rank, placed + slot) else EMPTY, rank):
+                held[rank, placed + slot] = expert
+                arrivals[rank] += 1
+                least_gain += (_LEAST_GAIN_EMPTY if old == EMPTY else _LEAST_GAIN_REPLACING) / ranks
+                holder, _ = nearest_holder(resident, expert, rank, costs.node_size, sent)
+                time = 1.0 if holder // costs.node_size == rank // costs.node_size else costs.far
+                sent[holder] += time
+                received[rank] += time
+                link_cost = max(link_cost, max(sent[holder], received[rank]) * costs.copy / mean)
+        # One copy does not lower the peak while a second rank is as busy, so the copies so far are judged together.
+        # That takes most of the time, and so is done ever more seldom.
+        if arrivals.sum() > judged + judged // 2 * searching:
+            judged = arrivals.sum()
+            price = _peak(trials, held) + least_gain + link_cost + arrivals.max() * costs.read / mean
+            if price < lowest:
+                best, lowest = held[:, placed:].copy(), price
+    return best, lowest
+
+
+@inner
+def _in_parts(steps: np.ndarray, mean: float) -> np.ndarray:
+    """At most `TRIAL_STEPS` sums of neighbouring steps, in which a rank's load is 1 on average."""
+    parts = np.zeros((min(len(steps), TRIAL_STEPS), steps.shape[1]))
+    for step in range(len(steps)):
+        for expert in range(steps.shape[1]):
+            parts[step * len(parts) // len(steps), expert] += steps[step, expert] * len(parts) / len(steps) / mean
+    return parts
+
+
+@inner
+def _mean_and_noise(parts: np.ndarray, ranks: int) -> tuple[np.ndarray, float]:
+    """Each expert's load, and the variance of a rank's load in one source's routes, which is what a split sees."""
+    load, variance = np.zeros(parts.shape[1]), 0.0
+    totals = [part.sum() for part in parts]
+    for expert in range(len(load)):
+        load[expert] = parts[:, expert].mean()
+        variance += (_DRIFT * load[expert]) ** 2
+        for index, total in enumerate(totals):
+            variance += ranks * (parts[index, expert] - load[expert] * total / ranks) ** 2 / len(parts)
+    return load, variance / ranks
+
+
+@inner
+def _with_drift(parts: np.ndarray) -> np.ndarray:
+    trials, state = np.empty((TRIAL_STEPS, parts.shape[1])), 1
+    for trial in range(TRIAL_STEPS):
+        for expert in range(parts.shape[1]):
+            state = next_random(state)
+            trials[trial, expert] = parts[trial % len(parts), expert] * (1 + (_DRIFT if state % 2 else -_DRIFT))
+    return trials
+
+
+@inner
+def _peak(steps: np.ndarray, held: Ints) -> float:
+    """The busiest rank's load under the best split, over the mean rank's."""
+    peaks, total = 0, 0
+    for step in steps:
+        split = empty_split(held, len(step), 0)
+        for expert in range(len(step)):
+            if step[expert] > 0:
+                add_routes(split, split.first[expert], int(step[expert] * _UNITS))
+        lower_peak(split)
+        peaks, total = peaks + split.cost.max(), total + split.cost.sum()
+    return peaks * len(held) / max(total, 1)
+
+
+@lean
+def _is_link(links: Links, held: Ints, rank: int, row: int) -> bool:
+    """Whether the rank would lose a shared expert with this row."""
+    expert, rows = held[rank, row], 0
+    for other in range(held.shape[1]):
+        rows += held[rank, other] == expert
+    return expert != EMPTY and rows == 1 and links.copies[expert] > 1
+
+
+@lean
+def _best_change(links: Links, held: Ints, tried: np.ndarray, at_home: np.ndarray) -> tuple[int, int, int]:
+    """A rank, its slot and the expert for it, or EMPTY. The old expert's loss and the new one's gain are priced apart.
+
+    tried: [ranks, B] the slots to leave alone. at_home: [experts, nodes].
+    """
+    (ranks, width), slots = held.shape, tried.shape[1]
+    best, lowest = (EMPTY, EMPTY, EMPTY), 0.0
+    for rank in range(ranks):
+        spare, loss = EMPTY, np.inf
+        for slot in range(slots):
+            row = width - slots + slot
+            own = strain_change(links, held[rank, row], rank) if _is_link(links, held, rank, row) else 0.0
+            if not tried[rank, slot] and own < loss:
+                spare, loss = slot, own
+        node = rank * at_home.shape[1] // ranks
+        for expert in range(len(at_home) if spare != EMPTY else 0):
+            if at_home[expert, node] and links.load[expert] > 0 and not holds(links, expert, rank):
+                change = loss + strain_change(links, expert, rank)
+                if change < lowest:
+                    best, lowest = (rank, spare, expert), change
+    return best
+
+
+@inner
+def _replace(links: Links, expert: int, old: int, rank: int) -> bool:
+    """Give the rank the expert in place of the old one, if that eases the strain enough."""
+    before = strain(links)
+    toggle(links, expert, rank)
+    loss = 0.0 if old == EMPTY else strain_change(links, old, rank)
+    # No link lowers the noise that all ranks share, so that part must not raise the bar.
+    if strain(links) + loss > before - (before - links.noise) * _LEAST_EASING / len(links.pull):
+        toggle(links, expert, rank)
+        return False
+    if old != EMPTY:
+        toggle(links, old, rank)
+    return True

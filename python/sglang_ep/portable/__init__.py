@@ -1,1 +1,0 @@
-"""The portable platform: SGLang on any CPU, with gloo between ranks and our kernels."""

@@ -1,0 +1,149 @@
+"""Build a rank's balancing from the launch's arguments."""
+
+import logging
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation, get_global_expert_location_metadata
+from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
+
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.holdings import SlotUse
+from sglang_ep.balancing.mover import TensorsOf
+from sglang_ep.balancing.rank import Experts, Rank
+from sglang_ep.balancing.telemetry.metrics import Metrics
+from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.telemetry.placement_file import PlacementFile
+from sglang_ep.config import HIERARCHICAL, TRIVIAL_LOCATION, EpConfig, LaunchError
+from sglang_ep.distributed.transport import Transport
+from sglang_ep.layers.moe.layout import follow_slots, live_placements
+from sglang_ep.planning.cost.model import CPU_COSTS, gpu_costs
+from sglang_ep.runtime.dispatch_hooks import hook_dispatcher
+from sglang_ep.runtime.maps import switch_layer
+
+logger = logging.getLogger(__name__)
+
+_MOVE_TIMEOUT_SECONDS = 120
+
+
+def log_once(message: str, *args: object) -> None:
+    logger.log(logging.INFO if get_parallel().tp_rank == 0 else logging.DEBUG, message, *args)
+
+
+def build_rank(
+    model_config: ModelConfig, layers: dict[int, FusedMoE], tensors_of: TensorsOf, same_tokens: bool
+) -> Rank:
+    """Build it, join it to SGLang's layers and maps, and log what it takes. Every rank calls this at the same time."""
+    parallel, metadata = get_parallel(), get_global_expert_location_metadata()
+    config, device = EpConfig.of(get_server_args()), metadata.physical_to_logical_map.device
+    deployment = _describe_deployment(config, model_config, metadata.ep_size, device)
+    switch = partial(switch_layer, metadata, rank=parallel.moe_ep_rank, nodes=deployment.nodes)
+    timeout = timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)
+
+    def new_group(_: str) -> dist.ProcessGroup:
+        # With nothing to measure, no other thread has collectives, and SGLang's own group will do.
+        return (
+            dist.new_subgroups(parallel.tp_size, backend="gloo")[0] if config.measures else parallel.tp_group.cpu_group
+        )
+
+    rank = Rank(
+        deployment,
+        Experts(live_placements(), sorted(layers), tensors_of, device, switch),
+        Transport(parallel.moe_ep_group.device_group, timeout),
+        new_group,
+        _make_observer(config),
+        same_tokens=same_tokens,
+        has_all_to_all=not get_moe_a2a_backend().is_none(),
+    )
+    if config.plan.moonep:
+        follow_slots(metadata, rank.holdings.prefetched)
+    if config.plans_batches or config.shares_slots:
+        for layer in layers.values():
+            hook_dispatcher(layer, rank)
+    if config.plan.incremental:
+        # SGLang's first maps choose among replicas in another way than the one that the rebalancer judges by.
+        for index, placement in enumerate(rank.holdings.placements):
+            switch(index, placement)
+    _check_split(rank)
+    _log_memory(rank, len(layers))
+    return rank
+
+
+def _describe_deployment(config: EpConfig, model_config: ModelConfig, ranks: int, device: torch.device) -> Deployment:
+    parallel, moe, on_cpu = get_parallel(), get_exec().moe, device.type == "cpu"
+    nodes = min(max(parallel.nnodes // parallel.pp_size, 1), ranks)
+    given = {"copy": config.moonep_copy_cost, "move": config.eplb_move_cost}
+    costs = (CPU_COSTS if on_cpu else gpu_costs(nodes))._replace(
+        **{key: cost for key, cost in given.items() if cost is not None}
+    )
+    keeps_groups = moe.eplb_algorithm == HIERARCHICAL
+    return Deployment(
+        config,
+        ranks,
+        nodes,
+        costs,
+        # In a GPU's prefill the reads hide behind the arithmetic, and the plan without them is exact and quicker.
+        prefill_read=costs.read if on_cpu else 0,
+        static=not config.plan.balanced and moe.ep_dispatch_algorithm == "static",
+        hierarchical=moe.eplb_algorithm.endswith("hierarchical"),
+        groups=ModelConfigForExpertLocation.from_model_config(model_config).num_groups if keeps_groups else None,
+        plans_decode=bool(config.plans_batches and moe.deepep_mode == "normal"),
+        interval=moe.eplb_rebalance_num_iterations,
+        threshold=moe.eplb_min_rebalancing_utilization_threshold,
+        layers_per_step=moe.eplb_rebalance_layers_per_chunk,
+        # SGLang otherwise hands a control request to all ranks between the same two steps.
+        local_control=parallel.enable_dp_attention_local_control_broadcast,
+    )
+
+
+def _make_observer(config: EpConfig) -> Observer:
+    parallel, initial = get_parallel(), get_exec().moe.init_expert_location
+    first = parallel.tp_rank == 0
+    metrics = Metrics() if get_server_args().enable_metrics and first else None
+    observer = Observer(metrics, logs=first, slots_last=config.slots_serve_decode)
+    # On every node, so that each finds the file when it restarts.
+    if (path := config.eplb_save_placement) and parallel.tp_rank % max(parallel.tp_size // parallel.nnodes, 1) == 0:
+        observer.file = PlacementFile(Path(path), config.resumes(initial), observer.late)
+        if observer.file.from_earlier_launch and initial == TRIVIAL_LOCATION:
+            logger.warning("%s has a placement already. To start from it, give it to --init-expert-location too", path)
+        else:
+            observer.file.save(live_placements())
+    return observer
+
+
+def _check_split(rank: Rank) -> None:
+    balancer = rank.balancer
+    if not balancer or balancer.can_split:
+        return
+    if balancer.slot_use is SlotUse.SPLIT:
+        raise LaunchError("There are too many ranks and replicas for the local split, which shared slots need")
+    if balancer.shared and not rank.exact:
+        log_once("There are too many ranks and replicas for the local split, so they take turns in prefill too")
+
+
+def _log_memory(rank: Rank, layers: int) -> None:
+    deployment, observer, rows = rank.deployment, rank.observer, rank.rows
+    if layers:
+        replicas = layers * observer.expert_bytes * get_exec().moe.ep_num_redundant_experts // rows.ranks
+        observer.takes("replicas", replicas)
+    mib = {use: nbytes / 2**20 for use, nbytes in observer.memory.items()}
+    if rows.prefetch:
+        log_once(
+            "MoonEP: %d prefetch slots in each of %d layers take %.1f MiB on each rank",
+            *(rows.prefetch, layers, mib["slots"]),
+        )
+    if deployment.config.plan.incremental:
+        log_once(
+            "Incremental EPLB over %d ranks on %d node(s): every %d steps, at most %d moves to and from a rank in a "
+            "step, through %.1f MiB reserved on each rank",
+            *(rows.ranks, deployment.nodes, deployment.interval, deployment.config.eplb_max_moves_per_step),
+            mib["staging"],
+        )
+    if mib.get("transport"):
+        log_once("NCCL's buffers for sending experts take %.1f MiB on each rank", mib["transport"])

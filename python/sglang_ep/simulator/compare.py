@@ -1,0 +1,114 @@
+"""Compare the ways of balancing on each number of ranks, in each phase."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from sglang_ep.balancing.windows import DECODE, PREFILL
+from sglang_ep.simulator.advice import advise
+from sglang_ep.simulator.errors import InputError
+from sglang_ep.simulator.hardware import Hardware
+from sglang_ep.simulator.inputs import Load
+from sglang_ep.simulator.methods import Comparison, Result, Setup
+from sglang_ep.simulator.sweep import sweep, usual_redundant
+from sglang_ep.simulator.traffic import Traffic
+
+# DeepSeek's widest deployment has 320 ranks for 256 experts.
+_RANKS_AN_EXPERT, _ALWAYS_ALLOWED, _MOST_RANKS = 4, 64, 1024
+
+
+def compare(
+    source: Load,
+    traffic: Traffic,
+    hardware: Hardware,
+    advance: Callable[[float], None],
+    *,
+    ranks: list[int] | None,
+    phase: str | None,
+    moe_share: float,
+    batch_overlap: bool,
+    redundant: int | None = None,
+    prefetch_slots: int | None = None,
+    ranks_per_node: int = 8,
+    groups: int | None = None,
+    rebalance_interval: int = 1000,
+    eplb_dispatch: str = "static",
+    moonep_plan: str = "ahead",
+) -> Result:
+    """Return `simulate`'s result, whose options these are. advance: is told of each further part of 1 that is done."""
+    setups, remarks, top_k = [], list(traffic.notes), hardware.costs(PREFILL, 1).top_k
+    for count in ranks or [hardware.fewest_ranks()]:
+        check_size(source, count, redundant)
+        nodes = next(nodes for nodes in range(-(-count // ranks_per_node), count + 1) if count % nodes == 0)
+        spare, kept = (
+            usual_redundant(source.experts, count, redundant),
+            groups if groups and groups % nodes == 0 else None,
+        )
+        source.check_layout(count, spare, groups=groups)
+        if redundant not in (None, spare):
+            remarks.append(f"On {count} ranks, --redundant is rounded up to {spare}, so that the slots divide.")
+        if groups and not kept:
+            remarks.append(
+                f"On {count} ranks, the {groups} groups do not divide among {nodes} nodes, and are not kept."
+            )
+        if nodes > 1:
+            remarks.append(
+                f"On {count} ranks, MoonEP's rule copies between nodes, which it can only under one NVSwitch."
+            )
+        ways = eplb_dispatch == "static", moonep_plan == "exact"
+        setups.append(Setup(count, nodes, kept, rebalance_interval, hardware, *ways, moe_share))
+
+    cases = [
+        (index, setup, own_phase)
+        for setup in setups
+        for index, own_phase in enumerate([phase] if phase else traffic.phases(setup.ranks, top_k))
+    ]
+    layouts: list[Result] = []
+    for index, setup, own_phase in sorted(cases, key=lambda case: case[0]):
+        timeline = traffic.timeline(setup.ranks, top_k, rebalance_interval, own_phase)
+        comparison = Comparison(traffic, timeline, setup)
+        rows, baseline = sweep(
+            comparison, redundant, prefetch_slots, batch_overlap, lambda done: advance(done / len(cases))
+        )
+        layouts.append(
+            {
+                "ranks": setup.ranks,
+                "nodes": setup.nodes,
+                "redundant": usual_redundant(source.experts, setup.ranks, redundant),
+                "phase": timeline.phase,
+                "tokens_per_rank": timeline.tokens,
+                "steps_scored": len(timeline.scored),
+                "cost_model": asdict(comparison.costs[DECODE if timeline.phase == DECODE else PREFILL]),
+                "sweep": rows,
+                "advice": advise(rows, baseline, comparison),
+            }
+        )
+        if traffic.per_step and not index and len(timeline.scored) < len(traffic.later):
+            remarks.append(
+                f"On {setup.ranks} ranks, {len(timeline.scored)} of the steps are scored, in runs (--max-steps)."
+            )
+    if len(cases) > len(setups):
+        remarks.append("The load does not show whether it is prefill's or decode's, so both are shown (--phase).")
+    if any(layout["phase"] != PREFILL for layout in layouts):
+        remarks.append("Reading weights takes much of a decode step, so its table evens out time, not routes.")
+    return {
+        "held_out": traffic.held_out,
+        "only_totals": not traffic.per_step,
+        "gpu": hardware.gpu_name,
+        "model": asdict(hardware.model),
+        "model_error": hardware.gpu and hardware.gpu.error,
+        "mem_fraction": hardware.mem_fraction,
+        "moe_share": moe_share,
+        "batch_overlap": batch_overlap,
+        "eplb_dispatch": eplb_dispatch,
+        "layouts": layouts,
+        "notes": remarks + hardware.notes(max(setup.nodes for setup in setups)),
+    }
+
+
+def check_size(source: Load, ranks: int, redundant: int | None) -> None:
+    most = min(max(_RANKS_AN_EXPERT * source.experts, _ALWAYS_ALLOWED), _MOST_RANKS)
+    for name, value in (("--ranks", ranks), ("--redundant", redundant or 0)):
+        if value > most:
+            raise InputError(
+                f"{name} {value} is more than any deployment of {source.experts} experts has: the limit is {most}"
+            )

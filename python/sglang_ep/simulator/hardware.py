@@ -1,0 +1,131 @@
+"""The model and the GPU that `simulate` and `report` estimate for, and what fits in that GPU's memory."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sglang_ep.formats.containers import read_content
+from sglang_ep.formats.faults import naming
+from sglang_ep.planning.cost import timings
+from sglang_ep.planning.cost.model import GRANITE_ON_CPU, CostModel
+from sglang_ep.planning.cost.model_shape import MODELS, ModelShape, from_config
+from sglang_ep.planning.cost.timings import GPUS, Timings
+from sglang_ep.simulator.errors import InputError
+from sglang_ep.simulator.inputs import Load
+
+CPU = "cpu"
+# Each is a model and a GPU.
+PRESETS = {"v3-h100": "v3", "v4-pro-h100": "v4-pro", "v4-flash-h100": "v4-flash", "granite-cpu": "granite"}
+# For a load of no known model, by its experts.
+_STAND_INS = {384: "v4-pro"}
+# No balancing is worth a cache so small that it cannot hold a batch.
+LEAST_KV_TOKENS = 32768
+# An estimate, of 2.6 GiB. A server measures its own, and `status` shows them.
+_NCCL_BUFFERS_GB = 2.8
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A model on a kind of GPU.
+
+    gpu: None for the CPU platform. known: the model is the load's, and not only a stand-in for an expert's size.
+    """
+
+    model: ModelShape
+    gpu: Timings | None
+    known: bool
+    mem_fraction: float
+
+    @classmethod
+    def choose(
+        cls, load: Load, model: str | None, gpu: str | None, preset: str | None, mem_fraction: float
+    ) -> "Hardware":
+        if preset and (model or gpu):
+            raise InputError(f"--preset {preset} names a model and a GPU already: leave out it, or --model and --gpu")
+        model = preset or model
+        if model in PRESETS:
+            model, gpu = PRESETS[model], gpu or model.rpartition("-")[2]
+        sizes = len(load.totals), int(load.is_moe.sum()), load.experts
+        fitting = [shape for shape in MODELS.values() if (shape.moe_layers, shape.experts) == sizes[1:]]
+        shape = _model(model) if model else (fitting or [MODELS[_STAND_INS.get(load.experts, "v3")]])[0]
+        if model and not shape.fits_load(*sizes):
+            raise InputError(
+                f"{shape.name} has {shape.moe_layers} MoE layers of {shape.experts} experts, and {load.path} has "
+                f"{sizes[1]} of {sizes[2]}: give that model's config.json with --model"
+            )
+        if gpu == CPU and shape != MODELS["granite"]:
+            raise InputError("--gpu cpu has times only for --model granite")
+        return cls(shape, None if gpu == CPU else _gpu(gpu or "h100"), bool(model or fitting), mem_fraction)
+
+    @property
+    def gpu_name(self) -> str:
+        return self.gpu.name.lower() if self.gpu else CPU
+
+    @property
+    def expert_mb(self) -> float:
+        return self.costs("prefill", 1).expert_mb
+
+    def costs(self, phase: str, nodes: int) -> CostModel:
+        return CostModel.of(self.gpu, self.model, phase, nodes) if self.gpu else GRANITE_ON_CPU
+
+    @property
+    def transport_gb(self) -> float:
+        """What NCCL's point-to-point buffers take on a rank that sends experts."""
+        return _NCCL_BUFFERS_GB if self.gpu else 0.0
+
+    def weights_gb(self, ranks: int) -> float:
+        """On each rank, with no replicas."""
+        return self.model.other_gb + self.model.moe_layers * self.model.experts / ranks * self.expert_mb / 1e3
+
+    def kv_tokens(self, ranks: int, extra_gb: float) -> int | None:
+        """What is left for each rank's cache. None if that is not known."""
+        if not self.known or not self.gpu:
+            return None
+        free_gb = self.gpu.memory_gb * self.mem_fraction - self.weights_gb(ranks) - extra_gb
+        return max(int(free_gb * 1e9 / self.model.kv_bytes), 0)
+
+    def fewest_ranks(self) -> int:
+        """Of 8, 16, 32 and so on, that hold the model and a cache."""
+        held = (
+            ranks for ranks in (8, 16, 32, 64) if (left := self.kv_tokens(ranks, 0)) is None or left >= LEAST_KV_TOKENS
+        )
+        return next(held, 8)
+
+    def notes(self, nodes: int) -> list[str]:
+        notes = []
+        if not self.known:
+            notes.append(
+                f"The load is of no model that is known, so its experts are taken to be {self.model.name}'s, and "
+                "nothing is checked against the GPU's memory. Give its config.json with --model."
+            )
+        if self.gpu and replace(self.model, name="v3", other_gb=0) != replace(MODELS["v3"], other_gb=0):
+            notes.append("The times were measured for DeepSeek-V3 in FP8, and are scaled by size. That is less sure.")
+        if self.gpu and nodes > (most := min(max(links) for links in self.gpu.links.values())):
+            notes.append(f"DeepEP was measured on at most {most} node(s), and more are taken to be no slower.")
+        if self.gpu is GPUS["h200"] and nodes > 1:
+            notes.append("Between nodes, the H200's times are the H100's, since none was measured.")
+        return notes
+
+
+def _model(name: str) -> ModelShape:
+    if name.lower() in MODELS:
+        return MODELS[name.lower()]
+    if not (path := Path(name)).exists():
+        raise InputError(f"--model {name} is no file, and none of {', '.join(MODELS)}")
+    path = path / "config.json" if path.is_dir() else path
+    with naming(path):
+        if not isinstance(config := read_content(path), dict):
+            raise ValueError("it is not a model's config.json")
+        # NVIDIA's checkpoints say how they are quantised in a file of their own.
+        if (other := path.with_name("hf_quant_config.json")).exists():
+            config.setdefault("quantization_config", json.loads(other.read_bytes()))
+        return from_config(name, config)
+
+
+def _gpu(name: str) -> Timings:
+    if name.lower() in GPUS:
+        return GPUS[name.lower()]
+    if not (path := Path(name)).exists():
+        raise InputError(f"--gpu {name} is no file, and none of {', '.join(GPUS)}, {CPU}")
+    with naming(path):
+        return timings.from_json(read_content(path))

@@ -1,0 +1,246 @@
+"""The ways of balancing that `simulate` compares, each replayed as a server would run it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.eplb.migration import staging_rows
+from sglang_ep.balancing.replay.replay import Replay, Work
+from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
+from sglang_ep.config import EpConfig, Plan
+from sglang_ep.formats.placement import in_order
+from sglang_ep.planning.cost.model import CostModel, Costs
+from sglang_ep.planning.cost.planning_time import planning_seconds
+from sglang_ep.planning.dispatch.plain import replica_numbers
+from sglang_ep.planning.exact.moonep_rule import moonep_rule
+from sglang_ep.planning.metrics import balancedness
+from sglang_ep.planning.placement.eplb_rule import eplb_rule
+from sglang_ep.planning.placement.plan import plan_placement
+from sglang_ep.simulator.hardware import LEAST_KV_TOKENS, Hardware
+from sglang_ep.simulator.rebalances import Rebalanced, by_controller, by_sglang
+from sglang_ep.simulator.traffic import Timeline, Traffic
+
+# Figures by name, in JSON's types.
+Result = dict[str, Any]
+# So that the routes of the steps that are left out fit in int64.
+_MOST_SKIPPED = 2**12
+
+
+class Method(NamedTuple):
+    title: str
+    placement: str
+    dispatch: str
+
+
+METHODS = {
+    "none": Method("No balancing", "in order", "dynamic"),
+    "eplb": Method("SGLang's EPLB", "eplb", "SGLang's"),
+    "incremental": Method("incremental + dynamic", "incremental", "dynamic"),
+    "balanced": Method("incremental + balanced", "incremental", "balanced"),
+    "moonep_rule": Method("MoonEP's rule", "in order", "rule"),
+    "moonep": Method("moonep", "in order", "moonep"),
+    "incremental_moonep": Method("incremental + moonep", "incremental", "moonep"),
+}
+# A decode server's cache must hold its batch, at no less than this many tokens a request.
+_LEAST_CONTEXT = 1024
+
+
+class Setting(NamedTuple):
+    """A method and its sizes. redundant: over all ranks. slots: prefetch slots on each. shared: by the layers."""
+
+    method: str
+    redundant: int
+    slots: int = 0
+    shared: bool = False
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all settings on one number of ranks have in common.
+
+    static: SGLang's EPLB runs with its `static` dispatch, and otherwise with `dynamic`. exact: as --moonep-plan.
+    """
+
+    ranks: int
+    nodes: int
+    groups: int | None
+    interval: int
+    hardware: Hardware
+    static: bool
+    exact: bool
+    moe_share: float
+
+
+class Comparison:
+    """Scores settings on one number of ranks, and one timeline."""
+
+    def __init__(self, traffic: Traffic, timeline: Timeline, setup: Setup) -> None:
+        self._traffic, self.timeline, self.setup = traffic, timeline, setup
+        self.layers, self.experts = timeline.scored[0].shape
+        self.costs: dict[str, CostModel] = {phase: setup.hardware.costs(phase, setup.nodes) for phase in PHASES}
+        self._is_prefill = np.array([timeline.phase_of(step) == PREFILL for step in timeline.scored])
+        self._rebalanced: dict[tuple[str, int, bool], list[Rebalanced]] = {}
+
+    @cached_property
+    def planner_costs(self) -> Costs:
+        return Costs.of(self.costs[PREFILL], self.costs[DECODE])
+
+    def memory(self, setting: Setting) -> Result:
+        hardware, ranks, size = self.setup.hardware, self.setup.ranks, self.setup.hardware.expert_mb / 1e3
+        placement, placed = METHODS[setting.method].placement, (self.experts + setting.redundant) // ranks
+        # SGLang's EPLB takes a layer's worth while it rebalances, and sends over NCCL as we do.
+        staged = {"eplb": placed, "incremental": staging_rows(placed, EpConfig.eplb_max_moves_per_step)}
+        sends = placement in staged or self._deployment(setting).config.sends_experts
+        parts = {
+            "replicas": setting.redundant / ranks * self.layers * size,
+            "slots": setting.slots * (2 if setting.shared else self.layers) * size,
+            "staging": staged.get(placement, 0) * size,
+            "transport": sends * hardware.transport_gb,
+        }
+        tokens = hardware.kv_tokens(ranks, extra := sum(parts.values()))
+        least = max(LEAST_KV_TOKENS, self.timeline.tokens * _LEAST_CONTEXT * (not self._is_prefill.any()))
+        return {
+            "extra_gb_per_rank": extra,
+            "memory_gb": parts | {"weights": hardware.weights_gb(ranks) if hardware.known else None},
+            "kv_tokens_per_rank": tokens,
+            "fits": None if tokens is None else tokens >= least,
+        }
+
+    def score(self, setting: Setting, rest_us: float = 0) -> Result:
+        """Replay a setting, and estimate its time. rest_us: what a layer takes besides its MoE part."""
+        setup, dispatch, weights = self.setup, METHODS[setting.method].dispatch, self.timeline.weights
+        work, (_, *rebalances), copy_us = self._replay(setting), self._rebalances(setting), self.costs[PREFILL].copy_us
+        plans_batches = dispatch == "rule" or (dispatch == "moonep" and setup.exact)
+        plain, overlapped, by_rank = 0.0, 0.0, np.zeros(work.routes.shape)
+        for phase, chosen in ((PREFILL, self._is_prefill), (DECODE, ~self._is_prefill)):
+            costs, routes, active = self.costs[phase], work.routes[chosen], work.active[chosen]
+            if chosen.any():
+                # Shared slots are filled behind the layer before, but on the links that its tokens need.
+                time = costs.layer_time(routes, active) + work.within[chosen] * copy_us + plans_batches * costs.plan_us
+                own, overlap = (
+                    weights[chosen] @ each.sum(axis=1)
+                    for each in (time, costs.overlapped_time(routes, active, rest_us))
+                )
+                # An operator would not use overlap where it is slower.
+                plain, overlapped = plain + own, overlapped + min(overlap, own)
+                by_rank[chosen] = costs.rank_time(routes, active)
+
+        # A copy between steps is made once, however many steps the one before it stands for.
+        steps, repeats = weights.sum(), np.where(work.after > 0, 1, weights)
+        moved, moving = np.mean([(each.moves, each.link_time) for each in rebalances], axis=0) / setup.interval
+        between_us, copies = (
+            (work.after.sum() / steps + moving) * copy_us,
+            repeats @ work.copies.sum(axis=(1, 2)) / steps,
+        )
+        # The rule is charged only for the slots that it filled here.
+        held = setting._replace(slots=int(work.copies.max())) if dispatch == "rule" else setting
+        overlapped = plain if dispatch in ("rule", "moonep") else overlapped
+        return {
+            "method": setting.method,
+            "redundant": setting.redundant,
+            "prefetch_slots": held.slots,
+            "slot_memory": ("shared" if setting.shared else "per-layer") if held.slots else None,
+            "balancedness": balancedness(work.routes * weights[:, None, None]),
+            "time_balancedness": balancedness(by_rank * weights[:, None, None]),
+            "moves_per_rebalance": rebalances[0].moves,
+            "steps_per_rebalance": rebalances[0].steps,
+            "estimated_ms_per_rebalance": rebalances[0].link_time * copy_us / 1e3,
+            "copies_per_step": float(copies),
+            "moved_mb_per_step": float(copies + moved) * setup.hardware.expert_mb,
+            **self.memory(held),
+            "estimated_ms_per_step": float(plain / steps + between_us) / 1e3,
+            "estimated_ms_with_overlap": float(overlapped / steps + between_us) / 1e3,
+        }
+
+    def _replay(self, setting: Setting) -> Work:
+        """Return the scored steps' work, with a leading dimension for them."""
+        timeline, rebalances, done = self.timeline, self._rebalances(setting), []
+        replay = Replay(self._deployment(setting), rebalances[0].placement, self._plan_steps)
+        for period, (placement, *_) in zip(timeline.periods, rebalances, strict=False):
+            replay.controller.follow(placement)
+            for run in period.runs:
+                if skipped := min(run.skipped, _MOST_SKIPPED):
+                    replay.pass_over(run.earlier * skipped, skipped, timeline.phase_of(run.earlier))
+                for step, weight in zip(run.steps, run.weights, strict=True):
+                    if setting.method != "moonep_rule":
+                        work = replay.step(step[None], timeline.phase_of(step), scored=weight > 0)
+                    elif weight:
+                        work = _by_moonep_rule(step, placement, self.setup.ranks)
+                    if weight:
+                        done.append(work)
+        return Work(*map(np.stack, zip(*done, strict=True)))
+
+    def _plan_steps(self, job: str, _: float) -> int:
+        """Estimate the steps during which a server makes a plan. The time here would differ from run to run."""
+        setup, costs = self.setup, self.costs[DECODE if self.timeline.phase == DECODE else PREFILL]
+        routes = np.full(setup.ranks, self.timeline.tokens * costs.top_k)
+        layer_us = float(costs.layer_time(routes, np.minimum(routes, self.experts / setup.ranks)))
+        step_seconds = max(layer_us, 1) * self.layers / setup.moe_share / 1e6
+        # A GPU's host runs a step ahead of it, and so a window's counts reach the host a step after it has closed.
+        return 1 + bool(setup.hardware.gpu) + int(planning_seconds(job, self.layers, setup.ranks) / step_seconds)
+
+    def _deployment(self, setting: Setting, incremental: bool = False) -> Deployment:
+        setup, dispatch = self.setup, METHODS[setting.method].dispatch
+        config = EpConfig(
+            moonep_prefetch_slots=setting.slots,
+            moonep_plan="exact" if setup.exact else "ahead",
+            moonep_slot_memory="shared" if setting.shared else "per-layer",
+            plan=Plan(dispatch in ("balanced", "moonep"), dispatch == "moonep" and not incremental, incremental),
+        )
+        return Deployment(
+            config,
+            setup.ranks,
+            setup.nodes,
+            self.planner_costs,
+            static=dispatch == "SGLang's" and setup.static,
+            hierarchical=bool(setup.groups),
+            groups=setup.groups,
+            plans_decode=config.plans_batches,
+            interval=setup.interval,
+        )
+
+    def _rebalances(self, setting: Setting) -> list[Rebalanced]:
+        """Return the placement as fitted, and after each period. Slots do not change these, so settings share them."""
+        _, kind, dispatch = METHODS[setting.method]
+        key = kind, setting.redundant, dispatch != "dynamic" and kind == "incremental"
+        if key not in self._rebalanced:
+            rebalances, deployment = (
+                [Rebalanced(self._fitted(kind, setting.redundant))],
+                self._deployment(setting, True),
+            )
+            for period in self.timeline.periods:
+                rebalance = {"eplb": by_sglang, "incremental": by_controller}.get(kind)
+                rebalances.append(
+                    rebalance(deployment, rebalances[-1].placement, period) if rebalance else rebalances[0]
+                )
+            self._rebalanced[key] = rebalances
+        return self._rebalanced[key]
+
+    def _fitted(self, kind: str, redundant: int) -> np.ndarray:
+        setup, traffic = self.setup, self._traffic
+        layout: dict[str, Any] = {"ranks": setup.ranks, "nodes": setup.nodes, "groups": setup.groups}
+        if kind == "eplb":
+            return eplb_rule(
+                traffic.fitted.sum(axis=0, dtype=np.float64)[traffic.is_moe], redundant=redundant, **layout
+            )
+        if kind == "incremental":
+            return plan_placement(traffic.fitted, redundant=redundant, **layout)[traffic.is_moe]
+        return in_order(self.layers, self.experts, self.experts + redundant)
+
+
+def _by_moonep_rule(step: np.ndarray, placements: np.ndarray, ranks: int) -> Work:
+    homes, done = np.arange(placements.shape[1]) // (placements.shape[1] // ranks), []
+    for counts, placement in zip(step, placements, strict=True):
+        replicas, at_home = np.bincount(placement)[placement], np.zeros((len(counts), ranks), np.int64)
+        np.add.at(at_home, (placement, homes), (counts[placement] + replica_numbers(placement)) // replicas)
+        routes = moonep_rule(at_home)
+        active = routes > 0
+        experts = active.sum(axis=0)
+        active[placement, homes] = False
+        sent = np.bincount(homes, active.sum(axis=1)[placement] / replicas)
+        done.append((routes.sum(axis=0), experts, active.sum(axis=0), max(active.sum(axis=0).max(), sent.max())))
+    routes, experts, copies, within = map(np.array, zip(*done, strict=True))
+    return Work(routes, experts, copies, within, np.zeros(()))

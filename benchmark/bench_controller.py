@@ -91,9 +91,9 @@ def follow(loads: list[np.ndarray], ranks: int, redundant: int, slots: int, offs
     worst, settled = moe[:3].mean(), moe[-16:].mean()
     lags = [int(np.argmax(moe <= worst - share * (worst - settled))) for share in (0.5, 0.9)]
     return (
-        f"{before / 1e3:.1f} ms before, {worst / 1e3:.1f} at the change, {settled / 1e3:.1f} after {steps} steps; first "
-        f"copies after {np.argmax(copies > 0) + 1} steps, half the gain after {lags[0]}, nine tenths after {lags[1]}; "
-        f"copies add at most {copies.max() / 1e3:.1f} ms to a step; {server.planning()}"
+        f"{before / 1e3:.1f} ms before, {worst / 1e3:.1f} at the change, {settled / 1e3:.1f} after {steps} steps; "
+        f"first copies after {np.argmax(copies > 0) + 1} steps, half the gain after {lags[0]}, "
+        f"nine tenths after {lags[1]}; copies add at most {copies.max() / 1e3:.1f} ms to a step; {server.planning()}"
     )
 
 

@@ -76,7 +76,8 @@ def run_transformers(model: str, batches: list[Tokens], new_tokens: int):
 
 def compare_checkouts(args: argparse.Namespace, batches: list[Tokens]) -> None:
     flags = (*MOONEP_WITH_EPLB, "--max-total-tokens", "8192", "--watchdog-timeout", "3600")
-    contenders = {"this checkout": {}, "the other": {"PYTHONPATH": str(args.against.resolve() / "python")}}
+    contenders = {str(folder): {"PYTHONPATH": str(folder.resolve() / "python")} for folder in args.against}
+    contenders["this checkout"] = {}
     servers, seconds, outputs = {}, {name: [] for name in contenders}, {name: [] for name in contenders}
     with TemporaryDirectory() as model, ExitStack() as stack:
         AutoModelForCausalLM.from_pretrained(args.model, num_hidden_layers=args.layers).save_pretrained(model)
@@ -111,7 +112,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=16, help="prompts at once")
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--batches", type=int, default=3, help="each has prompts of its own")
-    parser.add_argument("--against", type=Path, help="a checkout with its kernels compiled")
+    parser.add_argument("--against", type=Path, nargs="+", help="checkouts with their kernels compiled")
     parser.add_argument("--layers", type=int, default=6, help="with --against")
     args = parser.parse_args()
 

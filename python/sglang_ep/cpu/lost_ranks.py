@@ -21,8 +21,8 @@ def naming_lost_ranks(node: int) -> Iterator[None]:
     dist.all_gather_object(ranks, (node, os.getpid()))
     try:
         yield
-    except RuntimeError as error:
-        if "gloo" not in str(error):
+    except (ConnectionError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "gloo" not in str(error):
             raise
         raise RuntimeError(f"Rank {dist.get_rank()} stops the server: {_cause(ranks, node)}") from error
 

@@ -26,15 +26,23 @@ class Transport:
         dist.all_gather_into_tensor(gathered, values, group=self._group)
         return gathered.view(self.size, -1)
 
-    def all_to_all(self, tensors: Sequence[torch.Tensor], sent: list[int], received: list[int]) -> list[torch.Tensor]:
-        """Deal out each matrix's rows, so many to each rank in turn. Returns what arrives, in rank order too."""
+    def all_to_all(
+        self, tensors: Sequence[torch.Tensor], sent: list[int], received: list[int] | None = None
+    ) -> tuple[list[torch.Tensor], list[int]]:
+        """Deal out each matrix's rows, so many to each rank in turn.
+
+        received: the rows that will come from each rank, if that is known. Otherwise the host waits to learn it.
+        Returns what arrives, in rank order too, and those numbers.
+        """
+        if received is None:
+            received = self.all_gather(torch.tensor(sent, device=tensors[0].device))[:, self.rank].tolist()
         # Side by side, since a collective costs more than a copy.
         parts = [tensor.view(torch.uint8) for tensor in tensors]
         outgoing = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         incoming = outgoing.new_empty((sum(received), outgoing.shape[1]))
         dist.all_to_all_single(incoming, outgoing, received, sent, self._group)
         arrived = incoming.split_with_sizes([part.shape[1] for part in parts], dim=1)
-        return [part.contiguous().view(like.dtype) for part, like in zip(arrived, tensors, strict=True)]
+        return [part.contiguous().view(like.dtype) for part, like in zip(arrived, tensors, strict=True)], received
 
     def fence(self, device: torch.device) -> None:
         """Have the device's further work wait until every rank has done its work so far. The host of a GPU goes on."""

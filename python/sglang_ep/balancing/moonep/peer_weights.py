@@ -9,7 +9,7 @@ from sglang_ep.balancing.moonep.paged_weights import PagedWeights
 from sglang_ep.balancing.mover import TensorsOf
 from sglang_ep.config import LaunchError
 from sglang_ep.distributed.pages import Block, Mapping
-from sglang_ep.distributed.peers import map_peers
+from sglang_ep.distributed.peers import connect_peers, exchange_blocks
 
 
 class PeerWeights:
@@ -26,9 +26,9 @@ class PeerWeights:
         group: dist.ProcessGroup,
         node_size: int,
     ) -> None:
-        """group: the expert-parallel ranks, on the host."""
+        """Open the sockets to the peers, as every rank does. group: the expert-parallel ranks, on the host."""
         self.paged, self._layers, self._tensors_of = paged, layers, tensors_of
-        self._group, self._node_size = group, node_size
+        self._peers = connect_peers(group, node_size)
         self.addresses: dict[tuple[int, int], list[int]] = {}
         self._mappings: list[Mapping] = []
 
@@ -44,10 +44,10 @@ class PeerWeights:
                 )
             found = filter(None, (self.paged.locate(layer, tensor) for tensor in tensors))
             places[layer] = [(blocks.setdefault(block, len(blocks)), offset) for block, offset in found]
-            self.addresses[self._group.rank(), layer] = [tensor.data_ptr() for tensor in tensors]
+            self.addresses[self._peers.rank, layer] = [tensor.data_ptr() for tensor in tensors]
         # A peer may read as soon as it has the pages.
         torch.get_device_module(device).synchronize(device)
-        peers = map_peers(self.paged.pages, list(blocks), places, self._group, self._node_size)
+        peers = exchange_blocks(self.paged.pages, list(blocks), places, self._peers)
         for peer, (mappings, their_places) in peers.items():
             self._mappings += mappings
             for layer, each in their_places.items():

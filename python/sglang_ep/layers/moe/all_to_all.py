@@ -36,14 +36,13 @@ def dispatch(transport: Transport, routes: Routes, width: int) -> tuple[Routes, 
     # Row 0 takes the padding.
     wanted = torch.zeros((transport.size + 1, len(ids)), dtype=torch.bool, device=ids.device)
     wanted = wanted.scatter_(0, ids.T.long() // width + 1, True)[1:]
-    sizes = transport.all_gather(wanted.sum(dim=1)).tolist()
-    token_of = wanted.nonzero()[:, 1]
-    handle = Handle(len(ids), token_of, sizes[transport.rank], [row[transport.rank] for row in sizes])
+    sent, token_of = wanted.sum(dim=1).tolist(), wanted.nonzero()[:, 1]
 
     # Ids and weights are both 32 bits wide, and so travel as one tensor.
     packed = torch.cat((ids.int(), weights.float().view(torch.int32)), dim=1)
     outgoing = [hidden.index_select(0, token_of), packed.index_select(0, token_of)]
-    hidden, packed = transport.all_to_all(outgoing, handle.sent, handle.received)
+    (hidden, packed), received = transport.all_to_all(outgoing, sent)
+    handle = Handle(len(ids), token_of, sent, received)
     ids, weight_bits = packed.tensor_split(2, dim=1)
     own = torch.where(ids // width == transport.rank, ids % width, -1)
     return Routes(hidden, own, weight_bits.contiguous().view(torch.float32)), handle
@@ -51,6 +50,6 @@ def dispatch(transport: Transport, routes: Routes, width: int) -> tuple[Routes, 
 
 def combine(transport: Transport, results: torch.Tensor, handle: Handle) -> torch.Tensor:
     """results: one for each token that arrived. Returns [tokens, hidden] for this rank's own, added in float32."""
-    (returned,) = transport.all_to_all([results.contiguous()], handle.received, handle.sent)
+    (returned,), _ = transport.all_to_all([results.contiguous()], handle.received, handle.sent)
     total = returned.new_zeros((handle.tokens, returned.shape[1]), dtype=torch.float32)
     return total.index_add_(0, handle.token_of, returned.float()).to(results.dtype)

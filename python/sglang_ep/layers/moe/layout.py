@@ -1,7 +1,11 @@
 """Where a running server's experts are, read from SGLang's placement and from our config."""
 
+import functools
+from datetime import timedelta
+
 import numpy as np
 import torch
+import torch.distributed as dist
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata, get_global_expert_location_metadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.hash_topk import HashTopK
@@ -10,7 +14,9 @@ from sglang.srt.runtime_context import get_parallel, get_server_args
 
 from sglang_ep.balancing.rows import LogicalIds, Rows
 from sglang_ep.config import EpConfig, LaunchError
+from sglang_ep.distributed.host_transport import HostTransport
 from sglang_ep.distributed.transport import Transport
+from sglang_ep.host import needs_cpu_platform
 
 
 def live_placements() -> np.ndarray:
@@ -57,5 +63,14 @@ def placed_layers(model: torch.nn.Module, rows: Rows) -> dict[int, FusedMoE]:
     return layers
 
 
-def expert_transport() -> Transport:
-    return Transport(get_parallel().moe_ep_group.device_group)
+def token_transport() -> Transport:
+    """Return what carries tokens for our dispatcher. Every layer has the same, and all ranks first ask at once."""
+    return _token_transport(get_parallel().moe_ep_group.device_group)
+
+
+@functools.cache
+def _token_transport(group: dist.ProcessGroup) -> Transport:
+    if not needs_cpu_platform() or get_parallel().nnodes > get_parallel().pp_size:
+        return Transport(group)
+    seconds = get_server_args().dist_timeout
+    return HostTransport(group, timedelta(seconds=seconds) if seconds else None)

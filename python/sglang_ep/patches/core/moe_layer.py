@@ -22,7 +22,7 @@ from sglang_ep import compat
 from sglang_ep.config import EpConfig, LaunchError, Plan
 from sglang_ep.launch.gpu import STANDARD_INPUT_RUNNERS
 from sglang_ep.layers.moe.dispatcher import DeepEPForTriton, TorchDispatcher
-from sglang_ep.layers.moe.layout import expert_transport, placed_rows
+from sglang_ep.layers.moe.layout import placed_rows, token_transport
 from sglang_ep.patches import hooks
 
 _LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer"
@@ -86,4 +86,4 @@ def _create_dispatcher(
     config.routed_scaling_factor = None
     if not _plan().torch_dispatcher:
         return DeepEPForTriton(sglangs(config, **options))
-    return TorchDispatcher(expert_transport(), config.num_local_experts)
+    return TorchDispatcher(token_transport(), config.num_local_experts)

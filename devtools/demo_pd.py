@@ -27,9 +27,10 @@ SAMPLING = {"temperature": 0, "max_new_tokens": 48}
 def balance_table(servers: dict[str, Server]) -> Table:
     table = Table("Server", "Balancedness as routed", "As computed", "Experts copied")
     for name, server in servers.items():
-        totals = server.moonep_totals()
+        # Each is named for its phase.
+        totals = server.state()["balance"][name.lower()]
         balance = (f"{totals['mean_load'] / totals[peak]:.3f}" for peak in ("peak_as_routed", "peak_as_computed"))
-        table.add_row(name, *balance, str(totals["copies"]))
+        table.add_row(name, *balance, str(server.moonep_totals()["copies"]))
     return table
 
 

@@ -14,6 +14,16 @@ _INTRODUCTION = """# The patch series
 
 Each patch is one file under `python/sglang_ep/patches/`. No installed file is edited. If a patch does not take, or
 SGLang is not the supported version, a launch that needs sglang-ep stops and says so; any other launch goes on.
+
+Only the patches replace SGLang's functions. Other code changes the objects of a launch that asked for it:
+
+| Code | What it changes |
+|---|---|
+| `runtime/` | Adds hooks to the layers' dispatchers, rewrites the placement's maps, and lists a model's expert layers |
+| `balancing/` | Writes the experts' tensors, and under `exact` or `shared` moves their storage into shared pages |
+| `layers/moe/layout.py` | Notes the prefetch slots on the placement, so that a weight update loads them |
+| `cpu/` | Gives a loaded model's dense layers our kernels, and sets the process's cores, threads and allocator |
+| `compat.py` | Refreshes 1.0.1's copies of the maps, and registers our route's key |
 """
 _SECTIONS = {
     "In every launch": series.ENTRY,

@@ -73,6 +73,10 @@ class Server:
         """The first scheduler's."""
         return self.get("/server_info")["internal_states"][0]
 
+    def balance(self, total: str) -> float:
+        """Add up one of the balance's totals over both phases."""
+        return sum(phase[total] for phase in self.state()["balance"].values())
+
     def moonep_totals(self) -> dict[str, float]:
         return self.state()["moonep"]
 

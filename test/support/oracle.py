@@ -45,7 +45,7 @@ def rebalances(server):
 def serve_through_slots(server, oracle, router=None):
     """Prefill until routes have gone to a prefetch slot. Few words make a load that replicas alone cannot even out."""
     before = server.moonep_totals()["prefetched_routes"]
-    for seed in range(100, 220):
+    for seed in range(100, 130):
         prompts = [[2 + seed // 6 * 5 + token % 4 for token in each] for each in random_prompts([90, 70], seed=seed)]
         oracle.check(router or server, prompts, 1)
         if server.moonep_totals()["prefetched_routes"] > before:

@@ -1,5 +1,6 @@
 """What a launch rule is, and the common kinds. `rules.py` has the table."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -61,7 +62,7 @@ def switched_on(*names: str, why: str = "", off: Collection[object] = ()) -> lis
 
 def set_to(name: str, *values: object, why: str) -> Rule:
     return when(
-        f"`{flag(name)}` {_either(values, '`')}",
+        f"`{flag(name)}` set to {_either(values, '`')}",
         lambda launch: getattr(launch.args, name) in values,
         f"cannot run with {flag(name)} {{args.{name}}}: {why}",
     )
@@ -88,7 +89,7 @@ def config_key(key: str, read: Callable[[Launch], object], supported: Collection
 
 
 def divides(name: str, of: str, sizes: Callable[[Launch], tuple[int, int]]) -> Rule:
-    """of: has `{}` for the total. sizes: gives the value and the total."""
+    """Require a size to divide a total. of: names that, with `{}` for its value. sizes: gives the two."""
 
     def check(launch: Launch) -> str | None:
         value, total = sizes(launch)
@@ -98,8 +99,10 @@ def divides(name: str, of: str, sizes: Callable[[Launch], tuple[int, int]]) -> R
         nearest = [size for size in divisors if size < value][-1:] + [size for size in divisors if size > value][:1]
         return f"needs {name} to divide {of.format(total)}, but it is {value}; try {_either(nearest)}"
 
-    return Rule(f"{name} that does not divide {' '.join(of.format('').split())}", check)
+    listed = f"A value of {name} that does not divide {' '.join(of.format('').split())}"
+    return Rule(re.sub(r"--[a-z-]+", r"`\g<0>`", listed), check)
 
 
 def _either(values: Collection[object], quote: str = "") -> str:
-    return " or ".join(f"{quote}{value}{quote}" for value in values if value is not None)
+    *others, last = (f"{quote}{value}{quote}" for value in values if value is not None)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,4 +1,4 @@
-"""Everything that a launch is refused for, before any weights load. docs/refusals.md is made from this table."""
+"""What a launch is refused for, by its flags and the model's config. docs/refusals.md is made from this table."""
 
 from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm
 
@@ -13,7 +13,7 @@ from sglang_ep.models import MODEL_FILES, deepseek_v4
 from sglang_ep.models.deepseek_common.rotary import rope_type
 from sglang_ep.models.deepseek_common.v2_config import SCORING_FUNCTIONS, TOPK_METHODS, rope_of, routing_of
 
-_ATTENTION_RANKS = "--tp-size, over --attn-dp-size,"
+_ATTENTION_RANKS = "--tp-size over --attn-dp-size"
 _ROPES = ("default", "yarn")
 
 
@@ -170,9 +170,9 @@ TABLE = (
              "cannot balance a model whose config sets `zero_expert_num`: those experts' ids are the replicas'"),
     ]),
     Scope("Our model files", Stage.MODEL, lambda x: x.runs_our_file, [
-        Rule("A quantisation that [the loader](models.md#checkpoints) does not know, or of an unquantised checkpoint",
+        Rule("A quantisation that [the loader](models.md#checkpoints) does not know, or one that the checkpoint lacks",
              checks.quantisation),
-        when("`--enforce-shared-experts-fusion` with other than one shared expert",
+        when("`--enforce-shared-experts-fusion` unless there is exactly one shared expert",
              lambda x: x.args.enforce_shared_experts_fusion and getattr(x.model, "n_shared_experts", 0) != 1,
              "needs `n_shared_experts` 1 for --enforce-shared-experts-fusion"),
         *map(_expert_width, ("moe_intermediate_size", "intermediate_size")),
@@ -199,7 +199,7 @@ TABLE = (
         _v4_rate("heavily_compressed_attention", HEAVY_RATIO),
         config_key("main.rope_type", lambda x: rope_type(x.model.rope_parameters["main"]), _ROPES),
         config_key("compress.rope_type", lambda x: rope_type(x.model.rope_parameters["compress"]), _ROPES),
-        divides(_ATTENTION_RANKS, "the {} of `o_groups`", lambda x: (x.attention_ranks, x.model.o_groups)),
+        divides(_ATTENTION_RANKS, "the {} groups of `o_groups`", lambda x: (x.attention_ranks, x.model.o_groups)),
         # Each reads SGLang's packed rows, or keeps state that our pool does not have.
         *switched_on("disable_hybrid_swa_memory", "enable_hierarchical_cache", "enable_hisparse", "enable_prefill_cp",
                      "speculative_algorithm"),

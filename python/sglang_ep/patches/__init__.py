@@ -1,4 +1,4 @@
-"""The patch series: one file for each change to SGLang. No other code alters it, or touches its private state.
+"""The patch series: one file for each change to SGLang. No other code replaces any of its functions.
 
 A patch's docstring has three paragraphs: what it changes, "Why:" and "Drop when:". Its `apply()` raises if the
 change does not take.

@@ -86,12 +86,11 @@ NOT_MOVED = {
 
 def serve_on_cpu(model):
     with model.scope():
-        with patch.object(Transport, "exchange", autospec=True, side_effect=Transport.exchange) as exchange:
+        with patch.object(Transport, "copy", autospec=True, side_effect=Transport.copy) as exchange:
             block = Block(model)
         warmed = {call.args[0]: [[peer for peer, _ in side] for side in call.args[1:]] for call in exchange.mock_calls}
-        gloo = block.experts.dispatcher.transport._group._get_backend(torch.device("cpu"))
         return block.serve(reload=True) | {
-            "timeout": gloo.options._timeout.total_seconds(),
+            "timeout": block.experts.dispatcher.transport._timeout.total_seconds(),
             "warmed": [*warmed.values()],
         }
 
@@ -220,7 +219,7 @@ def test_a_move_that_leaves_one_tensor_behind_is_caught(ranks, tensor):
 @pytest.mark.parametrize("balancer", CASES)
 def test_moves_and_copies_have_reached_every_peer_before_the_kv_cache_is_sized(ranks, balancer):
     for rank, results in enumerate(ranks[balancer]):
-        assert results["scored"]["warmed"] == [[[1 - rank]] * 2] * (1 if balancer == "balanced" else 2)
+        assert results["scored"]["warmed"] == [[[1 - rank]] * 2]
 
 
 @pytest.mark.slow

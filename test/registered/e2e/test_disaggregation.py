@@ -183,17 +183,14 @@ def test_v3_drafts_as_it_would_on_one_server_with_moonep_on_prefill_and_balanced
     )
     with serve_pair(model, (*flags, *COPY_EAGERLY), (*flags, *BALANCED), env=ENV, forked=True) as running:
         serve_through_slots(running.prefill, oracle, running.router)
-        accepted = 0
         for seed in itertools.count():
-            prompts = random_prompts([1, 33, 301] if seed == 0 else [40], seed=seed)
-            replies = oracle.check(running.router, prompts, 16)
+            prompts = random_prompts([1, 7, 33, 301], seed=seed)
+            replies = oracle.check(running.router, prompts, 24)
             # The draft's cache and first guess come from the prefill server. Wrong ones would take more passes.
             for prompt, reply in zip(prompts, replies, strict=True):
                 passes = len(list(oracle.chains(prompt, reply["output_ids"], steps)))
-                assert reply["meta_info"]["spec_verify_ct"] == passes
-                accepted += 15 - passes
-            if seed and min(rebalances(running.prefill), rebalances(running.decode)):
+                assert reply["meta_info"]["spec_verify_ct"] == passes < 23
+            if min(rebalances(running.prefill), rebalances(running.decode)) >= 2:
                 break
             assert seed < 30
-        assert accepted > 5
         assert running.decode.state()["decode_table"]["plans"] > 0

@@ -61,10 +61,10 @@ def test_greedy_tokens_equal_transformers_across_rebalances(server, backend, ora
     oracle.check(server, prompts, 12)
     assert rebalances(server) - before >= 2 * 2
     if backend == "moonep":
-        totals = server.moonep_totals()
+        totals, prefill = server.moonep_totals(), server.state()["balance"]["prefill"]
         assert totals["copies"] > 0
         assert totals["prefetched_routes"] > 0
-        assert totals["peak_as_computed"] < totals["peak_as_routed"]
+        assert prefill["peak_as_computed"] < prefill["peak_as_routed"]
 
 
 def test_the_recorder_counts_transformers_own_routes(server, oracle, prompts):

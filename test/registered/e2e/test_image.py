@@ -52,7 +52,7 @@ def test_it_changes_no_package_and_serves_with_the_planners_that_it_compiled(tmp
 
     before = packages()
     variables = build(dockerfile, tmp_path, os.environ | {"PATH": f"{python.parent}:{os.environ['PATH']}"})
-    assert packages() ^ before == {"sglang-ep==0.1.0"}
+    assert packages() ^ before == {"sglang-ep==0.2.0"}
 
     installed = next(tmp_path.glob("venv/lib/*/site-packages/sglang_ep"))
     for file in installed.rglob("*.py"):

@@ -9,26 +9,42 @@ import pytest
 import torch
 
 from devtools.server import DP_ATTENTION, serve
+from support import journal
 from support.checkpoints import DEEPSEEK_CONFIGS, RELEASED_V3_KEYS, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, INCREMENTAL, REBALANCE_OFTEN, SMALL_MODEL, Oracle, generate, metrics
+from support.oracle import (
+    COPY_EAGERLY,
+    INCREMENTAL,
+    REBALANCE_OFTEN,
+    SMALL_MODEL,
+    Oracle,
+    generate,
+    metrics,
+    serve_through_slots,
+)
 from support.overlap import log_overlapped_steps
 
 pytestmark = pytest.mark.slow
 
 BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced")
 STOCK = ("--ep-model-files", "sglang")
+# The first two count routes in the balancer and in the recorder. The first four have each family, file and backend.
 SETUPS = {
     "v4, balanced": ("v4", (*DP_ATTENTION, *BALANCED, "--deepep-mode", "normal")),
+    "v2, static": ("v2", ("--tp", "4", "--attn-dp-size", "2", *BALANCED[:-1], "static")),
+    "v3 fused, moonep": ("v3", (*DP_ATTENTION, *COPY_EAGERLY, "--enforce-shared-experts-fusion")),
+    "SGLang's v3, DP attention, no all-to-all, balanced by default": ("v3", (*DP_ATTENTION, "--ep-size", "2", *STOCK)),
     "SGLang's v3, balanced, two-batch overlap": (
         "v3",
         (*DP_ATTENTION, *BALANCED, *STOCK, "--enable-two-batch-overlap", "--ep-transport", "torch"),
     ),
-    "v3 fused, moonep": ("v3", (*DP_ATTENTION, *COPY_EAGERLY, "--enforce-shared-experts-fusion")),
-    "v2, static": ("v2", ("--tp", "4", "--attn-dp-size", "2", *BALANCED[:-1], "static")),
     "v3, no all-to-all, balanced by default": ("v3", ("--tp", "2", "--ep-size", "2")),
-    "SGLang's v3, DP attention, no all-to-all, balanced by default": ("v3", (*DP_ATTENTION, "--ep-size", "2", *STOCK)),
 }
 REBALANCED = re.compile(r"EPLB rebalance end: .* (\d+) moves")
+
+
+def observe():
+    log_overlapped_steps()
+    journal.keep_journal()
 
 
 def config_of(family):
@@ -54,14 +70,15 @@ def oracle(checkpoint):
 def server(setup, checkpoint):
     observed = ("--enable-metrics", "--enable-expert-distribution-metrics", "--eplb-save-placement", "placement.json")
     flags = (*SETUPS[setup][1], *INCREMENTAL, *observed, *SMALL_MODEL)
-    with serve(checkpoint, flags, forked=True, prepare=log_overlapped_steps) as running:
+    with serve(checkpoint, flags, forked=True, prepare=observe) as running:
         yield running
 
 
 def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, oracle):
-    # Prefills one after another, so that one finds an expert that the last has prefetched.
     for seed in range(10, 14):
         oracle.check(server, random_prompts([200], seed=seed), 1)
+    if "moonep" in setup:
+        serve_through_slots(server, oracle)
     oracle.check(server, random_prompts([1, 7, 33, 301]), 60)
     logged, exported = [int(moves) for moves in REBALANCED.findall(server.log)], metrics(server)
     assert len(logged) == exported["rebalances_total"] >= 2
@@ -102,6 +119,8 @@ def test_counts_stay_right_during_a_migration(server, oracle):
     assert torch.equal(recorded, oracle.counts(prompt + reply["output_ids"][:-1]))
 
 
+# pytest groups tests by a parameter's position, so these share the first setups' servers.
+@pytest.mark.parametrize("setup", list(SETUPS)[:2], indirect=True)
 def test_stopping_the_recorder_does_not_blind_the_rebalancer(server, oracle):
     server.post("/stop_expert_distribution_record")
     server.post("/dump_expert_distribution_record")
@@ -114,6 +133,7 @@ def test_stopping_the_recorder_does_not_blind_the_rebalancer(server, oracle):
     assert not torch.load(max(server.folder.glob("*.pt")), weights_only=True)["logical_count"].any()
 
 
+@pytest.mark.parametrize("setup", list(SETUPS)[:4], indirect=True)
 def test_an_update_in_the_middle_of_a_migration_lands_whole(server, setup, checkpoint, tmp_path):
     other = write_checkpoint(config_of(SETUPS[setup][0]), tmp_path, seed=1)
     oracles = {folder: Oracle(folder) for folder in (other, checkpoint)}
@@ -121,6 +141,20 @@ def test_an_update_in_the_middle_of_a_migration_lands_whole(server, setup, check
     for seed, folder in enumerate([other, checkpoint] * 4):
         assert server.post("/update_weights_from_disk", model_path=str(folder))["success"]
         oracles[folder].check(server, random_prompts([40], seed=seed), 4)
+
+
+def test_a_replay_of_the_servers_counts_decides_the_same_at_every_step(server):
+    def agrees(decisions):
+        each = zip(steps, decisions, strict=True)
+        return [all(all(map(np.array_equal, rank["decided"], ours)) for rank in ranks) for ranks, ours in each]
+
+    steps = journal.read_journals(server)
+    held, turns = (np.array(states) for states in zip(*(ranks[0]["decided"] for ranks in steps), strict=True))
+    placed = 20 // held.shape[2]
+    changes = [np.diff(states, axis=0).any() for states in (held[..., :placed], held[..., placed:], turns)]
+    assert changes == [True, held.shape[3] > placed, True]
+    assert agrees(journal.replayed(steps)) == [True] * len(steps)
+    assert not all(agrees(journal.replayed(steps, delay=1))), "a replay that lags by a step would pass too"
 
 
 def test_a_saved_placement_restarts_a_server_and_a_load_starts_one(tmp_path):

@@ -95,9 +95,9 @@ def test_a_prefix_hit(server, oracle):
 
 def test_padding_is_not_counted(server, oracle):
     (prompt,) = random_prompts([1], seed=2)
-    before = server.moonep_totals()["mean_load"]
+    before = server.balance("mean_load")
     oracle.check(server, [prompt], 1)
-    assert (server.moonep_totals()["mean_load"] - before) * 4 == oracle.counts(prompt).sum()
+    assert (server.balance("mean_load") - before) * 4 == oracle.counts(prompt).sum()
     assert torch.equal(recorded_counts(server, prompt), oracle.counts(prompt))
 
 

@@ -45,9 +45,8 @@ def test_tokens_equal_transformers_and_both_planners_see_the_nodes(nodes, oracle
     assert "dispatch and combine run over torch.distributed" in first.log
 
     # On one node these flags copy an expert at any imbalance. Here every copy would cross nodes.
-    totals = first.moonep_totals()
-    assert totals["peak_as_computed"] > totals["mean_load"]
-    assert totals["copies"] == 0
+    assert first.balance("peak_as_computed") > first.balance("mean_load")
+    assert first.moonep_totals()["copies"] == 0
 
     # Each node writes its own file, on another thread.
     time.sleep(1)

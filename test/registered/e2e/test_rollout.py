@@ -62,6 +62,15 @@ def saved(server):
     return json.loads((server.folder / "placement.json").read_text())["physical_to_logical_map"]
 
 
+def wait_for_the_shadow(server):
+    """Until its process has given figures for both phases, and they have stopped changing."""
+    seen = [None]
+    while len(seen) < 3 or None in seen[-1] or seen[-1] != seen[-3]:
+        assert len(seen) < 300
+        time.sleep(0.3)
+        seen.append([phase["shadow"] for phase in server.get("/server_info")["sglang_ep"]["balancedness"].values()])
+
+
 def work_done(server):
     """What only `on` adds to."""
     state, exported = server.state(), metrics(server)
@@ -93,13 +102,14 @@ class TestEverythingOn:
         for seed in range(4):
             serve_some(server, oracle, seed)
         assert work_done(server) == (0, 0, 0, 0, IN_ORDER)
+        wait_for_the_shadow(server)
         now, exported = status(server), metrics(server)
         assert (now["mode"], now["mode_since_step"], now["last_rebalance"]) == ("shadow", 0, None)
         assert now["steps"] < 100
         for phase, values in now["balancedness"].items():
             assert 0.5 < values["routed"] == values["computed"] == exported[f"phase_balancedness:{phase}:routed"] < 1
             assert 0.5 < exported[f"phase_balancedness:{phase}:shadow"] <= 1
-        assert now["balancedness"]["prefill"]["shadow"] > now["balancedness"]["prefill"]["routed"] + 0.02
+        assert now["balancedness"]["prefill"]["shadow"] > 0.99 > now["balancedness"]["prefill"]["routed"]
         assert "If on (estimate)" in run("status", server.url, *KEY).out
 
     def test_on_helps_and_answers_as_before(self, server, oracle, tmp_path):
@@ -112,7 +122,7 @@ class TestEverythingOn:
                 break
             assert seed < 40
         now, info = status(server), server.get("/server_info")
-        assert now["balancedness"]["prefill"]["computed"] == pytest.approx(promised, abs=0.04)
+        assert now["balancedness"]["prefill"]["computed"] == pytest.approx(promised, abs=0.02)
         assert now["balancedness"]["prefill"]["shadow"] is None
         assert math.isnan(metrics(server)["phase_balancedness:prefill:shadow"])
         assert (info["ep_mode"], info["sglang_ep"]["mode"], info["sglang_ep"]["version"]) == ("on", "on", "0.2.0")
@@ -172,7 +182,7 @@ class TestEverythingOn:
 
 
 class TestOnlyMeasured:
-    @pytest.fixture(scope="class", params=["static placement", "SGLang's EPLB"])
+    @pytest.fixture(scope="class", params=["SGLang's EPLB", "static placement"])
     @classmethod
     def server(cls, checkpoint, request):
         flags = (*DP_ATTENTION, "--moe-a2a-backend", "deepep", *REBALANCE_OFTEN)
@@ -186,12 +196,22 @@ class TestOnlyMeasured:
         before = server.state()["balance"]["prefill"]
         oracle.check(server, [prompt], 12)
         after, exported = server.state()["balance"]["prefill"], metrics(server)
+        recent = server.get("/server_info")["sglang_ep"]["balancedness"]
         for phase, stage in itertools.product(("prefill", "decode"), ("routed", "computed")):
-            assert 0.5 <= exported[f"phase_balancedness:{phase}:{stage}"] < 1
+            assert exported[f"phase_balancedness:{phase}:{stage}"] == recent[phase]["routed"] < 1
         assert after["mean_load"] - before["mean_load"] == oracle.counts(prompt).sum() / 2
         if not rebalances(server):
             by_rank = oracle.counts(prompt).view(4, 2, 8).sum(dim=2)
             assert after["peak_as_computed"] - before["peak_as_computed"] == by_rank.amax(dim=1).sum()
+
+    def test_a_step_that_ends_in_a_rebalance_is_measured_like_any_other(self, server):
+        before = rebalances(server)
+        for token in range(2, 12):
+            peak = server.state()["balance"]["prefill"]["peak_as_routed"]
+            generate(server, [[token]], 1)
+            # Of a token's three routes in each of three layers, two or three are on one rank.
+            assert 6 <= server.state()["balance"]["prefill"]["peak_as_routed"] - peak <= 9
+        assert (rebalances(server) > before) == server.get("/server_info")["enable_eplb"]
 
     def test_record_needs_neither_torch_nor_the_servers_disk(self, server, oracle, tmp_path, monkeypatch):
         (prompt,) = random_prompts([45], seed=1)
@@ -209,6 +229,7 @@ class TestOnlyMeasured:
         assert recording.result().status == 0, recording.result()
         assert read_load(tmp_path / "load.npz").shape[1:] == (4, 16)
 
+    @pytest.mark.parametrize("server", ["SGLang's EPLB"], indirect=True)
     def test_off_holds_sglangs_eplb_still(self, server, oracle):
         set_mode(server, "off")
         before = rebalances(server)
@@ -216,4 +237,4 @@ class TestOnlyMeasured:
         assert rebalances(server) == before
         set_mode(server, "on")
         serve_some(server, oracle, 3)
-        assert (rebalances(server) > before) == server.get("/server_info")["enable_eplb"]
+        assert rebalances(server) > before

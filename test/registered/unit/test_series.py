@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from devtools import patch_list, refusals
+from devtools import flag_list, patch_list, refusals
 from sglang_ep import host, patches
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.patches import series
@@ -42,13 +42,22 @@ def test_every_patch_is_in_the_series_and_in_the_docs():
 
 def test_the_docs_list_every_launch_rule():
     assert refusals.PAGE.read_text() == refusals.render(), "run python -m devtools.refusals"
+    package = Path(patches.__file__).parent.parent
+    refusing = {
+        str(file.relative_to(package)) for file in package.rglob("*.py") if "raise LaunchError" in file.read_text()
+    }
+    assert refusing == {"launch/rules.py", *refusals.ELSEWHERE}
+
+
+def test_the_docs_list_every_server_flag():
+    assert flag_list.PAGE.read_text() == flag_list.render(), "run python -m devtools.flag_list"
 
 
 def test_only_the_patches_touch_private_state_that_is_not_ours():
     # NamedTuple's methods are public. The forking, the cache and a storage's address are not SGLang's affairs.
     private = re.compile(r"(?<!\bself)(?<!\bcls)\._(?!replace\b|asdict\b|swap_data_ptr_|_)\w+|from \S+ import .*\b_\w")
     package = Path(patches.__file__).parent.parent
-    exempt = ("forking.py", "compile_cache.py", "compat.py")
+    exempt = ("forking.py", "cache.py", "compat.py")
     files = [file for file in package.rglob("*.py") if "patches" not in file.parts and file.name not in exempt]
     assert len(files) > 100
     assert [(file.name, found) for file in files if (found := private.findall(file.read_text()))] == []

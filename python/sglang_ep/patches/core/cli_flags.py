@@ -30,7 +30,7 @@ _HELP = {
     "ep_skip_startup_check": "Do not check, before serving, that replicas, slots and moved experts compute what "
     "their homes do.",
     "ep_transport": "What carries tokens under deepep and moonep. torch: torch.distributed. auto: DeepEP if it can "
-    "run, and otherwise torch.",
+    "run, and otherwise torch. Default: %(default)s.",
     "eplb_max_moves_per_step": "Under incremental EPLB, the most experts that one rank sends between two steps, and "
     "the most that it receives. Default: %(default)s.",
     "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU; on "
@@ -59,9 +59,15 @@ def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
         action.choices = [*(action.choices or ()), choice]
     algorithm = parser._option_string_actions["--eplb-algorithm"]
     algorithm.help = f"{algorithm.help}. sglang-ep adds {' and '.join(INCREMENTAL_ALGORITHMS)}, which move few weights."
+    add_our_flags(parser)
+
+
+def add_our_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     group = parser.add_argument_group("sglang-ep")
-    for name in OPTIONS:
+    return [
         group.add_argument(flag(name), default=getattr(EpConfig, name), help=_HELP[name], **_PARSING[name])
+        for name in OPTIONS
+    ]
 
 
 def _keep_flags(server_args: ServerArgs, _: type, args: argparse.Namespace) -> None:

@@ -1,6 +1,6 @@
 """Builds a rank's `EpRuntime` once the weights are loaded, has it check itself before serving, calls it round every
-step, and tells it of weight updates and of SGLang's own rebalances. Under `incremental`, leaves SGLang's EPLB manager
-out.
+step, and tells it of weight updates, layer by layer, and of SGLang's own rebalances. Under `incremental`, leaves
+SGLang's EPLB manager out.
 
 Why: SGLang has no hook for any of these. Its manager plans on the serving thread from no knowledge of where experts
 are, and moves a layer whole, through memory that it allocates then.

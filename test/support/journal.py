@@ -12,8 +12,9 @@ from sglang_ep.balancing.rank import Rank
 from sglang_ep.balancing.replay.replay import Replay
 
 
-def keep_journal():
-    """`prepare` for a forked server. Each rank appends to a file of its own, after every step."""
+def keep_journal(prepare):
+    """Prepare a forked server in that way too. Each rank then appends to a file of its own, after every step."""
+    prepare()
     after_step, start, asked = Rank.after_step, Planner.start, []
 
     def start_noted(*args):

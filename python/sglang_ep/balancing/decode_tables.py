@@ -9,7 +9,7 @@ import numpy as np
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.planner import TABLE, PendingPlan, Planner
 from sglang_ep.balancing.rows import LogicalIds, RowIds
-from sglang_ep.balancing.windows import DECODE, LONGEST_WINDOW, Window
+from sglang_ep.balancing.windows import DECODE, Window
 from sglang_ep.planning.change import windows_since_change
 from sglang_ep.planning.dispatch.replica_table import plan_table
 
@@ -20,7 +20,7 @@ _HALF_LIFE, _WINDOWS = 32, 16
 
 
 class DecodeTables:
-    """Plans the table again as the load goes on, and as soon as a row that it may use has another expert.
+    """Plans the table again after each decode window, and as soon as a row that it may use has another expert.
 
     steps: those served by a table. plans: the tables taken up.
     """
@@ -29,15 +29,13 @@ class DecodeTables:
         self._holdings, self._planner, self._expert_cost = holdings, planner, expert_cost
         self._windows: deque[Window] = deque(maxlen=_WINDOWS)
         self._pending: tuple[PendingPlan, LogicalIds] | None = None
-        self._seen = self._seen_at_plan = 0
         self._outdated = False
         self.steps = self.plans = 0
 
     def observe(self, window: Window) -> None:
         if window.phase == DECODE:
             self._windows.append(window)
-            self._seen += window.steps
-            self._outdated |= self._seen - self._seen_at_plan >= min(self._seen_at_plan, LONGEST_WINDOW)
+            self._outdated = True
 
     def rows_changed(self) -> None:
         self._outdated = bool(self._windows)
@@ -50,7 +48,7 @@ class DecodeTables:
         if self._outdated and not self._pending:
             windows, held = tuple(self._windows), self._holdings.decode_rows()
             self._pending = self._planner.start(TABLE, partial(self._plan, windows, held), windows), held
-            self._outdated, self._seen_at_plan = False, self._seen
+            self._outdated = False
 
     def _take_up(self, plan: PendingPlan, held: LogicalIds) -> None:
         if plan.fault:

@@ -94,6 +94,8 @@ class Rank:
             paged = PagedWeights(pages_for(device), rows, layers, config.shares_slots)
             self.peers = PeerWeights(paged, layers, tensors_of, self.ranks.group, deployment.node_size)
             self.peers.connect(device)
+            # NCCL allocates for its first reduction too, and so does that before the KV cache is sized.
+            transport.fence(device)
             self.copier = PeerCopier(holdings, transport.rank, tensors_of, self.peers.addresses, paged.pages, device)
             if layers and not config.plans_batches:
                 self._shared_slots = SharedSlots(holdings, self.copier, layers)

@@ -118,7 +118,8 @@ def _declare_cpu(launch: Launch) -> Declared:
     args, declared = launch.args, cpu_defaults(launch.args)
     logger.info("No accelerator found: serving on sglang-ep's CPU platform")
     if launch.all_to_all:
-        logger.info("DeepEP needs a GPU: dispatch and combine run over torch.distributed (gloo)")
+        way = "through shared pages" if args.nnodes <= args.pp_size else "over torch.distributed (gloo)"
+        logger.info("DeepEP needs a GPU: dispatch and combine run %s", way)
         if not launch.plan.balanced:
             declared["deepep_mode"] = "normal"
     if args.speculative_algorithm:

@@ -20,12 +20,9 @@ def exchange_in_turn(transport):
     rng, results = np.random.default_rng(transport.rank), []
     for step in range(30):
         sent = (rng.integers(0, 50, RANKS) * (rng.random(RANKS) < 0.7) * (step % 7 > 0)).tolist()
-        tensors = [
-            torch.from_numpy(rng.random((sum(sent), 5), np.float32)),
-            torch.tensor([[step]] * sum(sent)).view(-1, 1),
-        ]
+        values = torch.rand(sum(sent), 4, generator=torch.Generator().manual_seed(RANKS * step + transport.rank))
         time.sleep(0.002 * (step // 3 % RANKS == transport.rank))
-        results.append(transport.all_to_all([tensors[0].bfloat16(), tensors[1].long()], sent))
+        results.append(transport.all_to_all([values.bfloat16(), torch.full((sum(sent), 1), step)], sent))
     return results
 
 

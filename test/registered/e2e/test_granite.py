@@ -76,7 +76,7 @@ def test_the_server_says_what_runs(server, backend):
     assert info["moe_a2a_backend"] == info["internal_states"][0]["moe_a2a_backend"] == backend
     assert (info["dtype"], info["attention_backend"]) == ("float32", "portable")
     assert "kernels for torch.bfloat16 weights" in server.log
-    assert ("over torch.distributed" in server.log) == (backend != "none")
+    assert ("through shared pages" in server.log) == (backend != "none")
     if backend == "moonep":
         assert info["moonep_copy_cost"] == 0
         assert "The start-up check passed" in server.log

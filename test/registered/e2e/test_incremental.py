@@ -1,5 +1,6 @@
 """Incremental EPLB and balanced dispatch in a server, with our model files and with SGLang's."""
 
+import functools
 import json
 import re
 import time
@@ -42,11 +43,6 @@ SETUPS = {
 REBALANCED = re.compile(r"EPLB rebalance end: .* (\d+) moves")
 
 
-def observe():
-    log_overlapped_steps()
-    journal.keep_journal()
-
-
 def config_of(family):
     return DEEPSEEK_CONFIGS[family](**RELEASED_V3_KEYS if family == "v3" else {})
 
@@ -70,7 +66,9 @@ def oracle(checkpoint):
 def server(setup, checkpoint):
     observed = ("--enable-metrics", "--enable-expert-distribution-metrics", "--eplb-save-placement", "placement.json")
     flags = (*SETUPS[setup][1], *INCREMENTAL, *observed, *SMALL_MODEL)
-    with serve(checkpoint, flags, forked=True, prepare=observe) as running:
+    with serve(
+        checkpoint, flags, forked=True, prepare=functools.partial(journal.keep_journal, log_overlapped_steps)
+    ) as running:
         yield running
 
 

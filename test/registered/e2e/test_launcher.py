@@ -2,28 +2,21 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from devtools.server import free_port
+from devtools.server import free_port, start
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, granite_config, write_checkpoint
 from support.oracle import SMALL_MODEL
 
 pytestmark = pytest.mark.slow
 
-# SGLang as a later release might be: a hook's target is gone.
-WITHOUT_A_TARGET = """
-import runpy
-import sglang.srt.layers.rotary_embedding.factory as factory
-del factory.get_rope_cpu
-runpy.run_module("sglang.launch_server", run_name="__main__")
-"""
 
-
-def last_line(folder, entry, *flags):
+def last_line(folder, *flags):
     """The folder has a config and no weights, so a launch that got as far as loading would end otherwise."""
     granite_config().save_pretrained(folder)
-    command = [sys.executable, *entry, "--model-path", str(folder), "--host", "127.0.0.1", *flags]
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(folder), "--host", "127.0.0.1", *flags]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
     assert result.returncode != 0
     return result.stdout.splitlines()[-1]
@@ -31,13 +24,19 @@ def last_line(folder, entry, *flags):
 
 def test_a_refusal_is_the_last_line(tmp_path):
     flags = ("--tp", "2", "--moe-a2a-backend", "moonep", "--ep-num-redundant-experts", "3")
-    line = last_line(tmp_path, ("-m", "sglang.launch_server"), *flags)
+    line = last_line(tmp_path, *flags)
     assert "MoonEP" in line
     assert "try --ep-num-redundant-experts 2 or 4" in line
 
 
 def test_a_patch_that_does_not_take_stops_the_launch(tmp_path):
-    assert "patch cpu.rope did not take" in last_line(tmp_path, ("-c", WITHOUT_A_TARGET))
+    granite_config().save_pretrained(tmp_path)
+    # SGLang as a later release might be: a hook's target is gone.
+    gone = partial(exec, "import sglang.srt.layers.rotary_embedding.factory as factory; del factory.get_rope_cpu", {})
+    with start(["--model-path", str(tmp_path)], forked=True, prepare=gone) as server:
+        server.process.join(300)
+        assert server.process.exitcode not in (None, 0)
+        assert "patch cpu.rope did not take" in server.log.splitlines()[-1]
 
 
 def test_compile_deep_gemm_takes_our_flags_and_runs_a_server_with_their_rows(tmp_path):

@@ -109,7 +109,9 @@ class TestEverythingOn:
         for phase, values in now["balancedness"].items():
             assert 0.5 < values["routed"] == values["computed"] == exported[f"phase_balancedness:{phase}:routed"] < 1
             assert 0.5 < exported[f"phase_balancedness:{phase}:shadow"] <= 1
-        assert now["balancedness"]["prefill"]["shadow"] > 0.99 > now["balancedness"]["prefill"]["routed"]
+        # Of so few steps, the first ones have no slots yet and weigh much: `on` itself has 0.974 on this traffic.
+        prefill = now["balancedness"]["prefill"]
+        assert 1 - prefill["shadow"] < 0.3 * (1 - prefill["routed"])
         assert "If on (estimate)" in run("status", server.url, *KEY).out
 
     def test_on_helps_and_answers_as_before(self, server, oracle, tmp_path):

@@ -50,9 +50,8 @@ def test_a_plan_for_the_split_keeps_groups_in_their_nodes():
 def test_a_server_moves_nothing_that_the_split_evens_out():
     first, second = drifted(0, 0.15)
     current = plan_placement(first, ranks=8, redundant=16)
-    decisions = [
-        RebalancePolicy(8, 100, split=split).decide(second[None] * 100, 1000, current) for split in (False, True)
-    ]
+    policies = [RebalancePolicy(8, 100, split=split) for split in (False, True)]
+    decisions = [policy.decide(policy.plan(second[None] * 100, current), current, 1000) for policy in policies]
     assert [decision.skipped for decision in decisions] == ["", "balanced"]
 
 

@@ -69,7 +69,7 @@ def test_a_huge_prefill_chunk_leaves_memory_for_the_cache(resolve):
 @pytest.mark.parametrize("flags", [MOONEP, f"{MOONEP} --ep-transport torch", "--tp 2 --moe-a2a-backend deepep"])
 def test_the_log_names_what_carries_the_tokens(resolve, capsys, flags):
     resolve(flags)
-    assert "dispatch and combine run over torch.distributed" in capsys.readouterr().err
+    assert "dispatch and combine run through shared pages" in capsys.readouterr().err
 
 
 def test_our_flags_reach_a_child_process(resolve):
@@ -294,7 +294,9 @@ def test_recording_with_no_layer_index_is_a_clear_error(resolve):
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 def test_the_flags_that_simulate_and_plan_print_resolve(resolve, tmp_path, phase):
     np.save(load := tmp_path / "load.npy", [[900, 500, 40, 30, 20, 10, 5, 5]] * 3)
-    advice = result_of("simulate", load, "--ranks", 2, "--phase", phase, "--read-us", 0)["layouts"][0]["advice"]
+    # With steps so large that the routes, and not reading the weights, take decode's time.
+    options = "--ranks", 2, "--phase", phase, "--step-tokens", 8192
+    advice = result_of("simulate", load, *options)["layouts"][0]["advice"]
     planned = result_of("plan", load, "--ranks", 2, "--redundant", 2, "-o", tmp_path / "plan.json")
     for flags in (advice["flags"], planned["flags"]):
         assert resolve(flags).resolved_dict()["ep_size"] == 2

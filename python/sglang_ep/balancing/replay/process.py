@@ -13,6 +13,7 @@ import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.replay.replay import Replay
+from sglang_ep.balancing.warm_up import warm_up_for
 
 
 class Steps(NamedTuple):
@@ -71,6 +72,8 @@ def _serve(connection: Connection) -> None:
         if start:
             deployment, placement = start
             replay = Replay(deployment, placement, plan_steps)
+            # Otherwise loading the compiled code would count as the first plans' time.
+            warm_up_for(deployment, replay.holdings)
         loads = np.stack([replay.step(step, phase).routes for step in counts])
         connection.send((float(loads.mean(axis=2).sum()), float(loads.max(axis=2).sum())))
 

@@ -58,7 +58,7 @@ class StandardInputDispatcher(BaseDispatcher):
 
 
 class TorchDispatcher(StandardInputDispatcher):
-    """Over torch.distributed, and so over any interconnect, on GPUs or on the CPU. width: the rows on each rank."""
+    """Dispatches over a `Transport`, and so over any interconnect, on GPUs or CPUs. width: the rows on each rank."""
 
     def __init__(self, transport: Transport, width: int) -> None:
         super().__init__()

@@ -14,6 +14,7 @@ from sglang.srt.model_loader.loader import DefaultModelLoader
 
 from sglang_ep.models.loading.loader import WeightLoaderMixin
 from sglang_ep.patches import hooks
+from sglang_ep.runtime import EpRuntime
 
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
@@ -38,6 +39,9 @@ def _check_first(
             loader = DefaultModelLoader(LoadConfig(load_format=load_format))
             model.check_checkpoint(loader._get_weights_iterator(DefaultModelLoader.Source.init_new(config, model)))
         except Exception as error:  # a download or one of SGLang's readers may raise anything
+            # Another rank may have found nothing wrong, and all must count the same updates.
+            if EpRuntime.current:
+                EpRuntime.current.weights_changed()
             if getattr(model, "is_draft", False):
                 return False, f"The target's weights were changed, but not the draft's: {error}"
             return False, f"The weights were not changed: {error}"

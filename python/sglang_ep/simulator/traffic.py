@@ -19,7 +19,9 @@ _BUDGET = 2**15
 # Drawn steps are much alike, so a few stand for the rest of an interval. Decode's are small, and differ more.
 _DRAWN = {PREFILL: 4, DECODE: 16}
 # The slots and the table have followed a load after this many steps.
-_WARM_UP = {PREFILL: 12, DECODE: 40}
+_WARM_UP = {PREFILL: 12, DECODE: 32}
+# The part of an interval that the first steps after a change stand for.
+_EARLY = 0.25
 # Slots keep their experts from step to step, so steps are sampled in consecutive runs of this length.
 _RUN = 16
 _WINDOW_PARTS, _MOST_PERIODS = 8, 4
@@ -161,11 +163,18 @@ class Traffic:
             )
         )
         settled = max(min(self._max_steps or _DRAWN[phase], _DRAWN[DECODE]) // (1 + self.held_out), 1)
-        weights = np.repeat([self.held_out, max((interval - warm_up) / settled, 1)], [warm_up, settled])
-        for before in (earlier, shares)[: 1 + self.held_out]:
+
+        def run(before: np.ndarray, skipped: int, stands_for: float) -> Run:
+            weights = np.repeat([self.held_out, max((stands_for - warm_up) / settled, 1)], [warm_up, settled])
             steps = rng.multinomial(routes, shares, (len(weights), len(shares)))
+            return Run(steps, weights, skipped, rng.multinomial(routes, before))
+
+        for before in (earlier, shares)[: 1 + self.held_out]:
+            # More copies repay their cost once a load has lasted, so a changed one is replayed early and again later.
+            early = int(interval * _EARLY * self.held_out)
+            runs = [run(before, interval, early or interval)] + [run(shares, early, interval - early)] * bool(early)
             window = rng.multinomial(min(routes * interval, _LARGEST_COUNT), shares, (1, len(shares)))
-            periods.append(Period([Run(steps, weights, interval, rng.multinomial(routes, before))], window, interval))
+            periods.append(Period(runs, window, interval))
         return periods
 
     def _recorded(self, ranks: int, interval: int, warm_up: int) -> list[Period]:

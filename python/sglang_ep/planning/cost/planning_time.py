@@ -1,8 +1,8 @@
 """An estimate of how long a server takes to plan, so that a replay lags as the server would."""
 
-# Seconds for one layer, as `benchmark.bench_planning` measures them on V3's loads with 2 slots: the slots' for each
-# pair of ranks, and the table's for each rank. A placement's lag is small beside its interval, and is not estimated.
-_SLOTS, _TABLE = 20e-6, 250e-6
+# Seconds for the slowest layer, a little above what `benchmark.bench_controller` measures on V3 with 2 slots: the
+# slots' times the ranks squared, and the table's times the ranks. A placement's are few beside its interval.
+_SLOTS, _TABLE = 20e-6, 110e-6
 # For each rank that a plan passes through on its way round. Not measured.
 _EXCHANGE = 100e-6
 

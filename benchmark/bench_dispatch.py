@@ -79,7 +79,7 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
     from sglang.srt.eplb import expert_location_dispatch as dispatch
     from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
     from sglang.srt.eplb.lplb_solver import LPLBSolver
-    from sglang.srt.layers.moe.topk import StandardTopKOutput
+    from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK
     from sglang.srt.runtime_context import get_parallel, get_server_args
 
     from sglang_ep.kernels.balance import Tokens
@@ -104,7 +104,7 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
         # The contender before has left its slots there.
         metadata.prefetched_experts = None
         layer = build_layer(placement, device)
-        runtime = EpRuntime(layer, model_config())
+        runtime = EpRuntime(torch.nn.ModuleList([layer, TopK(TOP_K, layer_id=0)]), model_config())
         balanced = run(layer, lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), split=runtime.rank.splits(True)))
 
         def step(hidden: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:

@@ -48,7 +48,10 @@ class Balancer(Holdings):
         device: torch.device,
         slot_use: SlotUse = SlotUse.NEITHER,
     ) -> None:
-        """static_rank: this rank, if plain dispatch would be SGLang's `static`; None if it would be `dynamic`."""
+        """Allocate the tables, and fill them for this placement.
+
+        static_rank: this rank, if plain dispatch would be SGLang's `static`; None if it would be `dynamic`.
+        """
         super().__init__(placements, rows, source.node_size, slot_use)
         (layers, slots), experts = placements.shape, self.experts
         self.source, self._static_rank, self._kernels = source, static_rank, kernels_for(device)
@@ -68,7 +71,10 @@ class Balancer(Holdings):
         self.place(np.arange(layers), placements)
 
     def rewrite(self, layer: int, ids: torch.Tensor, tokens: Tokens, *, split: bool) -> torch.Tensor:
-        """ids: [tokens, top_k] logical experts. Returns their rows, by the local split or else by the table."""
+        """Turn a router's experts into rows, and count them.
+
+        ids: [tokens, top_k] logical experts. Returns their rows, by the local split or else by the table.
+        """
         # A graph keeps the kernel that it is captured with, and must have the split once the pause has ended.
         plain = self.paused and not (ids.is_cuda and torch.cuda.is_current_stream_capturing())
         kernel = self._kernels.split if split and self.can_split and not plain else self._kernels.look_up
@@ -103,22 +109,28 @@ class Balancer(Holdings):
         self.set_turns(layers, RowIds(self.turns[layers]))
 
     def experts_of(self, layer: int, rows: torch.Tensor) -> torch.Tensor:
-        """rows: of any shape. Returns their logical experts, and -1 for padding."""
+        """Look up the experts that some rows hold.
+
+        rows: of any shape. Returns their logical experts, and -1 for padding.
+        """
         return torch.where(rows < 0, -1, self._expert_of_row[layer][rows])
 
     def as_routed(self, layer: int, rows: torch.Tensor) -> torch.Tensor:
-        """rows: of any shape. Returns a placed slot for each one's expert, and -1 for padding."""
+        """Look up where plain dispatch would have sent some routes.
+
+        rows: of any shape. Returns a placed slot for each one's expert, and -1 for padding.
+        """
         return torch.where(rows < 0, -1, self._plain_slot[layer][self._expert_of_row[layer][rows]])
 
     def recount(self, layer: int, counts: torch.Tensor) -> None:
-        """counts: [rows]. MoonEP has sent this step's routes elsewhere."""
+        """Replace a layer's counts. counts: [rows]. MoonEP has sent this step's routes elsewhere."""
         self._layers[layer].counts.copy_(counts)
 
     def clear_counts(self) -> None:
         self._tables.counts.zero_()
 
     def step_counts(self) -> StepCounts:
-        """Those since `clear_counts`."""
+        """Add up the routes since `clear_counts`."""
         computed = self._tables.counts
         by_expert = computed.new_zeros((len(computed), self.experts)).scatter_add_(1, self._expert_of_row, computed)
         routed = (by_expert.gather(1, self._expert_of_slot) + self._offsets) // self._divisors
@@ -143,7 +155,7 @@ class Balancer(Holdings):
         _write(self._tables.replicas, layers, replicas)
 
     def _plain_turns(self, placement: np.ndarray) -> np.ndarray:
-        """[experts, turns] placed slots."""
+        """Make plain dispatch's table of placed slots, [experts, turns]."""
         if self._static_rank is None:
             return rows_in_turn(placement)
         return self._plain_dispatch(placement)[2][:, None].repeat(TURNS, axis=1)

@@ -34,7 +34,9 @@ def jobs_of(deployment: Deployment, holdings: Holdings) -> list[str]:
 
 
 class Controller:
-    """Every rank calls its own before and after the same steps, and all then hold the same experts in the same rows.
+    """Decides what a rank does between steps.
+
+    Every rank calls its own before and after the same steps, and all then hold the same experts in the same rows.
 
     mode: the one in effect, since the step `since`, counted from 0. asked: the last that this rank has heard of.
     phase: of the step that is running, which is a prefill if any rank has one. None between steps.

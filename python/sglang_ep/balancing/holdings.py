@@ -61,14 +61,17 @@ class Holdings:
         self._mend_turns(layers, keep=False)
 
     def set_prefetched(self, layers: np.ndarray, prefetched: LogicalIds) -> None:
-        """prefetched: [layers, ranks, B] what the slots hold, or -1 where no route may go."""
+        """Record what some layers' prefetch slots hold.
+
+        prefetched: [layers, ranks, B] what the slots hold, or -1 where no route may go.
+        """
         self.held[layers, :, self.rows.placed :] = prefetched
         if self.slot_use is SlotUse.BOTH:
             # If prefill uses the table too, a new slot cannot wait for decode's next plan.
             self._mend_turns(layers, keep=self.can_split)
 
     def set_turns(self, layers: np.ndarray, turns: RowIds) -> None:
-        """turns: [layers, experts, turns], from `plan_table`."""
+        """Replace some layers' part of decode's table. turns: [layers, experts, turns], from `plan_table`."""
         self.turns[layers] = turns
 
     def pause(self, paused: bool) -> None:
@@ -88,11 +91,11 @@ class Holdings:
         return copy_sources(self.resident(layer), np.array(wanted, np.int64, order="C"), self.node_size)
 
     def decode_rows(self) -> LogicalIds:
-        """[layers, rows] the expert in each row that the table may use, and -1 in the others."""
+        """List the expert in each row that the table may use, and -1 in the others, [layers, rows]."""
         return LogicalIds(self._usable(np.arange(len(self.held)), SlotUse.BOTH).reshape(len(self.held), -1))
 
     def split_rows(self, layers: np.ndarray) -> LogicalIds:
-        """[layers, ranks, width] likewise, for the local split."""
+        """List likewise those that the local split may use, [layers, ranks, width]."""
         return self._usable(layers, SlotUse.SPLIT, SlotUse.BOTH)
 
     def _usable(self, layers: np.ndarray, *uses: SlotUse) -> LogicalIds:
@@ -103,7 +106,10 @@ class Holdings:
         return LogicalIds(held)
 
     def _mend_turns(self, layers: np.ndarray, keep: bool) -> None:
-        """keep: an expert's turns stay as they are, if all their rows still hold it."""
+        """Have replicas take turns, where the table no longer fits the rows.
+
+        keep: an expert's turns stay as they are, if all their rows still hold it.
+        """
         turns, experts = self.turns[layers], np.arange(self.experts)[:, None]
         for own, held in zip(turns, self._usable(layers, SlotUse.BOTH).reshape(len(layers), -1), strict=True):
             wrong = (held[own] != experts).any(axis=1)[:, None]
@@ -112,7 +118,10 @@ class Holdings:
 
 
 def rows_in_turn(held: np.ndarray) -> RowIds:
-    """held: [rows], -1 for none. Returns [experts, turns], in which each expert's rows follow one another."""
+    """Make a table in which replicas take turns.
+
+    held: [rows], -1 for none. Returns [experts, turns], in which each expert's rows follow one another.
+    """
     # Rows that hold nothing sort first.
     by_expert, copies = np.argsort(held, kind="stable"), np.bincount(held + 1)
     return RowIds(by_expert[copies.cumsum()[:-1, None] + np.arange(TURNS) % copies[1:, None]])

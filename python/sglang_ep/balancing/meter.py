@@ -19,7 +19,10 @@ class BalanceMeter:
     def __init__(
         self, shape: tuple[int, int], rows: Rows, device: torch.device, rank_sum: RankSum, observer: Observer
     ) -> None:
-        """shape: (layers, experts). observer: is told of each window, on the thread that sums."""
+        """Allocate the windows' counts.
+
+        shape: (layers, experts). observer: is told of each window, on the thread that sums.
+        """
         self._rows, self._rank_sum, self._observer = rows, rank_sum, observer
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         # Each step's loads are kept apart, since every layer of every step waits for its own busiest rank.

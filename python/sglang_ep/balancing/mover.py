@@ -20,13 +20,18 @@ _ALIGNMENT = 256
 
 
 class Mover:
-    """Every rank makes the same calls, and so the sends and receives match.
+    """Sends and receives this rank's part of a step's transfers.
+
+    Every rank makes the same calls, and so the sends and receives match.
 
     Arriving experts wait in staging memory, which is reserved once, so that their layer can go on serving meanwhile.
     """
 
     def __init__(self, transport: Transport, tensors_of: TensorsOf, placed: int, staging_rows: int) -> None:
-        """placed: the rows before a layer's prefetch slots. staging_rows: the experts that can be staged at once."""
+        """Start with no staging memory, until `reserve` is called.
+
+        placed: the rows before a layer's prefetch slots. staging_rows: the experts that can be staged at once.
+        """
         self._transport, self._tensors_of, self._placed = transport, tensors_of, placed
         self._staging = torch.empty((staging_rows, 0), dtype=torch.uint8)
         self.discard_staged()

@@ -36,7 +36,7 @@ class Planner:
     """Runs the plans of the slots, the table and the placement. The n-th of R ranks plans every R-th layer from n."""
 
     def __init__(self, ranks: Ranks, observer: Observer, size: int, layers: int) -> None:
-        """size: the number of ranks."""
+        """Deal out the layers. size: the number of ranks."""
         self._ranks, self._observer = ranks, observer
         self._layers = [np.arange(first, layers, size) for first in range(min(size, layers))]
         self._running: list[PendingPlan] = []

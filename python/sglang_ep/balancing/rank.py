@@ -64,7 +64,10 @@ class Rank:
         same_tokens: bool = False,
         has_all_to_all: bool = True,
     ) -> None:
-        """transport: of the expert-parallel ranks. same_tokens: every rank routes every token."""
+        """Build the parts, and enter the launch's mode.
+
+        transport: of the expert-parallel ranks. same_tokens: every rank routes every token.
+        """
         config, (placements, layers, tensors_of, device, _) = deployment.config, experts
         self.deployment, self.observer, self.experts, self._transport = deployment, observer, experts, transport
         self.rows = rows = Rows(deployment.ranks, placements.shape[1] // deployment.ranks, config.prefetch_slots)

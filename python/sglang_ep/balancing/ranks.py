@@ -27,7 +27,7 @@ class RankSum:
     """Brings device tensors to the host and sums them over the ranks, on a thread. All ranks make the same calls."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, late: jobs.Late = lambda *_: None) -> None:
-        """group: nothing else may use it, since its collectives come from that thread."""
+        """Start the thread. group: nothing else may use it, since its collectives come from that thread."""
         module = torch.get_device_module(device)
         # By default, a thread that waits for a CUDA event spins.
         self._new_event = partial(module.Event, blocking=True) if device.type == "cuda" else module.Event

@@ -15,7 +15,9 @@ RowIds = NewType("RowIds", np.ndarray)
 
 @dataclass(frozen=True)
 class Rows:
-    """Each rank has `placed` rows, which EPLB fills, and then `prefetch` rows, which MoonEP fills.
+    """The number of a layer's rows.
+
+    Each rank has `placed` rows, which EPLB fills, and then `prefetch` rows, which MoonEP fills.
 
     To SGLang all of them are ordinary experts. A fused shared expert's row follows, and SGLang numbers that itself.
     """
@@ -36,7 +38,9 @@ class Rows:
         return RowIds(slots + slots // self.placed * self.prefetch)
 
     def at_load(self, placement: np.ndarray, prefetched: LogicalIds | None = None) -> LogicalIds:
-        """placement: [P]; prefetched: [ranks, B]. Returns [ranks, width] the expert that is loaded into each row.
+        """Say which expert a checkpoint fills each row with.
+
+        placement: [P]; prefetched: [ranks, B]. Returns [ranks, width] the expert that is loaded into each row.
 
         An empty prefetch row gets its rank's first, since quantisation methods take maxima over all rows.
         """

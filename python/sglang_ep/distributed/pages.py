@@ -43,7 +43,10 @@ class Mapping:
 
 
 class Pages(Protocol):
-    """size: a page's, in bytes. Every block is a whole number of pages."""
+    """Allocates, shares and maps pages on one kind of device.
+
+    size: a page's, in bytes. Every block is a whole number of pages.
+    """
 
     size: int
 

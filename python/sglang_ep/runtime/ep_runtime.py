@@ -25,7 +25,9 @@ _LISTED = "routed_experts_weights_of_layer"
 
 
 class EpRuntime:
-    """Every rank builds one after the weights load and before the KV cache is sized, and calls it round every step.
+    """Gives the patches a rank's balancing, and the model's layers and tensors.
+
+    Every rank builds one after the weights load and before the KV cache is sized, and calls it round every step.
 
     layers: the MoE layers whose experts we may move or copy, by index. balancer: None under SGLang's own dispatch.
     """

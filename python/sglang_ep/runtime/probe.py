@@ -46,7 +46,7 @@ def _as_a_batch(prefill: bool) -> Iterator[None]:
 
 
 class Probe:
-    """Every rank makes the same calls. block: the module that has the layer."""
+    """Runs one MoE layer on chosen routes. Every rank makes the same calls. block: the module that has the layer."""
 
     def __init__(
         self, block: torch.nn.Module, layer: FusedMoE, rows: Rows, device: torch.device, prefill: bool

@@ -74,7 +74,7 @@ class Hardware:
         return _NCCL_BUFFERS_GB if self.gpu else 0.0
 
     def weights_gb(self, ranks: int) -> float:
-        """On each rank, with no replicas."""
+        """The weights on each rank, with no replicas."""
         return self.model.other_gb + self.model.moe_layers * self.model.experts / ranks * self.expert_mb / 1e3
 
     def kv_tokens(self, ranks: int, extra_gb: float) -> int | None:
@@ -85,7 +85,7 @@ class Hardware:
         return max(int(free_gb * 1e9 / self.model.kv_bytes), 0)
 
     def fewest_ranks(self) -> int:
-        """Of 8, 16, 32 and so on, that hold the model and a cache."""
+        """Find the fewest ranks of 8, 16, 32 and 64 that hold the model and a cache."""
         held = (
             ranks for ranks in (8, 16, 32, 64) if (left := self.kv_tokens(ranks, 0)) is None or left >= LEAST_KV_TOKENS
         )

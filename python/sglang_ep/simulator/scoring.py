@@ -11,7 +11,10 @@ _COUNTS_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class Score:
-    """mean, peak: [steps, layers] the mean and the busiest rank's routes. by_rank: [layers, ranks] over all steps."""
+    """The ranks' loads under one placement.
+
+    mean, peak: [steps, layers] the mean and the busiest rank's routes. by_rank: [layers, ranks] over all steps.
+    """
 
     mean: np.ndarray
     peak: np.ndarray
@@ -19,7 +22,7 @@ class Score:
 
     @classmethod
     def of(cls, steps: np.ndarray, placement: np.ndarray, ranks: int) -> "Score":
-        """steps: [steps, layers, experts]; placement: [layers, slots]."""
+        """Score a placement on some steps. steps: [steps, layers, experts]; placement: [layers, slots]."""
         means, peaks, by_rank = [], [], np.zeros((len(placement), ranks))
         size = max(_COUNTS_AT_ONCE // placement.size, 1)
         for start in range(0, len(steps), size):

@@ -79,7 +79,10 @@ class Timeline:
 
 
 class Traffic:
-    """fitted, later: [steps, layers, experts]. They are views, with the dense layers still in them."""
+    """A load, divided into the steps to fit on and the steps to score.
+
+    fitted, later: [steps, layers, experts]. They are views, with the dense layers still in them.
+    """
 
     def __init__(self, load: Load, other: Load | None, step_tokens: int | None, max_steps: int | None) -> None:
         self._step_tokens, self._max_steps = step_tokens, max_steps
@@ -131,7 +134,10 @@ class Traffic:
             self.notes.append(f"--step-tokens is not used, since {scored.path} has steps of its own.")
 
     def phases(self, ranks: int, top_k: int) -> tuple[str | None, ...]:
-        """If none is given: both where the load does not show it, or else None, to go by each step's size."""
+        """Say which phases to simulate.
+
+        If none is given: both where the load does not show it, or else None, to go by each step's size.
+        """
         if not self._sized or not (self.per_step or self._step_tokens):
             return PHASES
         tokens = self._tokens(top_k) / ranks if self.per_step else np.array([(self._step_tokens or 0) / ranks])

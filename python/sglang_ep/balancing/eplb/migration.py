@@ -21,7 +21,10 @@ class Migration:
     def __init__(
         self, old: np.ndarray, new: np.ndarray, ranks: int, node_size: int, budget: int, most_layers: int | None = None
     ) -> None:
-        """old, new: [layers, slots]. budget: a rank's sends in a step, and its receives. most_layers: at a time."""
+        """List the moves from one placement to another.
+
+        old, new: [layers, slots]. budget: a rank's sends in a step, and its receives. most_layers: at a time.
+        """
         self.new, self._ranks, self._budget, self._most_layers = new, ranks, budget, most_layers or budget
         self._moves = {
             layer: layer_moves(old[layer], new[layer], ranks, node_size)

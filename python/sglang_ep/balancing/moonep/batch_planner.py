@@ -27,12 +27,18 @@ class _State(NamedTuple):
 
 
 class BatchPlanner:
-    """prefetched: [ranks, B] the logical expert in each prefetch slot, -1 for empty. It changes in place."""
+    """Plans one layer's batches, and remembers its slots and how long each overload has lasted.
+
+    prefetched: [ranks, B] the logical expert in each prefetch slot, -1 for empty. It changes in place.
+    """
 
     def __init__(
         self, ranks: int, slots: int, *, nodes: int, tolerance: float, copy_cost: float, shared: bool = False
     ) -> None:
-        """copy_cost: what one copy costs, in routes. tolerance: `plan_step`'s. shared: no slot outlasts its batch."""
+        """Start with empty slots.
+
+        copy_cost: what one copy costs, in routes. tolerance: `plan_step`'s. shared: no slot outlasts its batch.
+        """
         self.prefetched = np.full((ranks, slots), EMPTY)
         options = float(tolerance), float(copy_cost), ranks // nodes, shared
         self._state = _State(self.prefetched, new_horizon(ranks), *options)
@@ -75,7 +81,9 @@ def horizon_steps(horizon: Ints) -> int:
 
 @cached()
 def observe(horizon: Ints, costs: Ints, copied: bool, tolerance: float) -> None:
-    """costs: [ranks] as computed. Each round of copies that fails to end an overload doubles the wait for the next,
+    """Extend or end each rank's overload by one step.
+
+    costs: [ranks] as computed. Each round of copies that fails to end an overload doubles the wait for the next,
     so that too few slots are not refilled for ever with whichever expert is hottest by chance.
     """
     total, ranks = costs.sum(), len(costs)

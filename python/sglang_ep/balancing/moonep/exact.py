@@ -19,7 +19,7 @@ class ExactSlots:
     def __init__(
         self, deployment: Deployment, balancer: Balancer, copier: PeerCopier | None, transport: Transport
     ) -> None:
-        """copier: None if there are no slots. transport: for the counts."""
+        """Start with empty slots. copier: None if there are no slots. transport: for the counts."""
         self._balancer, self._copier, self._transport = balancer, copier, transport
         self._planners = [deployment.batch_planner() for _ in balancer.held]
         self._copied = False

@@ -21,7 +21,7 @@ class PagedWeights:
     """Gives each layer one range of addresses for all its tensors. The range is freed when they have all gone."""
 
     def __init__(self, pages: Pages, rows: Rows, layers: Sequence[int], shares_slots: bool) -> None:
-        """layers: in the order in which they run."""
+        """Start with no layer in pages. layers: in the order in which they run."""
         self.pages, self._rows, self._layers, self._shares_slots = pages, rows, list(layers), shares_slots
         self._mappings: WeakValueDictionary[int, Mapping] = WeakValueDictionary()
         self._slot_blocks: WeakValueDictionary[tuple[int, int, int], Block] = WeakValueDictionary()

@@ -62,7 +62,7 @@ class PeerCopier:
         pages: Pages,
         device: torch.device,
     ) -> None:
-        """addresses: `PeerWeights`'s."""
+        """Open the queue for the copies. addresses: `PeerWeights`'s."""
         self._holdings, self._rank, self._tensors_of = holdings, rank, tensors_of
         self._addresses, self._pages = addresses, pages
         self._queue: CopyQueue = SideThread() if device.type == "cpu" else SideStream(device)

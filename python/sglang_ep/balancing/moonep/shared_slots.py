@@ -15,7 +15,7 @@ class SharedSlots:
     """
 
     def __init__(self, holdings: Holdings, copier: PeerCopier, layers: Sequence[int]) -> None:
-        """layers: those that this rank has, in order."""
+        """Note the layers' order. layers: those that this rank has, in order."""
         self._holdings, self._copier, self._first = holdings, copier, layers[0]
         self._next, self.copies = dict(pairwise(layers)), 0
 

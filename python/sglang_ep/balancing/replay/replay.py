@@ -40,7 +40,7 @@ class Replay:
     """A server with no device and no weights, whose mode is `on`. It is its controller's `Device`."""
 
     def __init__(self, deployment: Deployment, placement: np.ndarray, plan_steps: PlanSteps) -> None:
-        """placement: [layers, slots] to start from."""
+        """Build the controller. placement: [layers, slots] to start from."""
         config, layers = replace(deployment.config, ep_mode=ON), len(placement)
         self._deployment = deployment = replace(deployment, config=config, local_control=False)
         rows = Rows(deployment.ranks, placement.shape[1] // deployment.ranks, config.prefetch_slots)

@@ -35,7 +35,10 @@ class Shadow:
         by_source: bool,
         replays: bool,
     ) -> None:
-        """by_source: each rank splits its own routes, so that it matters who sent them. replays: on the first rank."""
+        """Start the replay, if this rank has it.
+
+        by_source: each rank splits its own routes, so that it matters who sent them. replays: on the first rank.
+        """
         self._deployment, self._placement, self._rank_sum, self._observer = deployment, placement, rank_sum, observer
         self._by_source, self._replays = by_source, replays
         self._decoded: list[torch.Tensor] = []

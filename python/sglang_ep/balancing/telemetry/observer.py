@@ -65,7 +65,10 @@ class Observer:
     """
 
     def __init__(self, metrics: Metrics | None = None, *, logs: bool = False, slots_last: bool = False) -> None:
-        """logs: this rank logs for all. slots_last: a prefetch slot is filled before the steps that use it."""
+        """Start with no figures.
+
+        logs: this rank logs for all. slots_last: a prefetch slot is filled before the steps that use it.
+        """
         self.metrics, self._slots_last = metrics, slots_last
         self._log = logger.info if logs else logger.debug
         self.file: PlacementFile | None = None

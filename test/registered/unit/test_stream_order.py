@@ -153,7 +153,8 @@ def test_no_peer_reads_an_expert_while_it_is_written(monkeypatch):
     monkeypatch.setattr(Transport, "fence", lambda *_: marks.append("|"))
     marks = []
     serve(monkeypatch, moonep_slot_memory="shared")
-    between_fences = "".join(marks).split("|")
+    # The first is at start-up.
+    between_fences = "".join(marks[1:]).split("|")
     assert len(between_fences) > 2
     assert [bool(writes) for writes in between_fences] == [bool(index % 2) for index in range(len(between_fences))]
 

@@ -7,9 +7,6 @@ from devtools import forks
 from devtools.server import ADMIN_KEY, LOOPBACK
 
 os.environ.update(LOOPBACK, SGLANG_ADMIN_API_KEY=ADMIN_KEY)
-# With a worker on every core, OpenMP's idle threads must not spin.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 pytest.register_assert_rewrite("support")
 
 

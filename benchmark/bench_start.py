@@ -21,7 +21,8 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, DeepseekV3Config
 
-from devtools.server import LOOPBACK, MOONEP_WITH_EPLB, free_port
+from devtools.ports import free_port
+from devtools.server import LOOPBACK, MOONEP_WITH_EPLB
 
 WITHOUT_THE_PATCH = """
 import runpy

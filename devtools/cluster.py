@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import requests
 
 from devtools.network import private_network
-from devtools.server import READY, Server, free_port, start
+from devtools.ports import free_port
+from devtools.server import READY, Server, start
 
 _ROUTER_TIMEOUT = 300
+_BOOTSTRAP_FAULTS = ("Server error: ", "failed to register to bootstrap server")
 
 
 class Pair(NamedTuple):
@@ -33,12 +35,19 @@ def serve_pair(model: str | Path, prefill: Sequence[str], decode: Sequence[str],
             servers.append(stack.enter_context(start(arguments, network=network, **options)))
         for server in servers:
             server.wait_for(READY)
+        _check_bootstrap(servers[0])
         workers = ["--pd-disaggregation", "--prefill", servers[0].url, bootstrap, "--decode", servers[1].url]
         # A retry would hide a failure.
         own = ["--disable-retries", "--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
         router = stack.enter_context(start([*workers, *own], module="sglang_router.launch_router", network=network))
         _wait_for_workers(router)
         yield Pair(*servers, router, network is not None)
+
+
+def _check_bootstrap(prefill: Server) -> None:
+    """SGLang only logs that its bootstrap server is missing, and every request then fails after five minutes."""
+    if faults := [line for line in prefill.log.splitlines() if any(text in line for text in _BOOTSTRAP_FAULTS)]:
+        raise RuntimeError("The prefill server has no bootstrap server:\n" + "\n".join(faults))
 
 
 def _wait_for_workers(router: Server) -> None:

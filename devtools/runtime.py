@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from devtools.ports import free_port
 from devtools.ranks import run_ranks
-from devtools.server import free_port
 
 
 def on_ranks(model: str | Path, flags: Sequence[str], function: Callable[..., Any], *args: Any, ranks: int = 1) -> list:

@@ -2,11 +2,9 @@
 
 import multiprocessing
 import os
-import random
 import runpy
 import secrets
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +22,7 @@ import requests
 
 from devtools.forks import CONTEXT
 from devtools.network import Network, enter
+from devtools.ports import free_port
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DP_ATTENTION = ("--tp", "2", "--attn-dp-size", "2")
@@ -174,12 +173,3 @@ def _launch(
     multiprocessing.set_start_method("fork", force=True)
     with mock.patch("multiprocessing.set_start_method"):
         runpy.run_module(command[0], run_name="__main__")
-
-
-def free_port() -> int:
-    """Below the ephemeral range, since DP attention takes further ports at fixed offsets from this one."""
-    while True:
-        port = random.SystemRandom().randrange(20000, 30000)
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port

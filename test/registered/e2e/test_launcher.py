@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 
-from devtools.server import free_port, start
+from devtools.ports import free_port
+from devtools.server import start
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, granite_config, write_checkpoint
 from support.oracle import SMALL_MODEL
 

@@ -48,7 +48,7 @@ packages:
 	$(INSTALL) --quiet $(PACKAGES)
 
 planners:
-	$(BIN)/python -m devtools.prepare ahead
+	$(BIN)/python -m devtools.prepare ahead crossings
 
 # What `make demo` does not need. A launch compiles any of it that it does.
 compile: install

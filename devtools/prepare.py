@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from operator import call
 
-from sglang_ep.balancing.warm_up import warm_up_ahead, warm_up_exact, warm_up_placement
+from sglang_ep.balancing.warm_up import warm_up_ahead, warm_up_crossings, warm_up_exact, warm_up_placement
 
 
 def write_bytecode() -> None:
@@ -29,10 +29,13 @@ def compile_cpu_kernels(weights: str, cache: str) -> None:
     from sglang_ep.kernels.balance import Source, Tokens
     from sglang_ep.kernels.cpu.warm_up import warm_up_attention
     from sglang_ep.layers.moe.cpu_runner import warm_up_runner
+    from sglang_ep.planning.cost.crossings import Links
 
     warm_up_runner(getattr(torch, weights))
     warm_up_attention(getattr(torch, cache))
-    Balancer(np.zeros((1, 2), np.int64), Rows(2, 1), Source(0, 2), 0, torch.device("cpu")).warm_up(1, Tokens())
+    for crossing in (0, 1):
+        layer = np.zeros((1, 2), np.int64), Rows(2, 1), Source(0, 2, crossing=crossing), 0, torch.device("cpu")
+        Balancer(*layer, top_k=1, links=Links(1)).warm_up(1, Tokens())
 
 
 PARTS = {
@@ -40,6 +43,7 @@ PARTS = {
     "kernels": partial(compile_cpu_kernels, "bfloat16", "float32"),
     "other-kernels": partial(compile_cpu_kernels, "float32", "bfloat16"),
     "ahead": warm_up_ahead,
+    "crossings": warm_up_crossings,
     "exact": warm_up_exact,
     "placement": warm_up_placement,
 }

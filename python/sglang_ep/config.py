@@ -66,6 +66,7 @@ class EpConfig:
     moonep_slot_memory: str = "per-layer"
     ep_skip_startup_check: bool = False
     ep_mode: str = ON
+    ep_crossing_cost: float | None = None
     plan: Plan = field(default_factory=Plan)
 
     def __post_init__(self) -> None:
@@ -80,8 +81,9 @@ class EpConfig:
                 raise LaunchError(f"MoonEP needs a finite {flag(name)} of 0 or more, got {getattr(self, name)}")
         if self.eplb_max_moves_per_step < 1:
             raise LaunchError(f"--eplb-max-moves-per-step must be 1 or more, got {self.eplb_max_moves_per_step}")
-        if not 0 <= (self.eplb_move_cost or 0) < math.inf:
-            raise LaunchError(f"--eplb-move-cost must be finite and 0 or more, got {self.eplb_move_cost}")
+        for name in ("eplb_move_cost", "ep_crossing_cost"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise LaunchError(f"{flag(name)} must be finite and 0 or more, got {getattr(self, name)}")
 
     @property
     def measures(self) -> bool:

@@ -11,9 +11,13 @@ import torch
 
 from sglang_ep.balancing.holdings import Holdings, SlotUse, rows_in_turn
 from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, RowIds, Rows
-from sglang_ep.kernels.balance import LayerTables, Source, Tokens
+from sglang_ep.balancing.sampling import Sampler, sample_rows
+from sglang_ep.kernels.balance import BY_RANK, LayerTables, Source, Tokens
 from sglang_ep.kernels.choice import kernels_for
+from sglang_ep.planning.cost.crossings import NO_LINKS, Links
+from sglang_ep.planning.dispatch.joint_choice import OFFERED, OFFERS, PAUSED, offer_rows, state_of
 from sglang_ep.planning.dispatch.local_split import first_rows
+from sglang_ep.planning.dispatch.nearer_turns import nearer_turns
 from sglang_ep.planning.dispatch.plain import replica_numbers, slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.replica_table import TURNS
 
@@ -25,12 +29,13 @@ class StepCounts(NamedTuple):
     """This rank's routes in one step, int32, on the device.
 
     by_expert: [layers, experts]. routed: [layers, slots] where plain dispatch would have sent them.
-    computed: [layers, rows] where they went.
+    computed: [layers, rows] where they went. traffic: [layers, 3 + ranks] as `LayerTables` has it, if it is known.
     """
 
     by_expert: torch.Tensor
     routed: torch.Tensor
     computed: torch.Tensor
+    traffic: torch.Tensor | None = None
 
 
 class Balancer(Holdings):
@@ -47,20 +52,40 @@ class Balancer(Holdings):
         static_rank: int | None,
         device: torch.device,
         slot_use: SlotUse = SlotUse.NEITHER,
+        *,
+        top_k: int = 0,
+        links: Links = NO_LINKS,
     ) -> None:
         """Allocate the tables, and fill them for this placement.
 
         static_rank: this rank, if plain dispatch would be SGLang's `static`; None if it would be `dynamic`.
+        top_k: of the tokens to sample, or 0 for no sample. links: stands for the source's `unit` and `once`.
         """
         super().__init__(placements, rows, source.node_size, slot_use)
         (layers, slots), experts = placements.shape, self.experts
         self.source, self._static_rank, self._kernels = source, static_rank, kernels_for(device)
+        self._links, self._with_shared = links, dict[int, torch.Tensor | None]()
+        joint = bool(source.shared or (source.crossing and links.once_in_prefill and self.shared))
+        self.chooses_jointly = joint and links.unit > 0
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros((layers, *shape), dtype=dtype, device=device)
 
+        # One tensor, so that one launch clears it.
+        self._tallies = zeros(rows.total + BY_RANK + rows.ranks)
+        self.sampler = Sampler(zeros(sample_rows(rows.ranks) * bool(top_k), top_k, dtype=torch.int16) - 1)
+        counts, traffic = self._tallies.tensor_split([rows.total], dim=1)
         self._tables = LayerTables(
-            zeros(experts, TURNS), zeros(experts), zeros(self.shared, rows.ranks), zeros(rows.total)
+            turns=zeros(experts, TURNS),
+            bins=zeros(experts),
+            replicas=zeros(self.shared, rows.ranks),
+            offers=zeros(experts, OFFERS, OFFERED, dtype=torch.int16),
+            state=zeros(2),
+            plain=zeros(experts),
+            counts=counts,
+            traffic=traffic,
+            sample=self.sampler.tokens,
+            step=self.sampler.step.expand(layers, 1),
         )
         self._layers = [LayerTables(*views) for views in zip(*self._tables, strict=True)]
         self._expert_of_row = zeros(rows.total, dtype=torch.int64)
@@ -68,24 +93,41 @@ class Balancer(Holdings):
         # Plain dispatch gives a slot (its expert's routes + offset) // divisor.
         self._offsets, self._divisors = zeros(slots), zeros(slots)
         self._plain_slot = zeros(experts)
+        _write(self._tables.state, np.arange(layers), np.c_[np.zeros(layers, int), np.arange(layers)])
         self.place(np.arange(layers), placements)
 
     def rewrite(self, layer: int, ids: torch.Tensor, tokens: Tokens, *, split: bool) -> torch.Tensor:
         """Turn a router's experts into rows, and count them.
 
-        ids: [tokens, top_k] logical experts. Returns their rows, by the local split or else by the table.
+        ids: [tokens, top_k] logical experts. split: it is a prefill batch, which is balanced for its own routes.
+        Returns their rows. Any other batch takes them from the table.
         """
-        # A graph keeps the kernel that it is captured with, and must have the split once the pause has ended.
-        plain = self.paused and not (ids.is_cuda and torch.cuda.is_current_stream_capturing())
-        kernel = self._kernels.split if split and self.can_split and not plain else self._kernels.look_up
-        return kernel(ids, self._layers[layer], tokens, self.source)
+        # A graph keeps the kernel that it is captured with, and must balance once the pause has ended.
+        balances = split and not (self.paused and not (ids.is_cuda and torch.cuda.is_current_stream_capturing()))
+        kernel, tables, links = self._kernels.look_up, self._layers[layer], self._links
+        if balances and self.chooses_jointly:
+            kernel = self._kernels.choose
+        elif balances and self.can_split:
+            kernel = self._kernels.split
+        if ids.shape[1] != tables.sample.shape[1]:
+            tables = tables._replace(sample=tables.sample[:0])
+        source = self.source._replace(unit=links.unit, once=links.once_in_prefill if split else links.once_in_decode)
+        rows, self._with_shared[layer] = kernel(ids, tables, tokens, source)
+        return rows
+
+    def with_shared(self, layer: int) -> torch.Tensor:
+        """Hand over the layer's last rows with their shared experts, as `Rewritten.with_shared` has them."""
+        ids = self._with_shared.pop(layer)
+        assert ids is not None
+        return ids
 
     def place(self, layers: np.ndarray, placements: np.ndarray) -> None:
         super().place(layers, placements)
-        plain = zip(*map(self._plain_dispatch, placements), strict=True)
+        plain = [np.stack(values) for values in zip(*map(self._plain_dispatch, placements), strict=True)]
         for target, values in zip((self._offsets, self._divisors, self._plain_slot), plain, strict=True):
-            _write(target, layers, np.stack(values))
+            _write(target, layers, values)
         _write(self._expert_of_slot, layers, placements)
+        _write(self._tables.plain, layers, plain[2] // self.rows.placed)
         self._write_held(layers)
         self._write_replicas(layers)
 
@@ -99,6 +141,8 @@ class Balancer(Holdings):
         super().set_turns(layers, turns)
         if self.paused and len(layers):
             turns = self.rows.of_slots(PlacedSlots(np.stack(list(map(self._plain_turns, self.placements[layers])))))
+        elif self.source.crossing and self._links.unit and len(layers):
+            turns = RowIds(nearer_turns(turns, self.rows.ranks, self.rows.width, *self.source[:2]))
         _write(self._tables.turns, layers, turns)
 
     def pause(self, paused: bool) -> None:
@@ -127,14 +171,14 @@ class Balancer(Holdings):
         self._layers[layer].counts.copy_(counts)
 
     def clear_counts(self) -> None:
-        self._tables.counts.zero_()
+        self._tallies.zero_()
 
     def step_counts(self) -> StepCounts:
         """Add up the routes since `clear_counts`."""
         computed = self._tables.counts
         by_expert = computed.new_zeros((len(computed), self.experts)).scatter_add_(1, self._expert_of_row, computed)
         routed = (by_expert.gather(1, self._expert_of_slot) + self._offsets) // self._divisors
-        return StepCounts(by_expert, routed, computed)
+        return StepCounts(by_expert, routed, computed, self._tables.traffic)
 
     def warm_up(self, top_k: int, tokens: Tokens) -> None:
         """Compile the kernels before a request or a graph's capture needs them."""
@@ -143,6 +187,9 @@ class Balancer(Holdings):
             self.rewrite(0, ids, tokens._replace(live=live), split=split)
 
     def _write_replicas(self, layers: np.ndarray) -> None:
+        if self.chooses_jointly and len(layers):
+            self._write_offers(layers)
+            return
         bins = np.empty((len(layers), self.experts), np.int32)
         replicas = np.full((len(layers), self.shared, self.rows.ranks), -1, np.int32)
         for index, held in enumerate(self.split_rows(layers)):
@@ -153,6 +200,15 @@ class Balancer(Holdings):
             bins[index, shared], replicas[index, : len(shared)] = np.arange(len(shared)), holders[shared]
         _write(self._tables.bins, layers, bins)
         _write(self._tables.replicas, layers, replicas)
+
+    def _write_offers(self, layers: np.ndarray) -> None:
+        if self.paused:
+            plain = np.stack([self._plain_dispatch(placement)[2] for placement in self.placements[layers]])
+            offers = np.tile(self.rows.of_slots(PlacedSlots(plain))[..., None, None], (OFFERS, OFFERED))
+        else:
+            offers = np.stack([offer_rows(held, self.experts, *self.source[:2]) for held in self.split_rows(layers)])
+        _write(self._tables.offers, layers, offers)
+        _write(self._tables.state, layers, np.c_[[PAUSED if self.paused else state_of(own) for own in offers], layers])
 
     def _plain_turns(self, placement: np.ndarray) -> np.ndarray:
         """Make plain dispatch's table of placed slots, [experts, turns]."""

@@ -5,6 +5,7 @@ replayed counts. Its decisions depend only on the windows, and on the step at wh
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -53,8 +54,10 @@ class Controller:
 
         self._planner = planner = Planner(ranks, observer, deployment.ranks, len(holdings.held))
         jobs = jobs_of(deployment, holdings)
-        self.slots = SlotsAhead(holdings, planner, deployment.slot_policy()) if SLOTS in jobs else None
-        self.tables = DecodeTables(holdings, planner, deployment.costs.read) if TABLE in jobs else None
+        # The rebalancer's sample is of its whole interval, so the slots do not restart it.
+        sample = partial(device.take_sample, restart=PLACEMENT not in jobs)
+        self.slots = SlotsAhead(deployment, holdings, planner, sample) if SLOTS in jobs else None
+        self.tables = DecodeTables(holdings, planner, deployment.costs) if TABLE in jobs else None
         self.rebalancer = Rebalancer(deployment, holdings, planner, device, observer) if PLACEMENT in jobs else None
 
         # The steps in each phase's open window, and those at which it closes.

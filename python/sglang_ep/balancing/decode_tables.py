@@ -11,6 +11,7 @@ from sglang_ep.balancing.planner import TABLE, PendingPlan, Planner
 from sglang_ep.balancing.rows import LogicalIds, RowIds
 from sglang_ep.balancing.windows import DECODE, Window
 from sglang_ep.planning.change import windows_since_change
+from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.dispatch.replica_table import plan_table
 
 logger = logging.getLogger(__name__)
@@ -25,8 +26,9 @@ class DecodeTables:
     steps: those served by a table. plans: the tables taken up.
     """
 
-    def __init__(self, holdings: Holdings, planner: Planner, expert_cost: float) -> None:
-        self._holdings, self._planner, self._expert_cost = holdings, planner, expert_cost
+    def __init__(self, holdings: Holdings, planner: Planner, costs: Costs) -> None:
+        self._holdings, self._planner = holdings, planner
+        self._costs = costs.read, costs.carrying if costs.crossing else 0
         self._windows: deque[Window] = deque(maxlen=_WINDOWS)
         self._pending: tuple[PendingPlan, LogicalIds] | None = None
         self._outdated = False
@@ -65,7 +67,7 @@ class DecodeTables:
         loads = np.stack([window.routes_a_step(layers) for window in windows])
         weights = (weights[:, None] * windows_since_change(loads))[..., None]
         load = (loads * weights).sum(axis=0) / weights.sum(axis=0)
-        table = plan_table(load, own, self._holdings.rows.ranks, self._expert_cost)
+        table = plan_table(load, own, self._holdings.rows.ranks, *self._costs)
         if (own[np.arange(len(table))[:, None, None], table] != np.arange(table.shape[1])[:, None]).any():
             raise ValueError("the table sends a route to a row that holds another expert")
         return (table,)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from sglang_ep.balancing.moonep.batch_planner import BatchPlanner
 from sglang_ep.balancing.windows import PREFILL
 from sglang_ep.config import EpConfig
+from sglang_ep.planning.cost.crossings import NO_LINKS, Links
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.slots.policy import SlotPolicy
+from sglang_ep.planning.traffic.layer_traffic import TimeModel
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Deployment:
     plans_decode: `exact` plans decode's batches too.
     interval, threshold, layers_per_step: SGLang's settings for EPLB.
     local_control: a request to change the mode or the weights may reach the ranks at different steps.
+    shared: the shared experts that the balancer gives a rank. prefills: False on a decode server.
     """
 
     config: EpConfig
@@ -35,10 +38,22 @@ class Deployment:
     threshold: float = 1.0
     layers_per_step: int | None = None
     local_control: bool = False
+    links: Links = NO_LINKS
+    shared: int = 0
+    prefills: bool = True
 
     @property
     def node_size(self) -> int:
         return self.ranks // self.nodes
+
+    @property
+    def time_model(self) -> TimeModel | None:
+        """What to plan by, if the balancer samples tokens and a plan can cut their crossings."""
+        config, links = self.config, self.links
+        joint = config.plan.balanced and not config.plans_batches and self.prefills and links.once_in_prefill
+        if not (joint and self.costs.crossing and 0 < links.unit < self.ranks):
+            return None
+        return TimeModel(self.ranks, links.unit, self.costs.crossing, self.shared)
 
     def read_cost(self, phase: str) -> float:
         return self.prefill_read if phase == PREFILL else self.costs.read
@@ -71,4 +86,5 @@ class Deployment:
             static=self.static,
             split=self.config.plan.balanced,
             far=self.costs.far,
+            time_model=self.time_model,
         )

@@ -8,6 +8,8 @@ import numpy as np
 
 # By layer, a list of copies as `planning/transfers.py` has them.
 Transfers = dict[int, np.ndarray]
+# By layer, all ranks' sampled tokens, [tokens, top_k] with -1 for none. A rank gets only the layers that it plans.
+Sample = Future[dict[int, np.ndarray]]
 
 
 class Device(Protocol):
@@ -18,6 +20,9 @@ class Device(Protocol):
 
     def close_window(self, phase: str) -> Future[np.ndarray]:
         """Start summing that window over the ranks, into [layers, experts], and open the next."""
+
+    def take_sample(self, restart: bool) -> Sample:
+        """Start exchanging the sampled tokens. restart: the next sample is to be of the tokens from now on."""
 
     def fill_slots(self, copies: Transfers) -> None:
         """Copy experts into prefetch slots. The next step may use them."""

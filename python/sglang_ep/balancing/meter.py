@@ -11,18 +11,29 @@ from sglang_ep.balancing.ranks import RankSum
 from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.telemetry.observer import Balance, Observer
 from sglang_ep.balancing.windows import DECODE, LONGEST_WINDOW, PHASES, PREFILL
+from sglang_ep.kernels.balance import BY_RANK
 
 
 class BalanceMeter:
     """Keeps an open window for each phase. The controller says when one closes."""
 
     def __init__(
-        self, shape: tuple[int, int], rows: Rows, device: torch.device, rank_sum: RankSum, observer: Observer
+        self,
+        shape: tuple[int, int],
+        rows: Rows,
+        device: torch.device,
+        rank_sum: RankSum,
+        observer: Observer,
+        *,
+        home: int | None = None,
+        crosses: bool = False,
     ) -> None:
         """Allocate the windows' counts.
 
         shape: (layers, experts). observer: is told of each window, on the thread that sums.
+        home: this rank, if the shared expert is part of the load. crosses: the kernels count crossings.
         """
+        self._home, self._crosses = home, crosses
         self._rows, self._rank_sum, self._observer = rows, rank_sum, observer
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         # Each step's loads are kept apart, since every layer of every step waits for its own busiest rank.
@@ -30,28 +41,37 @@ class BalanceMeter:
         step = 2 + rows.prefetch, shape[0], rows.ranks
         self._loads = {PREFILL: zeros((1, *step)), DECODE: zeros((LONGEST_WINDOW, *step))}
         self._by_expert = {phase: zeros(shape) for phase in PHASES}
+        self._crossings = {phase: zeros((shape[0], BY_RANK)) for phase in PHASES}
         self._steps = dict.fromkeys(PHASES, 0)
 
     def add(self, counts: StepCounts, phase: str) -> None:
         loads = self._loads[phase][self._steps[phase]]
-        routed, computed = (by_row.view(len(by_row), self._rows.ranks, -1) for by_row in counts[1:])
+        routed, computed = (by_row.view(len(by_row), self._rows.ranks, -1) for by_row in counts[1:3])
         torch.sum(routed, dim=2, dtype=torch.int32, out=loads[0])
         torch.sum(computed, dim=2, dtype=torch.int32, out=loads[1])
         if self._rows.prefetch:
             loads[2:] = computed[..., self._rows.placed :].permute(2, 0, 1)
+        if counts.traffic is not None and self._home is not None:
+            loads[0, :, self._home] += counts.traffic[:, BY_RANK:].sum(dim=1)
+            loads[1] += counts.traffic[:, BY_RANK:]
+        if counts.traffic is not None and self._crosses:
+            self._crossings[phase] += counts.traffic[:, :BY_RANK]
         self._by_expert[phase] += counts.by_expert
         self._steps[phase] += 1
 
     def close(self, phase: str) -> Future[np.ndarray]:
         """Start summing a phase's window. The result is all ranks' routes, [layers, experts]."""
-        tensors = self._loads[phase][: self._steps[phase]], self._by_expert[phase]
+        tensors = self._loads[phase][: self._steps[phase]], self._by_expert[phase], self._crossings[phase]
         routes = self._rank_sum.submit(tensors, partial(self._summed, phase))
         self._by_expert[phase].zero_()
+        self._crossings[phase].zero_()
         self._steps[phase] = 0
         return routes
 
-    def _summed(self, phase: str, loads: np.ndarray, by_expert: np.ndarray) -> np.ndarray:
+    def _summed(self, phase: str, loads: np.ndarray, by_expert: np.ndarray, crossings: np.ndarray) -> np.ndarray:
         routed, computed = loads[:, :2].max(axis=3).sum(axis=(0, 2)).tolist()
-        self._observer.measured(phase, Balance(len(loads), int(by_expert.sum()) / self._rows.ranks, routed, computed))
+        routes = int((by_expert if self._home is None else loads[:, 1]).sum())
+        balance = Balance(len(loads), routes / self._rows.ranks, routed, computed, *crossings.sum(axis=0).tolist())
+        self._observer.measured(phase, balance)
         self._observer.slots_used(int(np.count_nonzero(loads[:, 2:])), int(loads[:, 2:].sum()))
         return by_expert

@@ -14,7 +14,7 @@ from sglang_ep.balancing.controller import Controller, jobs_of
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.migration import staging_rows
 from sglang_ep.balancing.holdings import Holdings, slot_use_of
-from sglang_ep.balancing.interfaces import Transfers
+from sglang_ep.balancing.interfaces import Sample, Transfers
 from sglang_ep.balancing.meter import BalanceMeter
 from sglang_ep.balancing.moonep.exact import ExactSlots
 from sglang_ep.balancing.moonep.paged_weights import PagedWeights
@@ -31,6 +31,8 @@ from sglang_ep.config import SHADOW
 from sglang_ep.distributed.pages import pages_for
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Source
+from sglang_ep.planning.cost.crossings import NO_LINKS
+from sglang_ep.planning.dispatch.joint_choice import crossing_price
 
 
 class Experts(NamedTuple):
@@ -38,6 +40,7 @@ class Experts(NamedTuple):
 
     placements: [layers, slots] at the start. layers: those whose tensors this rank has, in order.
     switched: is told of a layer's new placement, [slots], once its experts are there.
+    top_k: of the tokens to sample, or 0 for none.
     """
 
     placements: np.ndarray
@@ -45,6 +48,7 @@ class Experts(NamedTuple):
     tensors_of: TensorsOf
     device: torch.device
     switched: Callable[[int, np.ndarray], None] = lambda *_: None
+    top_k: int = 0
 
 
 class Rank:
@@ -68,20 +72,29 @@ class Rank:
 
         transport: of the expert-parallel ranks. same_tokens: every rank routes every token.
         """
-        config, (placements, layers, tensors_of, device, _) = deployment.config, experts
+        config, (placements, layers, tensors_of, device, _, top_k) = deployment.config, experts
         self.deployment, self.observer, self.experts, self._transport = deployment, observer, experts, transport
         self.rows = rows = Rows(deployment.ranks, placements.shape[1] // deployment.ranks, config.prefetch_slots)
         self._same_tokens = same_tokens
 
         self.balancer: Balancer | None = None
         if config.plan.balanced:
-            source = Source(-1 if same_tokens else transport.rank, deployment.node_size)
+            own, crossing = -1 if same_tokens else transport.rank, crossing_price(deployment.costs.crossing)
+            source = Source(own, deployment.node_size, crossing=crossing, shared=deployment.shared)
+            # `exact` sends the routes elsewhere after the kernels have counted their crossings.
+            links = NO_LINKS if config.plans_batches else deployment.links
             static_rank = transport.rank if has_all_to_all else None
-            self.balancer = Balancer(placements, rows, source, static_rank, device, slot_use_of(config))
+            self.balancer = Balancer(
+                placements, rows, source, static_rank, device, slot_use_of(config), top_k=top_k, links=links
+            )
         self.holdings = holdings = self.balancer or Holdings.of(placements, rows, deployment.node_size)
 
         self.rank_sum = RankSum(new_group("counts"), device, observer.late)
-        self._meter = BalanceMeter((len(placements), holdings.experts), rows, device, self.rank_sum, observer)
+        self._meter = BalanceMeter(
+            *((len(placements), holdings.experts), rows, device, self.rank_sum, observer),
+            home=transport.rank if deployment.shared else None,
+            crosses=bool(self.balancer and links.unit),
+        )
         self.ranks = GlooRanks(new_group, jobs_of(deployment, holdings))
 
         staged = staging_rows(rows.placed, config.eplb_max_moves_per_step) * config.plan.incremental
@@ -114,11 +127,13 @@ class Rank:
 
     # The step, as the server runs it.
 
-    def before_step(self, phase: str) -> None:
+    def before_step(self, phase: str, tokens: int = 0, share: float = 0) -> None:
+        """Begin a step. tokens: those that this rank will route. share: their part of all ranks', if it is known."""
         self.controller.before_step(phase)
         self._counts = None
         if self.balancer:
             self.balancer.clear_counts()
+            self.balancer.sampler.before_step(tokens, share, self.rows.ranks)
         if self._shared_slots and self.controller.fills_shared_slots:
             self._shared_slots.begin()
 
@@ -187,6 +202,12 @@ class Rank:
 
     def close_window(self, phase: str) -> Future[np.ndarray]:
         return self._meter.close(phase)
+
+    def take_sample(self, restart: bool) -> Sample:
+        assert self.balancer
+        if restart:
+            self.balancer.sampler.restart()
+        return self.rank_sum.deal(self.balancer.sampler.tokens)
 
     def fill_slots(self, copies: Transfers) -> None:
         self.mover.fill_slots(copies)

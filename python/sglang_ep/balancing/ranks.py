@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -57,6 +58,24 @@ class RankSum:
                 then(every.numpy())
 
         self._on_host(tensor.clone(), collect)
+
+    def deal(self, tensor: torch.Tensor) -> Future[dict[int, np.ndarray]]:
+        """Bring the n-th of R ranks every R-th entry from n of all ranks' tensors, each joined along its rows.
+
+        tensor: [entries, rows, columns].
+        """
+        ranks, rank = self._group.size(), self._group.rank()
+
+        def exchange(own: torch.Tensor) -> dict[int, np.ndarray]:
+            parts = [own[first::ranks] for first in range(ranks)]
+            arrived = own.new_empty((ranks, *parts[rank].shape))
+            # As bytes, since gloo has no 16-bit integers.
+            sent, into = (each.flatten().view(torch.uint8) for each in (torch.cat(parts), arrived))
+            sizes = [part.numel() * own.itemsize for part in parts]
+            dist.all_to_all_single(into, sent, [sizes[rank]] * ranks, sizes, group=self._group)
+            return dict(zip(range(rank, len(own), ranks), arrived.transpose(0, 1).flatten(1, 2).numpy(), strict=True))
+
+        return self._on_host(tensor.clone(), exchange)
 
     def afterwards(self, function: Callable[[], Result]) -> Future[Result]:
         """Call a function on the thread, once the sums under way are done."""

@@ -7,10 +7,13 @@ from sglang_ep.balancing.moonep.batch_planner import warm_up_batches
 from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE
 from sglang_ep.planning.dispatch.expected_routes import warm_up_expected_routes
 from sglang_ep.planning.dispatch.local_split import split_routes
+from sglang_ep.planning.dispatch.nearer_turns import warm_up_nearer
 from sglang_ep.planning.dispatch.replica_table import warm_up_table
+from sglang_ep.planning.dispatch.route_tokens import warm_up_routing
 from sglang_ep.planning.exact.step import plan_step
 from sglang_ep.planning.placement.plan import warm_up_placement
 from sglang_ep.planning.slots.policy import warm_up_slots
+from sglang_ep.planning.traffic.layer_traffic import warm_up_traffic
 from sglang_ep.planning.transfers import warm_up_transfers
 
 
@@ -22,6 +25,8 @@ def warm_up_for(deployment: Deployment, holdings: Holdings) -> None:
         (SLOTS in jobs, warm_up_slots),
         (PLACEMENT in jobs, warm_up_placement),
         (PLACEMENT in jobs, warm_up_expected_routes),
+        (TABLE in jobs and deployment.links.unit, warm_up_nearer),
+        (deployment.time_model and {SLOTS, PLACEMENT} & set(jobs), warm_up_traffic),
         (config.plans_batches, warm_up_batches),
         (config.prefetch_slots or config.plan.incremental, warm_up_transfers),
     ):
@@ -36,9 +41,14 @@ def warm_up_exact() -> None:
 
 def warm_up_ahead() -> None:
     split_routes([1], [[0]])
-    for warm_up in (warm_up_transfers, warm_up_slots, warm_up_table, warm_up_expected_routes):
+    for warm_up in (warm_up_transfers, warm_up_slots, warm_up_table, warm_up_expected_routes, warm_up_nearer):
         warm_up()
 
 
+def warm_up_crossings() -> None:
+    warm_up_routing()
+    warm_up_traffic()
+
+
 # Every planner, in groups that share no code and so can be compiled side by side. The slowest is first.
-GROUPS = (warm_up_exact, warm_up_ahead, warm_up_placement)
+GROUPS = (warm_up_exact, warm_up_ahead, warm_up_placement, warm_up_crossings)

@@ -17,7 +17,7 @@ from sglang_ep.simulator.scoring import Score
 
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "sglang-ep", "font.size": 9, "axes.edgecolor": "#888"}
 _WIDTH = 11.5
-_MOST_POINTS = 1000
+_MOST_POINTS, _MOST_LABELLED = 1000, 8
 # The colours run from 1/n to n times the mean, for the least of these that covers nearly all cells.
 _SPANS = (1.1, 1.25, 1.5, 2, 4, 8, 16)
 _GAIN = ("extra_gb_per_rank", "speed_up_over_eplb")
@@ -72,6 +72,28 @@ def gain_for_memory(layout: Result) -> str:
         axes.margins(y=0.12)
         axes.grid(color="#e4e4e4")
         axes.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, labelspacing=1)
+        return _as_url(figure)
+
+
+def links(unit: str, before: np.ndarray, after: np.ndarray) -> str:
+    """Draw the part of each unit's tokens that crosses to each other. before, after: [units, units]."""
+    own = np.eye(len(before), dtype=np.bool_)
+    shares = {title: np.where(own, np.nan, sent * 100) for title, sent in (("Before", before), ("After", after))}
+    highest = max(np.nan_to_num(values).max() for values in shares.values()) or 1
+    with matplotlib.rc_context(_STYLE):
+        figure, colours = Figure((_WIDTH, 3.1)), matplotlib.colormaps["Oranges"].with_extremes(bad="#ccc")
+        for left, (title, values) in zip((0.045, 0.49), shares.items(), strict=True):
+            axes = figure.add_axes((left, 0.14, 0.405, 0.77))
+            axes.set(title=title, xlabel=f"To {unit.lower()}")
+            image = axes.imshow(values, colours, Normalize(0, highest), aspect="auto", interpolation="none")
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+            for source, target in np.argwhere(~own) if len(own) <= _MOST_LABELLED else ():
+                share = values[source, target]
+                colour = "white" if share > 0.6 * highest else "black"
+                axes.text(target, source, f"{share:.0f}%", ha="center", va="center", color=colour)
+        figure.axes[0].set_ylabel(f"From {unit.lower()}")
+        figure.colorbar(image, figure.add_axes((0.91, 0.14, 0.013, 0.77)), label="Part of the sender's tokens, in %")
         return _as_url(figure)
 
 

@@ -50,12 +50,19 @@ _step_tokens = click.option(
     "--step-tokens", type=click.IntRange(1, 2**30), help="Tokens in a step, over all ranks, if LOAD has no steps."
 )
 _experts = click.option("--experts", type=_COUNT, help="The model's experts, if LOAD does not show the last of them.")
+_model = click.option(
+    "--model",
+    metavar="NAME|PATH",
+    help="A config.json, or one of v3, v4-pro, v4-flash, kimi-k2 and granite.  [default: the one of LOAD's shape]",
+)
+_crossing_cost = click.option(
+    "--crossing-cost",
+    type=_Finite(0, 2**20),
+    help="As the server's --ep-crossing-cost. 0 plans for the balance alone.  [default: an estimate]",
+)
 _DEPLOYMENT = (
-    click.option(
-        "--model",
-        metavar="NAME|PATH",
-        help="A config.json, or one of v3, v4-pro, v4-flash, kimi-k2 and granite.  [default: the one of LOAD's shape]",
-    ),
+    _model,
+    _crossing_cost,
     click.option("--gpu", metavar="NAME|PATH", help="h100, h200, cpu, or a file of fit-costs.  [default: h100]"),
     click.option(
         "--phase",
@@ -98,6 +105,11 @@ def commands() -> None:
 @_redundant
 @_nodes
 @_groups
+@_model
+@_crossing_cost
+@click.option(
+    "--shared", is_flag=True, help="The server fills up the ranks with the shared expert: --enable-waterfill."
+)
 @_current
 @click.option("--max-moves", type=click.IntRange(0, 2**62), help="The most experts that may change rank, with --from.")
 @click.option(
@@ -159,6 +171,7 @@ def simulate(**options: Any) -> None:
     help="Expert-parallel ranks.  [default: the placement's; with none, 8 or the fewest that fit]",
 )
 @_deployment
+@click.option("--ranks-per-node", type=_COUNT, default=8, help="Between nodes, a token crosses once to each.")
 @_redundant
 @_current
 @_step_tokens

@@ -3,14 +3,19 @@
 import json
 import shlex
 from pathlib import Path
+from statistics import fmean
 
 from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress, table
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import PLACEMENT_SUFFIXES, check_output, write_placement
+from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
 from sglang_ep.planning.metrics import arrivals
-from sglang_ep.planning.placement.plan import plan_placement
+from sglang_ep.simulator.crossings import BALANCED, STATIC
+from sglang_ep.simulator.hardware import Hardware
+from sglang_ep.simulator.planned import plan_load, plans_crossings, sample_layers, sent_under
 from sglang_ep.simulator.scoring import Score
+from sglang_ep.simulator.tokens import guess_note, has_tokens
 
 
 def run(
@@ -20,6 +25,9 @@ def run(
     redundant: int | None,
     nodes: int,
     groups: int | None,
+    model: str | None,
+    crossing_cost: float | None,
+    shared: bool,
     current: Path | None,
     max_moves: int | None,
     engine: str,
@@ -37,12 +45,16 @@ def run(
     redundant = (redundant or 0) if start is None else start.shape[1] - source.experts
     source.check_layout(ranks, redundant, nodes, groups)
 
+    hardware = Hardware.choose(source, model, None, None, 1)
+    shape, cost = hardware.model, checked_crossing_cost(crossing_cost, nodes)
+    # The other engines choose among replicas with no regard to a token's other routes.
+    cost *= engine == "sglang" or crossing_cost is not None
+    by_time = bool(cost) and plans_crossings(source, shape, nodes)
     steps, slots = source.trace.steps, source.experts + redundant
     with progress("Planning"), announcing_compilation():
         try:
-            placement = plan_placement(
-                steps, ranks=ranks, redundant=redundant, nodes=nodes, groups=groups, current=start, max_moves=max_moves
-            )
+            layout = {"ranks": ranks, "redundant": redundant, "nodes": nodes, "groups": groups, "shared": shared}
+            placement = plan_load(source, shape, cost, **layout, current=start, max_moves=max_moves)
         except ValueError as error:
             raise CommandError(f"{current or load}: {error}") from error
         if start is None:
@@ -52,6 +64,9 @@ def run(
         else:
             before = start
         scores = [Score.of(steps, rows, ranks).balancedness for rows in (before, placement)]
+        tokens = sample_layers(source, shape)
+        sent = sent_under(tokens, before, ranks, nodes, STATIC)
+        sent_after = sent_under(tokens, placement, ranks, nodes, BALANCED if by_time else STATIC, cost, shared)
     if output:
         write_placement(output, placement, engine, ranks, source.is_moe)
 
@@ -60,8 +75,17 @@ def run(
         remarks.append(
             f"The first row of {load} was taken for layer 0. If dense layers come first, give --dense-layers."
         )
+    remarks += guess_note(source, shape)
+    if by_time:
+        remarks.append(
+            "It is planned for the busiest rank and link together. The balancedness is before the balancer's choices."
+        )
     basis = "step by step" if len(steps) > 1 else "on totals, which look more even than their steps were, and"
     remarks.append(f"Scored {basis} on the load that it was fitted on; `sglang-ep simulate` scores on other traffic.")
+    dispatch = (
+        " --ep-dispatch-algorithm balanced" * bool((by_time and redundant) or shared) + " --enable-waterfill" * shared
+    )
+    dispatch *= engine == "sglang"
     return {
         "load": source.summary(),
         "ranks": ranks,
@@ -69,11 +93,14 @@ def run(
         "from": current and str(current),
         "balancedness_before": scores[0],
         "balancedness_after": scores[1],
+        "crossings_before": fmean(each.crossings for each in sent),
+        "crossings_after": fmean(each.crossings for each in sent_after),
+        "crossings_guessed": not has_tokens(source),
         "moves": int(arrivals(start, placement, ranks).sum()),
         "slots": slots * int(source.is_moe.sum()),
         "format": engine,
         "output": output and str(output),
-        "flags": output and _flags(engine, output.absolute(), ranks, redundant, nodes),
+        "flags": output and _flags(engine, output.absolute(), ranks, redundant, nodes) + dispatch,
         "notes": remarks,
     }
 
@@ -90,11 +117,15 @@ def _flags(engine: str, output: Path, ranks: int, redundant: int, nodes: int) ->
 
 def describe(result: Result) -> Lines:
     yield describe_load(result["load"])
-    rows = (
-        (f"Before ({result['from'] or 'the experts in order'})", f"{result['balancedness_before']:.3f}", ""),
-        ("After", f"{result['balancedness_after']:.3f}", f"{result['moves']:,} of {result['slots']:,} slots"),
+    before, after = (
+        (f"{result[f'balancedness_{when}']:.3f}", f"{result[f'crossings_{when}']:.2f}") for when in ("before", "after")
     )
-    yield table((f"{result['ranks']} ranks, {result['redundant']} redundant", "Balancedness", "Moves"), rows)
+    rows = (
+        (f"Before ({result['from'] or 'the experts in order'})", *before, ""),
+        ("After", *after, f"{result['moves']:,} of {result['slots']:,} slots"),
+    )
+    layout = f"{result['ranks']} ranks, {result['redundant']} redundant"
+    yield table((layout, "Balancedness", "Crossings a token", "Moves"), rows)
     yield from notes(result)
     if result["output"]:
         yield f"Wrote {result['output']}. Add to {result['format']}'s launch flags, in place of any of these names:"

@@ -16,7 +16,7 @@ from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
 from sglang_ep.config import INCREMENTAL_ALGORITHMS, LOAD_ROUTE
 from sglang_ep.formats.dumps import BY_RANK_MODES, PATTERN, DumpError, Dumps, MissingDumpError
 from sglang_ep.formats.faults import naming
-from sglang_ep.formats.load import LOAD_KEY
+from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
 from sglang_ep.formats.trace import Trace, checked
 from sglang_ep.formats.writing import LOAD_SUFFIXES, check_output, write_load
 from sglang_ep.simulator.inputs import Load
@@ -100,9 +100,19 @@ def run(
             client.post("/stop_expert_distribution_record")
     with progress("Dumping"):
         trace, dumps = _fetch(client) if over_http else _read(client, recorder, dump_dir or recorder.folder)
-        write_load(output, trace.counts)
+        write_load(output, trace.counts, trace.sample)
 
     remarks = [f"The server's own dump stays in {', '.join(dumps)}."]
+    if trace.sample is not None:
+        remarks.append(
+            f"It has a sample of {len(trace.sample):,} tokens' routes in each layer. Routes can give away words of "
+            "the prompts, so only you can read the file."
+        )
+    else:
+        remarks.append(
+            "It has no sample of tokens, so its crossings will be a guess. A server sends one under balanced or "
+            "moonep, if it has an --admin-api-key."
+        )
     if len(trace.steps) == recorder.ring:
         remarks.append(
             f"The recorder's ring is full, so these are the last {recorder.ring} steps, in an order that may wrap. "
@@ -124,7 +134,7 @@ def _wait(seconds: float) -> None:
 def _fetch(client: Client) -> tuple[Trace, list[str]]:
     content = client.post(LOAD_ROUTE)
     with naming(client.url), np.load(io.BytesIO(content)) as sent:
-        return checked(Trace(sent[LOAD_KEY], numbered=True)), sent["files"].tolist()
+        return checked(Trace(sent[LOAD_KEY], numbered=True, sample=sent.get(SAMPLE_KEY))), sent["files"].tolist()
 
 
 def _read(client: Client, recorder: _Recorder, folder: Path) -> tuple[Trace, list[str]]:

@@ -2,6 +2,7 @@
 
 from importlib.resources import files
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -12,12 +13,16 @@ from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import check_output, replacing
-from sglang_ep.planning.placement.plan import plan_placement
-from sglang_ep.simulator.compare import check_size, compare
+from sglang_ep.planning.cost.model_shape import ModelShape
+from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
+from sglang_ep.simulator.compare import check_size, compare, nodes_of
+from sglang_ep.simulator.crossings import BALANCED, STATIC
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
+from sglang_ep.simulator.planned import plan_load, sample_layers, sent_under
 from sglang_ep.simulator.scoring import Score
+from sglang_ep.simulator.tokens import guess_note, has_tokens
 from sglang_ep.simulator.traffic import Traffic
 
 _WORST = 8
@@ -53,7 +58,12 @@ def run(
         remarks.append(f"No file says how many ranks there are, so {ranks} were assumed (--ranks).")
     check_size(source, ranks, None)
     before = source.placement(current, ranks, None if placement else redundant).rows if current else None
-    after = source.placement(placement, ranks, redundant).rows if placement else _plan(source, ranks, redundant, before)
+    nodes = nodes_of(ranks, options["ranks_per_node"])
+    cost = checked_crossing_cost(options["crossing_cost"], nodes)
+    if placement:
+        after = source.placement(placement, ranks, redundant).rows
+    else:
+        after = _plan(source, hardware.model, cost, ranks, nodes, redundant, before)
     if before is None:
         before = in_order(len(after), source.experts, source.experts + -source.experts % ranks)
     if not placement:
@@ -71,6 +81,9 @@ def run(
 
     with progress("Drawing"):
         scores = Score.of(steps, before, ranks), Score.of(steps, after, ranks)
+        tokens = sample_layers(source, hardware.model)
+        sent = sent_under(tokens, before, ranks, nodes, STATIC), sent_under(tokens, after, ranks, nodes, BALANCED, cost)
+        remarks += guess_note(source, hardware.model)
         result = {
             "load": source.summary(),
             "ranks": ranks,
@@ -79,23 +92,37 @@ def run(
             "placement": placement and str(placement),
             "balancedness_before": scores[0].balancedness,
             "balancedness_after": scores[1].balancedness,
+            "nodes": nodes,
+            "crossings_before": fmean(each.crossings for each in sent[0]),
+            "crossings_after": fmean(each.crossings for each in sent[1]),
+            "crossings_guessed": not has_tokens(source),
             **_worst(source, after, *scores),
             "comparison": comparison,
             "output": str(output),
             "notes": remarks,
         }
-        page = _page(result, figures.draw_all(source.totals, after, *scores))
+        pictures = figures.draw_all(source.totals, after, *scores)
+        by_link = (np.mean([each.by_link for each in layers], axis=0) for layers in sent)
+        page = _page(result, pictures | {"links": figures.links("Node" if nodes > 1 else "Rank", *by_link)})
     with replacing(output) as file:
         file.write(page.encode(errors="replace"))
     return result
 
 
-def _plan(source: Load, ranks: int, redundant: int | None, current: np.ndarray | None) -> np.ndarray:
+def _plan(
+    source: Load,
+    model: ModelShape,
+    cost: float,
+    ranks: int,
+    nodes: int,
+    redundant: int | None,
+    current: np.ndarray | None,
+) -> np.ndarray:
     if redundant is None:
         redundant = -source.experts % ranks if current is None else current.shape[1] - source.experts
     source.check_layout(ranks, redundant)
     with progress("Planning"), announcing_compilation():
-        return plan_placement(source.trace.steps, ranks=ranks, redundant=redundant, current=current)
+        return plan_load(source, model, cost, ranks=ranks, nodes=nodes, redundant=redundant, current=current)
 
 
 def _worst(source: Load, placement: np.ndarray, before: Score, after: Score) -> Result:
@@ -144,6 +171,7 @@ def describe(result: Result) -> Lines:
     yield describe_load(result["load"])
     before, after = result["balancedness_before"], result["balancedness_after"]
     yield f"Balancedness on {result['ranks']} ranks: {before:.3f} before, {after:.3f} after"
+    yield f"Crossings a token: {result['crossings_before']:.2f} before, {result['crossings_after']:.2f} after"
     for layout in result["comparison"]["layouts"] if result["comparison"] else ():
         yield from simulate_text.verdict(layout, result["comparison"])
     yield from notes(result)

@@ -48,12 +48,17 @@ def _balance(result: Result) -> Lines:
         for phase, values in result["balancedness"].items()
     )
     yield table(("Balancedness of late (1 is perfect)", *stages.values()), rows)
+    if counted := {phase: by for phase, by in result.get("crossings", {}).items() if by["routed"] is not None}:
+        rows = ((phase.capitalize(), f"{by['routed']:.2f}", f"{by['computed']:.2f}") for phase, by in counted.items())
+        yield table(("Crossings a token, in a layer", "As routed", "As computed"), rows)
 
 
 def _rebalances(result: Result) -> Lines:
     last, skip = result["last_rebalance"], result["last_skipped_rebalance"]
     if last:
         planned = f", for a balancedness of {last['before']:.3f} -> {last['after']:.3f}" if last["before"] else ""
+        if last.get("speed_up"):
+            planned += f", and routes and crossings an estimated {last['speed_up']:.3f}x as quick"
         yield f"Last rebalance: {_when(last['time'])}, {last['moves']:,} moves{planned}"
     else:
         yield f"Last rebalance: none{'' if result['options']['enable_eplb'] else ', since EPLB is off'}"

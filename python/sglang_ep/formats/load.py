@@ -14,12 +14,12 @@ from sglang_ep.formats.containers import read_content
 from sglang_ep.formats.faults import MOST_SLOTS, naming, quoted
 from sglang_ep.formats.placement import PLACEMENT_KEYS
 from sglang_ep.formats.rank_tables import rank_files, sum_ranks
-from sglang_ep.formats.routes import from_records, from_topk_ids
+from sglang_ep.formats.routes import from_records, from_topk_ids, with_sample
 from sglang_ep.formats.table import Table
 from sglang_ep.formats.table_layout import load_layout
 from sglang_ep.formats.trace import Trace, checked, doubting_placement, oldest_first
 
-LOAD_KEY = "logical_count"
+LOAD_KEY, SAMPLE_KEY = "logical_count", "token_sample"
 _COUNT_KEYS = (LOAD_KEY, "counts")
 
 
@@ -69,7 +69,8 @@ def _as_it_is(content: object, path: Path, experts: int | None = None, of_a_rank
     if "topk_ids" in content:
         return from_topk_ids(content, as_array(content[key], f"`{key}`") if key else None)
     key = key or _only_key(content)
-    return Trace(as_array(content[key], f"`{key}`"), numbered=key == LOAD_KEY)
+    trace = Trace(as_array(content[key], f"`{key}`"), numbered=key == LOAD_KEY)
+    return with_sample(trace, content[SAMPLE_KEY], f"`{SAMPLE_KEY}`") if SAMPLE_KEY in content else trace
 
 
 def _only_key(content: dict[str, object]) -> str:

@@ -1,6 +1,7 @@
 """Loads that were saved token by token, or pass by pass."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,16 @@ def from_topk_ids(content: dict[str, object], counts: np.ndarray | None) -> Trac
         return Trace(totals, ids, by_id=by_id)
     if not np.array_equal(counts.sum(axis=0) if counts.ndim == 3 else counts, totals):
         raise ValueError("it is ambiguous: its counts are not those of its `topk_ids`, as [tokens, layers, top_k]")
-    return Trace(counts, ids if counts.ndim == 2 else None)
+    return Trace(counts, ids) if counts.ndim == 2 else Trace(counts, sample=ids)
+
+
+def with_sample(trace: Trace, content: object, name: str) -> Trace:
+    """Add a sample of tokens, which need not add up to the counts. name: what the file calls it."""
+    ids, shape = as_array(content, name), trace.counts.shape[-2:]
+    if len(shape) < 2 or ids.ndim != 3 or not ids.size or ids.shape[1] != shape[0]:
+        raise ValueError(f"{name} has shape {list(ids.shape)}, not [tokens, layers, top_k] for counts of {list(shape)}")
+    _require_ids(ids, shape[1], name, ("token", "layer", "choice"))
+    return replace(trace, sample=ids.astype(np.int16))
 
 
 def from_records(dumps: Iterable[tuple[Path, object]]) -> Trace:

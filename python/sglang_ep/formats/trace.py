@@ -19,6 +19,7 @@ class Trace:
     numbered: whether the format says that row n is the model's layer n.
     by_id: the file names each count's expert, and so does not show experts after the last that has any.
     doubts: what had to be assumed about the counts. remarks: what else a user should know.
+    sample: like `topk_ids`, but of only some tokens, in no order, and perhaps of other tokens in each layer.
     """
 
     counts: np.ndarray
@@ -28,6 +29,13 @@ class Trace:
     by_id: bool = False
     doubts: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    sample: np.ndarray | None = None
+
+    def tokens(self, layer: int) -> np.ndarray | None:
+        """Return a layer's tokens, [tokens, top_k], if the file has any."""
+        ids = self.sample if self.topk_ids is None else self.topk_ids
+        # Dense layers may have been put before the file's own.
+        return None if ids is None or (own := layer - self.counts.shape[-2] + ids.shape[1]) < 0 else ids[:, own]
 
     @property
     def steps(self) -> np.ndarray:

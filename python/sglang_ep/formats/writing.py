@@ -13,7 +13,7 @@ import numpy as np
 
 from sglang_ep.formats.containers import import_torch
 from sglang_ep.formats.faults import naming
-from sglang_ep.formats.load import LOAD_KEY
+from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
 from sglang_ep.formats.placement import ASCEND_KEY, SGLANG_KEY, TENSORRT_KEY
 
 LOAD_SUFFIXES = (".pt", ".json", ".npz")
@@ -37,47 +37,52 @@ def check_output(path: Path, suffixes: tuple[str, ...] = (), inputs: tuple[Path 
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
     with naming(path):
         target = path.resolve()
         draft = target.with_name(f".sglang-ep-{uuid.uuid4().hex}")
         try:
             with draft.open("xb") as file:
+                if private:
+                    draft.chmod(0o600)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            if target.exists():
+            if target.exists() and not private:
                 shutil.copymode(target, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
 
 
-def write_load(path: Path, counts: np.ndarray) -> None:
-    write_array(path, LOAD_KEY, counts)
+def write_load(path: Path, counts: np.ndarray, sample: np.ndarray | None = None) -> None:
+    """A file that has a sample of tokens is for its owner alone, since routes can give away a prompt."""
+    arrays = {LOAD_KEY: counts} if sample is None else {LOAD_KEY: counts, SAMPLE_KEY: sample}
+    write_arrays(path, arrays, private=sample is not None)
 
 
 def write_placement(path: Path, placement: np.ndarray, engine: str, ranks: int, is_moe: np.ndarray) -> None:
     """placement: [layers, slots], dense layers included. is_moe: [layers]."""
     if engine == "sglang":
-        write_array(path, SGLANG_KEY, placement)
+        write_arrays(path, {SGLANG_KEY: placement})
         return
     text = _ascend_text(placement[is_moe], ranks) if engine == "vllm-ascend" else _tensorrt_text(placement, is_moe)
     with replacing(path) as file:
         file.write(text.encode())
 
 
-def write_array(path: Path, key: str, array: np.ndarray) -> None:
-    with replacing(path) as file:
+def write_arrays(path: Path, arrays: dict[str, Any], private: bool = False) -> None:
+    with replacing(path, private) as file:
         if path.suffix == ".pt":
             torch = import_torch()
-            torch.save({key: torch.from_numpy(array)}, file)
+            torch.save({key: torch.from_numpy(array) for key, array in arrays.items()}, file)
         elif path.suffix == ".npz":
-            named: dict[str, Any] = {key: array}
-            np.savez_compressed(file, **named)
+            np.savez_compressed(file, **arrays)
         else:
-            for index, row in enumerate(array):
-                file.write(((",\n" if index else f'{{"{key}": [\n') + json.dumps(row.tolist())).encode())
+            for number, (key, array) in enumerate(arrays.items()):
+                opening = ("\n], " if number else "{") + f'"{key}": [\n'
+                for index, row in enumerate(array):
+                    file.write(((",\n" if index else opening) + json.dumps(row.tolist())).encode())
             file.write(b"\n]}\n")
 
 

@@ -1,35 +1,60 @@
 """What the balancer's kernels take. `cpu/balance.py` and `triton/balance.py` give the same answers.
 
-Both turn the router's logical expert ids into physical rows, and count them. Neither reads anything back to the host,
-and no shape depends on the routes, so a CUDA graph can capture them.
+Each turns the router's logical expert ids into physical rows, counts them and their crossings, and samples some tokens.
+None reads anything back to the host, and no shape depends on the routes, so a CUDA graph can capture them.
 """
 
 from typing import NamedTuple, Protocol
 
 import torch
 
+# The columns of `LayerTables.traffic` before the ranks'.
+TOKENS, AS_ROUTED, AS_COMPUTED, BY_RANK = range(4)
+# Odd numbers. The first spreads a batch's tokens over the sample, and the second starts each layer at another place.
+SAMPLE_STRIDE, LAYER_OFFSET = 0x1E3779B1, 0x05EBCA6B
+
 
 class LayerTables(NamedTuple):
-    """One layer's. All are int32, and are only ever written in place, since captured graphs hold their addresses.
+    """One layer's. They are only ever written in place, since captured graphs hold their addresses.
 
     turns: [experts, turns] the row for each turn. Successive tokens take successive turns.
     bins: [experts] where the split counts an expert's routes: k for the k-th expert that several ranks hold, and for
     any other, n + the rank that holds it.
     replicas: [n, ranks] the row in which each rank has the k-th such expert, or -1.
+    offers: int16, from `offer_rows`. state: [2] the joint choice's `Setting.state`, and the layer's number.
+    plain: [experts] the rank that plain dispatch would send a route to.
     counts: [rows] the routes sent to each row. The kernels add to it.
+    traffic: [3 + ranks] likewise the tokens, their crossings as routed and as computed, and each rank's shared experts.
+    sample: int16 [n, top_k] some tokens' ids, -1 for none. It may have no rows.
+    step: int64 [1], from `step_word`. All layers have the same.
     """
 
     turns: torch.Tensor
     bins: torch.Tensor
     replicas: torch.Tensor
+    offers: torch.Tensor
+    state: torch.Tensor
+    plain: torch.Tensor
     counts: torch.Tensor
+    traffic: torch.Tensor
+    sample: torch.Tensor
+    step: torch.Tensor
+
+
+def step_word(position: int, period: int, alone: int) -> int:
+    """Pack what changes with each step into one number, so that a single launch writes it.
+
+    The sample takes as many of each `period` tokens as it has rows. That is a power of two, or 0 for none.
+    position: the tokens before this step's. alone: the joint choice's `Setting.alone`.
+    """
+    return period << 33 | alone << 24 | position % 2**24
 
 
 class Tokens(NamedTuple):
     """Which of a batch's tokens matter. The tensors are integer scalars on the device, and None means all.
 
     live: the tokens after this many are padding, and their routes become -1.
-    counted: only this many tokens, from `first_counted` on, are added to the counts.
+    counted: only this many tokens, from `first_counted` on, are counted and sampled.
     """
 
     live: torch.Tensor | None = None
@@ -38,20 +63,39 @@ class Tokens(NamedTuple):
 
 
 class Source(NamedTuple):
-    """Whose routes these are. rank: -1 if every rank has the same tokens, and so must make the same choices."""
+    """Whose routes these are, and how they travel.
+
+    rank: -1 if every rank has the same tokens, and so must make the same choices.
+    unit: the ranks in one; 0 counts no crossings. once: a token crosses once to a unit, and not once for each route.
+    crossing: its price, from `crossing_price`. shared: the shared experts that the kernels give a rank.
+    """
 
     rank: int
     node_size: int
+    unit: int = 0
+    once: bool = True
+    crossing: int = 0
+    shared: int = 0
+
+
+class Rewritten(NamedTuple):
+    """rows: of the shape and dtype of the ids.
+
+    with_shared: [tokens, top_k + shared] if the source has any. Each rank's shared experts are numbered after its rows.
+    """
+
+    rows: torch.Tensor
+    with_shared: torch.Tensor | None
 
 
 class BalanceKernels(Protocol):
-    """ids: [tokens, top_k], whose rows may be strided. An id that is no routed expert's is passed on, and not counted.
+    """ids: [tokens, top_k], whose rows may be strided. An id that is no routed expert's is passed on, uncounted."""
 
-    The result has the shape and dtype of `ids`.
-    """
+    def look_up(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
+        """Each route takes the row of its token's turn. Ranks start at different turns. Shared experts stay here."""
 
-    def look_up(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> torch.Tensor:
-        """Each route takes the row of its token's turn. Ranks start at different turns."""
+    def split(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
+        """The local split, with no shared expert. An expert's routes go to its replicas in token order."""
 
-    def split(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> torch.Tensor:
-        """The local split. An expert's routes go to its replicas in token order, the lowest rank's first."""
+    def choose(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
+        """The joint choice."""

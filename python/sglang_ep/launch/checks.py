@@ -103,7 +103,7 @@ def initial_location(launch: Launch) -> None:
 
 def deepep_rows(launch: Launch) -> str | None:
     args, ranks = launch.args, launch.expert_ranks
-    rows = launch.slots // ranks + launch.config.prefetch_slots + bool(args.enforce_shared_experts_fusion)
+    rows = launch.slots // ranks + launch.config.prefetch_slots + launch.fused_shared_experts
     limit = _DEEPEP_ROWS if ranks <= _DEEPEP_NODE_SIZE else _DEEPEP_ROWS_ACROSS_NODES
     if launch.plan.torch_dispatcher or args.deepep_mode == "low_latency" or rows <= limit:
         return None

@@ -10,7 +10,7 @@ from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation
 from sglang.srt.server_args import ServerArgs
 from transformers import PretrainedConfig
 
-from sglang_ep.config import EpConfig, Plan
+from sglang_ep.config import MOONEP, EpConfig, Plan
 from sglang_ep.host import needs_cpu_platform
 from sglang_ep.launch.model_files import chosen_class, is_ours
 from sglang_ep.models import DEEPSEEK_V4
@@ -54,8 +54,19 @@ class Launch:
         return "Balanced dispatch" if self.plan.balanced else "sglang-ep"
 
     @property
+    def a2a_backend(self) -> str:
+        """Waterfill makes SGLang replace a backend that it does not work with."""
+        given = self.args.moe_a2a_backend or "none"
+        return "deepep" if self.args.enable_waterfill and given not in ("megamoe", MOONEP) else str(given)
+
+    @property
     def all_to_all(self) -> bool:
-        return self.args.moe_a2a_backend not in (None, "none")
+        return self.a2a_backend != "none"
+
+    @property
+    def fused_shared_experts(self) -> int:
+        fuses = self.args.enforce_shared_experts_fusion or self.args.enable_waterfill
+        return int(fuses and (getattr(self.model, "n_shared_experts", 0) or 0))
 
     @property
     def expert_ranks(self) -> int:

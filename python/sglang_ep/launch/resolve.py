@@ -13,6 +13,7 @@ from sglang_ep.launch.request import Launch
 from sglang_ep.launch.rules import BALANCER
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
 from sglang_ep.models.deepseek_common.v2_config import routing_of
+from sglang_ep.planning.cost.backends import sends_once_in_prefill
 
 logger = logging.getLogger(__name__)
 
@@ -33,18 +34,35 @@ def plan_launch(server_args: ServerArgs) -> Launch:
             server_args, replace(config, plan=replace(plan, torch_dispatcher=_needs_torch_dispatcher(asked, plan)))
         )
 
-    if incremental and args.ep_num_redundant_experts and not plan.balanced and args.ep_dispatch_algorithm is None:
+    if not plan.balanced and args.ep_dispatch_algorithm is None and (why := _why_balanced(asked, incremental)):
         launch = with_plan(replace(plan, balanced=True))
         if not (refusal := BALANCER.refusal(launch)):
-            logger.info("With replicas and incremental EPLB, --ep-dispatch-algorithm defaults to %s", BALANCED)
+            logger.info("With %s, --ep-dispatch-algorithm defaults to %s", why, BALANCED)
             return launch
-        logger.warning("SGLang's own dispatch runs, which uses replicas less evenly. %s", refusal)
+        logger.warning("SGLang's own dispatch runs, which uses replicas less evenly and samples no tokens. %s", refusal)
     return with_plan(plan)
 
 
+def _why_balanced(launch: Launch, incremental: bool) -> str | None:
+    args = launch.args
+    if args.enable_waterfill and (incremental or launch.on_cpu):
+        return "--enable-waterfill"
+    if incremental and args.ep_num_redundant_experts:
+        return "replicas and incremental EPLB"
+    # Only the balancer samples the tokens that crossings are planned from.
+    return "incremental EPLB that cuts crossings" if incremental and _cuts_crossings(launch) else None
+
+
+def _cuts_crossings(launch: Launch) -> bool:
+    args = launch.args
+    sends_once = launch.on_cpu or sends_once_in_prefill(launch.a2a_backend, args.deepep_mode, args.deepep_v2_mode)
+    prefills = args.disaggregation_mode != "decode"
+    return launch.all_to_all and sends_once and prefills and launch.config.ep_crossing_cost != 0
+
+
 def _needs_torch_dispatcher(launch: Launch, plan: Plan) -> bool:
-    args, transport = launch.args, launch.config.ep_transport
-    if args.moe_a2a_backend not in ("deepep", MOONEP):
+    transport = launch.config.ep_transport
+    if launch.a2a_backend not in ("deepep", MOONEP):
         return False
     return launch.on_cpu or (plan.balanced and bool(transport == "torch" or gpu.why_not_deepep(launch)))
 
@@ -54,6 +72,8 @@ def declare_flags(launch: Launch) -> Declared:
     _warn_of_idle_flags(launch)
     # SGLang's `is_deepep()` guards give model files the token layout that MoonEP needs.
     declared: Declared = {"moe_a2a_backend": "deepep"} if plan.moonep else {}
+    if plan.balanced and args.enable_waterfill and not plan.moonep:
+        declared["moe_a2a_backend"] = launch.a2a_backend
     if args.ep_dispatch_algorithm == BALANCED or (plan.balanced and not plan.moonep):
         # The balancer takes its place. Of SGLang's algorithms, this is the one that every backend accepts.
         declared["ep_dispatch_algorithm"] = "dynamic"
@@ -104,12 +124,17 @@ def _warn_of_idle_flags(launch: Launch) -> None:
         logger.warning(
             "This SGLang has a moonep of its own, and sglang-ep's runs. For SGLang's, set SGLANG_PLUGINS=none"
         )
-    if plan.balanced and not plan.moonep and not launch.args.ep_num_redundant_experts:
+    has_use = launch.args.enable_waterfill or (plan.incremental and _cuts_crossings(launch))
+    if plan.balanced and not plan.moonep and not launch.args.ep_num_redundant_experts and not has_use:
         logger.warning("%s has no replicas to split routes over: give --ep-num-redundant-experts", BALANCED)
     balances_decode = config.slots_serve_decode or (config.plans_batches and launch.args.deepep_mode == "normal")
     decodes = launch.args.disaggregation_mode != "prefill"
     if plan.moonep and decodes and not balances_decode and not launch.args.ep_num_redundant_experts:
         logger.warning("Decode has no replicas to balance: give --ep-num-redundant-experts")
+    if config.ep_crossing_cost and not (plan.balanced and launch.all_to_all):
+        logger.warning("--ep-crossing-cost does nothing without an all-to-all backend, and balanced or moonep")
+    if config.plans_batches and launch.args.enable_waterfill:
+        logger.warning("Under --moonep-plan exact the shared expert stays on its token's rank")
     for name in () if plan.incremental else config.given("eplb_max_moves_per_step", "eplb_move_cost"):
         logger.warning("%s does nothing without --enable-eplb --eplb-algorithm incremental", flag(name))
 

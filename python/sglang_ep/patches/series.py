@@ -26,10 +26,12 @@ ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry")
 ANY_HOST = _in(
     "core",
     """model_registry runtime server_info moe_layer expert_slots standard_routes initial_location eplb_algorithm
-    recorder_counts recorder_rings mode load_route stale_prefixes""",
+    recorder_counts recorder_rings mode token_sample load_route stale_prefixes""",
 )
 # Under `balanced` or `moonep`, on any host.
 BALANCER = _in("core", "balancer direct_updates")
+# Under those, with `--enable-waterfill`.
+FILLER = _in("core", "waterfill shared_experts")
 # Where our model files are preferred, on any host.
 OUR_MODEL_FILES = _in("models", "checkpoint_reader checkpoint_update v4_config v4_cache")
 # On the CPU platform. The DP controller runs no model, and is spared the imports that the rest bring.
@@ -47,6 +49,7 @@ class Arguments(Protocol):
     moe_a2a_backend: str
     ep_dispatch_algorithm: str | None
     eplb_algorithm: str
+    enable_waterfill: bool
 
 
 _OUR_CHOICES = {
@@ -89,7 +92,7 @@ def apply_for(server_args: Arguments, *, runs_model: bool = True) -> None:
     if runs_model and needs_us(server_args):
         apply_patches(ANY_HOST)
         if EpConfig.of(server_args).plan.balanced:
-            apply_patches(BALANCER)
+            apply_patches(BALANCER + FILLER * server_args.enable_waterfill)
         if host.prefers_our_files(EpConfig.of(server_args).ep_model_files):
             apply_patches(OUR_MODEL_FILES)
 

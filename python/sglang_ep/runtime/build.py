@@ -4,6 +4,7 @@ import logging
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from statistics import mode
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,8 @@ from sglang_ep.balancing.telemetry.placement_file import PlacementFile
 from sglang_ep.config import HIERARCHICAL, TRIVIAL_LOCATION, EpConfig, LaunchError
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe.layout import follow_slots, live_placements
+from sglang_ep.planning.cost.backends import links_of
+from sglang_ep.planning.cost.crossings import Links
 from sglang_ep.planning.cost.model import CPU_COSTS, gpu_costs
 from sglang_ep.runtime.dispatch_hooks import hook_dispatcher
 from sglang_ep.runtime.maps import switch_layer
@@ -42,7 +45,10 @@ def build_rank(
     """Build it, join it to SGLang's layers and maps, and log what it takes. Every rank calls this at the same time."""
     parallel, metadata = get_parallel(), get_global_expert_location_metadata()
     config, device = EpConfig.of(get_server_args()), metadata.physical_to_logical_map.device
-    deployment = _describe_deployment(config, model_config, metadata.ep_size, device)
+    # The most common top-k is sampled, if the layers differ. Every rank has the same shared experts.
+    top_k = mode([layer.top_k - layer.num_fused_shared_experts for layer in layers.values()] or [0])
+    fused = max((layer.num_fused_shared_experts for layer in layers.values()), default=0)
+    deployment = _describe_deployment(config, model_config, metadata.ep_size, device, fused)
     switch = partial(switch_layer, metadata, rank=parallel.moe_ep_rank, nodes=deployment.nodes)
     timeout = timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)
 
@@ -54,7 +60,7 @@ def build_rank(
 
     rank = Rank(
         deployment,
-        Experts(live_placements(), sorted(layers), tensors_of, device, switch),
+        Experts(live_placements(), sorted(layers), tensors_of, device, switch, top_k),
         Transport(parallel.moe_ep_group.device_group, timeout),
         new_group,
         _make_observer(config),
@@ -75,13 +81,15 @@ def build_rank(
     return rank
 
 
-def _describe_deployment(config: EpConfig, model_config: ModelConfig, ranks: int, device: torch.device) -> Deployment:
+def _describe_deployment(
+    config: EpConfig, model_config: ModelConfig, ranks: int, device: torch.device, fused: int
+) -> Deployment:
     parallel, moe, on_cpu = get_parallel(), get_exec().moe, device.type == "cpu"
     nodes = min(max(parallel.nnodes // parallel.pp_size, 1), ranks)
-    given = {"copy": config.moonep_copy_cost, "move": config.eplb_move_cost}
-    costs = (CPU_COSTS if on_cpu else gpu_costs(nodes))._replace(
-        **{key: cost for key, cost in given.items() if cost is not None}
-    )
+    given = {"copy": config.moonep_copy_cost, "move": config.eplb_move_cost, "crossing": config.ep_crossing_cost}
+    costs = CPU_COSTS._replace(crossing=gpu_costs(nodes).crossing) if on_cpu else gpu_costs(nodes)
+    costs = costs._replace(**{key: cost for key, cost in given.items() if cost is not None})
+    links = links_of(moe.moe_a2a_backend, moe.deepep_mode, moe.deepep_v2_mode, ranks, nodes)
     keeps_groups = moe.eplb_algorithm == HIERARCHICAL
     return Deployment(
         config,
@@ -99,6 +107,9 @@ def _describe_deployment(config: EpConfig, model_config: ModelConfig, ranks: int
         layers_per_step=moe.eplb_rebalance_layers_per_chunk,
         # SGLang otherwise hands a control request to all ranks between the same two steps.
         local_control=parallel.enable_dp_attention_local_control_broadcast,
+        links=Links(unit=1) if config.plan.torch_dispatcher else links,
+        shared=fused if config.plan.balanced and moe.enable_waterfill else 0,
+        prefills=get_server_args().disaggregation_mode != "decode",
     )
 
 
@@ -119,7 +130,7 @@ def _make_observer(config: EpConfig) -> Observer:
 
 def _check_split(rank: Rank) -> None:
     balancer = rank.balancer
-    if not balancer or balancer.can_split:
+    if not balancer or balancer.can_split or balancer.chooses_jointly:
         return
     if balancer.slot_use is SlotUse.SPLIT:
         raise LaunchError("There are too many ranks and replicas for the local split, which shared slots need")

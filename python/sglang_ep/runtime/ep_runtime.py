@@ -57,15 +57,21 @@ class EpRuntime:
     def runs_our_file(self) -> bool:
         return type(self._model).__module__ in MODEL_FILES.values()
 
-    def before_step(self, own_tokens: int, prefill: bool) -> None:
-        """Begin a step. own_tokens: the real tokens of this rank's DP replica. prefill: whether any rank has any."""
-        controller, mode = self.controller, self.controller.mode
+    def before_step(self, own_tokens: int, prefill: bool, by_replica: Sequence[int] | None = None) -> None:
+        """Begin a step.
+
+        own_tokens: the real tokens of this rank's DP replica. prefill: whether any rank has any.
+        by_replica: each DP replica's tokens, if they are known.
+        """
+        controller, mode, parallel = self.controller, self.controller.mode, get_parallel()
         self._follow_placement()
-        self.rank.before_step(PREFILL if prefill else DECODE)
+        routed = own_tokens if self.same_tokens else -(-own_tokens // parallel.attn_tp_size)
+        share = routed / max(sum(by_replica), 1) if by_replica and len(by_replica) > 1 else 0
+        self.rank.before_step(PREFILL if prefill else DECODE, routed, share)
         if controller.mode != mode:
             log_once("sglang-ep's mode is %s from step %d", controller.mode, controller.since)
         if self._own_tokens is not None:
-            self._own_tokens.fill_(own_tokens if get_parallel().attn_tp_rank == 0 else 0)
+            self._own_tokens.fill_(own_tokens if parallel.attn_tp_rank == 0 else 0)
 
     def tokens(self, live: torch.Tensor | None, total: int, by_replica: Sequence[int] | None) -> Tokens:
         """Say which of a router's `total` tokens count. by_replica: each DP replica's part, None if all are equal."""

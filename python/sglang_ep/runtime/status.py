@@ -20,6 +20,7 @@ def status_of(runtime: EpRuntime) -> dict[str, object]:
         "measures": runtime.config.measures,
         "options": _options(runtime),
         "balancedness": observer.balancedness(),
+        "crossings": observer.crossings(),
         "memory_bytes": dict(observer.memory),
         "last_rebalance": observer.last_rebalance,
         "last_skipped_rebalance": observer.last_skip,
@@ -41,6 +42,8 @@ def _options(runtime: EpRuntime) -> dict[str, object]:
     }
     if moe.moe_a2a_backend == "deepep":
         options |= {"ep_transport": "torch" if plan.torch_dispatcher else "deepep", "deepep_mode": moe.deepep_mode}
+    if plan.balanced and deployment.links.unit:
+        options |= {"ep_crossing_cost": deployment.costs.crossing, "enable_waterfill": bool(deployment.shared)}
     if plan.moonep:
         names = ("moonep_plan", "moonep_prefetch_slots", "moonep_slot_memory", "moonep_tolerance")
         options |= {name: getattr(config, name) for name in names} | {"moonep_copy_cost": deployment.costs.copy}

@@ -65,6 +65,8 @@ def _flags(row: Result, comparison: Comparison) -> str:
         flags.append(f"--eplb-rebalance-num-iterations {setup.interval}")
     if dispatch == "balanced" and row["redundant"]:
         flags.append(f"--ep-dispatch-algorithm {BALANCED}")
+    if dispatch in ("balanced", "moonep") and setup.crossing_cost is not None:
+        flags.append(f"--ep-crossing-cost {setup.crossing_cost:g}")
     if placement == "eplb" and not setup.static:
         flags.append("--ep-dispatch-algorithm dynamic")
     if dispatch == "moonep":

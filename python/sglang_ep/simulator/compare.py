@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.simulator.advice import advise
+from sglang_ep.simulator.carrying import LAYERS
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
@@ -33,12 +34,13 @@ def compare(
     rebalance_interval: int = 1000,
     eplb_dispatch: str = "static",
     moonep_plan: str = "ahead",
+    crossing_cost: float | None = None,
 ) -> Result:
     """Return `simulate`'s result, whose options these are. advance: is told of each further part of 1 that is done."""
     setups, remarks, top_k = [], list(traffic.notes), hardware.costs(PREFILL, 1).top_k
     for count in ranks or [hardware.fewest_ranks()]:
         check_size(source, count, redundant)
-        nodes = next(nodes for nodes in range(-(-count // ranks_per_node), count + 1) if count % nodes == 0)
+        nodes = nodes_of(count, ranks_per_node)
         spare, kept = (
             usual_redundant(source.experts, count, redundant),
             groups if groups and groups % nodes == 0 else None,
@@ -55,7 +57,7 @@ def compare(
                 f"On {count} ranks, MoonEP's rule copies between nodes, which it can only under one NVSwitch."
             )
         ways = eplb_dispatch == "static", moonep_plan == "exact"
-        setups.append(Setup(count, nodes, kept, rebalance_interval, hardware, *ways, moe_share))
+        setups.append(Setup(count, nodes, kept, rebalance_interval, hardware, *ways, moe_share, crossing_cost))
 
     cases = [
         (index, setup, own_phase)
@@ -88,11 +90,16 @@ def compare(
             )
     if len(cases) > len(setups):
         remarks.append("The load does not show whether it is prefill's or decode's, so both are shown (--phase).")
+    counted = any(row["crossings_per_token"] is not None for layout in layouts for row in layout["sweep"])
+    if counted:
+        remarks += traffic.guesses(hardware.model)
+        remarks.append(f"Crossings, and what planning for them does to the balance, are found on {LAYERS} layers.")
     if any(layout["phase"] != PREFILL for layout in layouts):
         remarks.append("Reading weights takes much of a decode step, so its table evens out time, not routes.")
     return {
         "held_out": traffic.held_out,
         "only_totals": not traffic.per_step,
+        "crossings_guessed": counted and bool(traffic.guesses(hardware.model)),
         "gpu": hardware.gpu_name,
         "model": asdict(hardware.model),
         "model_error": hardware.gpu and hardware.gpu.error,
@@ -103,6 +110,11 @@ def compare(
         "layouts": layouts,
         "notes": remarks + hardware.notes(max(setup.nodes for setup in setups)),
     }
+
+
+def nodes_of(ranks: int, ranks_per_node: int) -> int:
+    """Return the fewest equal nodes that hold the ranks."""
+    return next(nodes for nodes in range(-(-ranks // ranks_per_node), ranks + 1) if ranks % nodes == 0)
 
 
 def check_size(source: Load, ranks: int, redundant: int | None) -> None:

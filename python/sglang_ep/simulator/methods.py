@@ -19,6 +19,8 @@ from sglang_ep.planning.exact.moonep_rule import moonep_rule
 from sglang_ep.planning.metrics import balancedness
 from sglang_ep.planning.placement.eplb_rule import eplb_rule
 from sglang_ep.planning.placement.plan import plan_placement
+from sglang_ep.simulator.carrying import Carried, Carrying
+from sglang_ep.simulator.crossings import BALANCED, DYNAMIC, STATIC
 from sglang_ep.simulator.hardware import LEAST_KV_TOKENS, Hardware
 from sglang_ep.simulator.rebalances import Rebalanced, by_controller, by_sglang
 from sglang_ep.simulator.traffic import Timeline, Traffic
@@ -72,6 +74,7 @@ class Setup:
     static: bool
     exact: bool
     moe_share: float
+    crossing_cost: float | None = None
 
 
 class Comparison:
@@ -86,7 +89,17 @@ class Comparison:
 
     @cached_property
     def planner_costs(self) -> Costs:
-        return Costs.of(self.costs[PREFILL], self.costs[DECODE])
+        costs, given = Costs.of(self.costs[PREFILL], self.costs[DECODE]), self.setup.crossing_cost
+        return costs if given is None else costs._replace(crossing=given)
+
+    @cached_property
+    def _carrying(self) -> Carrying | None:
+        """None where crossings make no difference."""
+        setup, costs = self.setup, self.costs[PREFILL]
+        if not (self._is_prefill.any() and costs.crossing_us and setup.ranks > 1):
+            return None
+        layers = self._traffic.layer_tokens(setup.hardware.model)
+        return Carrying(layers, setup.ranks, setup.nodes, setup.groups, self.planner_costs.crossing)
 
     def memory(self, setting: Setting) -> Result:
         hardware, ranks, size = self.setup.hardware, self.setup.ranks, self.setup.hardware.expert_mb / 1e3
@@ -112,17 +125,24 @@ class Comparison:
     def score(self, setting: Setting, rest_us: float = 0) -> Result:
         """Replay a setting, and estimate its time. rest_us: what a layer takes besides its MoE part."""
         setup, dispatch, weights = self.setup, METHODS[setting.method].dispatch, self.timeline.weights
-        work, (_, *rebalances), copy_us = self._replay(setting), self._rebalances(setting), self.costs[PREFILL].copy_us
+        (work, slots), (_, *rebalances) = self._replay(setting), self._rebalances(setting)
+        copy_us, carried = self.costs[PREFILL].copy_us, self._carried(setting, slots)
+        if carried:
+            work = work._replace(
+                routes=np.where(self._is_prefill[:, None, None], _peaked(work.routes, carried.peak), work.routes)
+            )
         plans_batches = dispatch == "rule" or (dispatch == "moonep" and setup.exact)
         plain, overlapped, by_rank = 0.0, 0.0, np.zeros(work.routes.shape)
         for phase, chosen in ((PREFILL, self._is_prefill), (DECODE, ~self._is_prefill)):
             costs, routes, active = self.costs[phase], work.routes[chosen], work.active[chosen]
             if chosen.any():
                 # Shared slots are filled behind the layer before, but on the links that its tokens need.
-                time = costs.layer_time(routes, active) + work.within[chosen] * copy_us + plans_batches * costs.plan_us
+                busiest = carried and carried.busiest
+                time = costs.layer_time(routes, active, busiest) + work.within[chosen] * copy_us
+                time += plans_batches * costs.plan_us
                 own, overlap = (
                     weights[chosen] @ each.sum(axis=1)
-                    for each in (time, costs.overlapped_time(routes, active, rest_us))
+                    for each in (time, costs.overlapped_time(routes, active, rest_us, busiest))
                 )
                 # An operator would not use overlap where it is slower.
                 plain, overlapped = plain + own, overlapped + min(overlap, own)
@@ -145,6 +165,7 @@ class Comparison:
             "slot_memory": ("shared" if setting.shared else "per-layer") if held.slots else None,
             "balancedness": balancedness(work.routes * weights[:, None, None]),
             "time_balancedness": balancedness(by_rank * weights[:, None, None]),
+            "crossings_per_token": carried and carried.crossings,
             "moves_per_rebalance": rebalances[0].moves,
             "steps_per_rebalance": rebalances[0].steps,
             "estimated_ms_per_rebalance": rebalances[0].link_time * copy_us / 1e3,
@@ -155,8 +176,24 @@ class Comparison:
             "estimated_ms_with_overlap": float(overlapped / steps + between_us) / 1e3,
         }
 
-    def _replay(self, setting: Setting) -> Work:
-        """Return the scored steps' work, with a leading dimension for them."""
+    def _carried(self, setting: Setting, slots: np.ndarray) -> Carried | None:
+        if not self._carrying:
+            return None
+        (_, kind, dispatch), rebalances = METHODS[setting.method], self._rebalances(setting)
+        # Steps of real traffic are scored on what was fitted before them. Drawn ones get their own rebalance.
+        placement = rebalances[0 if self._traffic.per_step else 1].placement
+        if dispatch == "rule" or (dispatch == "moonep" and self.setup.exact):
+            # These even out the ranks with no regard to tokens.
+            carried = self._carrying.of(placement, DYNAMIC)
+            return carried._replace(busiest=carried.crossings)
+        if dispatch in ("balanced", "moonep"):
+            return self._carrying.of(
+                placement, BALANCED, slots, kind == "incremental" and self.planner_costs.crossing > 0
+            )
+        return self._carrying.of(placement, STATIC if dispatch == "SGLang's" and self.setup.static else DYNAMIC)
+
+    def _replay(self, setting: Setting) -> tuple[Work, np.ndarray]:
+        """Return the scored steps' work, with a leading dimension for them, and the prefetch slots at the end."""
         timeline, rebalances, done = self.timeline, self._rebalances(setting), []
         replay = Replay(self._deployment(setting), rebalances[0].placement, self._plan_steps)
         for period, (placement, *_) in zip(timeline.periods, rebalances, strict=False):
@@ -171,7 +208,7 @@ class Comparison:
                         work = _by_moonep_rule(step, placement, self.setup.ranks)
                     if weight:
                         done.append(work)
-        return Work(*map(np.stack, zip(*done, strict=True)))
+        return Work(*map(np.stack, zip(*done, strict=True))), replay.holdings.prefetched
 
     def _plan_steps(self, job: str, _: float) -> int:
         """Estimate the steps during which a server makes a plan. The time here would differ from run to run."""
@@ -229,6 +266,14 @@ class Comparison:
         if kind == "incremental":
             return plan_placement(traffic.fitted, redundant=redundant, **layout)[traffic.is_moe]
         return in_order(self.layers, self.experts, self.experts + redundant)
+
+
+def _peaked(routes: np.ndarray, factor: float) -> np.ndarray:
+    """Multiply the busiest rank's routes, though not to below the mean, and keep the mean. routes: [..., ranks]."""
+    mean, peak = routes.mean(axis=-1, keepdims=True), routes.max(axis=-1, keepdims=True)
+    # Where all are equal, the first is taken to be the busiest.
+    excess = routes - mean + 1e-6 * (np.eye(routes.shape[-1])[0] - 1 / routes.shape[-1])
+    return mean + excess / excess.max(axis=-1, keepdims=True) * np.maximum(peak * factor - mean, 0)
 
 
 def _by_moonep_rule(step: np.ndarray, placements: np.ndarray, ranks: int) -> Work:

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
+from sglang_ep.planning.cost.model_shape import ModelShape
+from sglang_ep.simulator.carrying import LAYERS, LayerTokens
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.inputs import Load
+from sglang_ep.simulator.tokens import guess_note, halves_of, tokens_of
 
 MIXED = "prefill and decode"
 _TOKENS_A_RANK = {PREFILL: 4096, DECODE: 128}
@@ -85,7 +88,7 @@ class Traffic:
     """
 
     def __init__(self, load: Load, other: Load | None, step_tokens: int | None, max_steps: int | None) -> None:
-        self._step_tokens, self._max_steps = step_tokens, max_steps
+        self._step_tokens, self._max_steps, self._loads = step_tokens, max_steps, (load, other)
         self.fitted, self.notes = load.steps(step_tokens)
         self.is_moe = self._later_is_moe = load.is_moe
         self.per_step = len(self.fitted) > 1
@@ -132,6 +135,25 @@ class Traffic:
                 )
         elif step_tokens and scored.trace.topk_ids is None:
             self.notes.append(f"--step-tokens is not used, since {scored.path} has steps of its own.")
+
+    def layer_tokens(self, model: ModelShape) -> list[LayerTokens]:
+        """Take a few layers' tokens to fit on and to score. They are of the traffic that is served in the end."""
+        load, other = self._loads
+        scored, found = other or load, []
+        count = int(scored.is_moe.sum())
+        for index in np.unique((np.arange(LAYERS) + 0.5) * count // LAYERS).astype(int).tolist():
+            layer = int(np.flatnonzero(scored.is_moe)[index])
+            if other and self.per_step:
+                first = int(np.flatnonzero(load.is_moe)[index])
+                tokens = tokens_of(load, first, model), tokens_of(other, layer, model, 1)
+                found.append(LayerTokens(index, load.totals[first], *tokens))
+            else:
+                found.append(LayerTokens(index, scored.totals[layer], *halves_of(scored, layer, model)))
+        return found
+
+    def guesses(self, model: ModelShape) -> list[str]:
+        """Say of each load whose tokens have to be drawn that they are."""
+        return [note for load in self._loads if load for note in guess_note(load, model)]
 
     def phases(self, ranks: int, top_k: int) -> tuple[str | None, ...]:
         """Say which phases to simulate.

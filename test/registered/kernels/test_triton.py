@@ -2,19 +2,18 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
 
 from benchmark import bench_kernels
+from devtools.h100 import compiling_only
 from devtools.interpreter import interpreted
 from sglang_ep.kernels.triton import balance
 from support import kernel_cases
-from support.kernel_cases import CASES, Case
+from support.kernel_cases import JOINT_CASES, Case
+
+CASES = kernel_cases.CASES | JOINT_CASES
 
 
 @pytest.fixture(scope="module")
@@ -31,44 +30,31 @@ def test_a_kernel_equals_its_numba_twin(results, name, split):
 
 @pytest.fixture
 def compiled(monkeypatch, tmp_path):
-    """Launches compile for sm_90, with the specialisations that their arguments call for, and do not run."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    h100 = SimpleNamespace(
-        get_current_device=lambda: "h100",
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    )
-    monkeypatch.setattr(driver, "_active", h100)
-    binaries, launch = {}, triton.JITFunction.run
-
-    def compile_only(kernel, *args, warmup, **options):
-        binary = launch(kernel, *args, warmup=True, **options)
-        binaries[binary.hash] = binary
-
-    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    return binaries
+    with compiling_only() as launches:
+        yield launches
 
 
 @pytest.mark.parametrize(
     "case",
     [
         Case(0, 8, 256, 32, 32, nodes=4, live=0),
+        Case(0, 8, 256, 32, 32, nodes=4, live=0, crossing=6.4, shared=1),
+        pytest.param(Case(0, 6, 384, 48, 48, live=0, crossing=1, shared=1), marks=pytest.mark.slow),
         pytest.param(Case(0, 6, 384, 8, 16, rank=-1, counted=(0, 0)), marks=pytest.mark.slow),
         pytest.param(Case(0, 8, 384, 96, 96, nodes=12, live=0), marks=pytest.mark.slow),
     ],
-    ids=["V3", "V4-Pro with no all-to-all", "Kimi-K2 on 96 ranks"],
+    ids=["V3", "V3, jointly", "V4-Pro on 48 units, jointly", "V4-Pro with no all-to-all", "Kimi-K2 on 96 ranks"],
 )
 def test_every_kernel_compiles_for_an_h100_once_for_all_batches_and_layers(compiled, case):
     for tokens, layer in ((4096, 0), (1, 1), (17, 1), (70000, 0)):
         balancer, _, which = kernel_cases.build(case, kernels=balance)
         for split in (False, True):
             balancer.rewrite(layer, torch.zeros(tokens, case.top_k, dtype=torch.int32), which, split=split)
-    assert sorted(binary.name for binary in compiled.values() if binary.asm["cubin"]) == [
-        "_count",
-        "_look_up",
-        "_split",
-    ]
-    for binary in compiled.values():
+    binaries = {binary.hash: binary for binary in compiled}.values()
+    expected = ["_choose", "_look_up"] if case.crossing else ["_count", "_look_up", "_split"]
+    assert sorted(binary.name for binary in binaries if binary.asm["cubin"]) == expected
+    for binary in binaries:
         assert ".local" not in binary.asm["ptx"], f"{binary.name} keeps an array in local memory"
         assert binary.metadata.shared <= 227 * 1024, "an H100 has no more shared memory for a program"
         for inexact in ("fma.", "div.full", "div.approx", "sqrt.approx", "rcp.approx"):
@@ -84,6 +70,6 @@ def test_the_balancer_imports_without_sglang():
 
 def test_the_gpu_benchmarks_contenders_all_keep_each_routes_expert():
     placement, ids, contenders = bench_kernels.contenders(16, 8, "cpu")
-    assert set(contenders) == {"split", "table", "static", "dynamic"}
+    assert set(contenders) == {"joint", "joint with filler", "split", "table", "static", "dynamic"}
     for contender in contenders.values():
         assert placement[contender()].tolist() == ids.tolist()

@@ -9,10 +9,13 @@ from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.history import LoadHistory, Part
 from sglang_ep.balancing.eplb.migration import Migration
 from sglang_ep.balancing.holdings import Holdings
-from sglang_ep.balancing.interfaces import Device
+from sglang_ep.balancing.interfaces import Device, Sample
 from sglang_ep.balancing.planner import PLACEMENT, PendingPlan, Planner
 from sglang_ep.balancing.telemetry.observer import Observer, Rebalance
 from sglang_ep.planning.placement.rebalance import Decision, Findings
+
+# Traffic that has changed within this many intervals of a rebalance may do so again, so it gets only the best moves.
+_UNSETTLED_INTERVALS = 8
 
 
 class Rebalancer:
@@ -25,6 +28,8 @@ class Rebalancer:
         self._device, self._observer, self.policy = device, observer, deployment.rebalance_policy()
         self.history = LoadHistory(len(holdings.held), holdings.experts, deployment.interval)
         self._counted = self._planned_from = 0
+        # The intervals since the placement was last fitted to a good sample of tokens.
+        self._since_fit = _UNSETTLED_INTERVALS
         self._pending: PendingPlan | None = None
         self._migration: Migration | None = None
         self._record, self._started = Rebalance(), 0.0
@@ -44,7 +49,10 @@ class Rebalancer:
     def after_step(self) -> None:
         if self.due:
             parts, self._counted, self._started = self.history.take(), 0, time.perf_counter()
-            plan = partial(self._plan, parts, self._holdings.placements.copy())
+            sample = self._device.take_sample(restart=True) if self.policy.time_model else None
+            self._since_fit += 1
+            frugal = self._since_fit <= _UNSETTLED_INTERVALS
+            plan = partial(self._plan, parts, self._holdings.placements.copy(), sample, frugal)
             self._pending = self._planner.start(PLACEMENT, plan, [window for part in parts for window in part.windows])
             self._planned_from = sum(part.steps for part in parts)
         elif self._pending and self._pending.ready:
@@ -93,10 +101,16 @@ class Rebalancer:
             return
         limits = deployment.config.eplb_max_moves_per_step, deployment.layers_per_step
         self._migration = Migration(current, decision.placement, deployment.ranks, deployment.node_size, *limits)
-        self._record = Rebalance(decision.before, decision.after, planner_seconds=plan.seconds)
+        self._record = Rebalance(decision.before, decision.after, decision.speed_up, planner_seconds=plan.seconds)
+        if decision.well_sampled:
+            self._since_fit = 0
 
-    def _plan(self, parts: tuple[Part, ...], current: np.ndarray, layers: np.ndarray) -> Findings:
-        found = self.policy.plan(np.stack([part.of_layers(layers) for part in parts]), current[layers])
+    def _plan(
+        self, parts: tuple[Part, ...], current: np.ndarray, sample: Sample | None, frugal: bool, layers: np.ndarray
+    ) -> Findings:
+        load = np.stack([part.of_layers(layers) for part in parts])
+        tokens = [sample.result().get(layer, np.empty((0, 0))) for layer in layers.tolist()] if sample else None
+        found = self.policy.plan(load, current[layers], tokens, frugal)
         every = np.arange(self._holdings.experts)
         if found.placement.shape != current[layers].shape or not all(
             np.array_equal(np.unique(row), every) for row in found.placement

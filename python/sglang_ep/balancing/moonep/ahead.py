@@ -2,18 +2,21 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
+from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.holdings import Holdings
-from sglang_ep.balancing.interfaces import Transfers
+from sglang_ep.balancing.interfaces import Sample, Transfers
 from sglang_ep.balancing.planner import SLOTS, PendingPlan, Planner
 from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.windows import DECODE, PREFILL, Window
 from sglang_ep.planning.change import windows_since_change
 from sglang_ep.planning.slots.plan import TRIAL_STEPS
-from sglang_ep.planning.slots.policy import SlotPolicy
+from sglang_ep.planning.traffic.layer_traffic import shuffled
+from sglang_ep.planning.traffic.slots import LEAST_TOKENS, slots_by_time
 from sglang_ep.planning.transfers import TARGET, TARGET_ROW, within_budget
 
 logger = logging.getLogger(__name__)
@@ -24,7 +27,7 @@ PLAN_INTERVAL = 4
 COPIES_A_STEP = {PREFILL: 32, DECODE: 8}
 # And the layers that they may be for, since the host rewrites each one's tables.
 _LAYERS_A_STEP = {PREFILL: 32, DECODE: 16}
-_LONGEST_HORIZON = 1024
+_LONGEST_HORIZON, _PREFILLS_A_SAMPLE = 1024, 32
 
 
 class SlotsAhead:
@@ -33,8 +36,13 @@ class SlotsAhead:
     Shared slots need none then, since every prefill step fills them again: for those, a plan only changes the holdings.
     """
 
-    def __init__(self, holdings: Holdings, planner: Planner, policy: SlotPolicy) -> None:
-        self._holdings, self._planner, self._policy = holdings, planner, policy
+    def __init__(
+        self, deployment: Deployment, holdings: Holdings, planner: Planner, take_sample: Callable[[], Sample]
+    ) -> None:
+        self._holdings, self._planner, self._policy = holdings, planner, deployment.slot_policy()
+        self._model, self._take_sample = deployment.time_model, take_sample
+        self._sample: Sample | None = None
+        self._prefills = self._sampled_at = 0
         self._windows: deque[Window] = deque(maxlen=TRIAL_STEPS)
         # The steps for which each layer's slots have stayed as they are. They are expected to last as many more.
         self._unchanged = np.zeros(len(holdings.held), np.int64)
@@ -49,6 +57,7 @@ class SlotsAhead:
             self._windows.append(window)
             self._unchanged += window.steps
             self._has_news = True
+            self._prefills += window.phase == PREFILL
 
     def after_step(self) -> None:
         self._since_plan += 1
@@ -57,7 +66,7 @@ class SlotsAhead:
             self._pending = None
         if self._has_news and self._since_plan >= PLAN_INTERVAL and not self._pending and not self.has_copies:
             windows, horizons = tuple(self._windows), self._unchanged.clip(1, _LONGEST_HORIZON)
-            plan = partial(self._plan, windows, self._holdings.held.copy(), horizons)
+            plan = partial(self._plan, windows, self._holdings.held.copy(), horizons, self._recent_sample())
             self._pending, self._since_plan, self._has_news = self._planner.start(SLOTS, plan, windows), 0, False
 
     def next_copies(self, phase: str) -> Transfers:
@@ -83,6 +92,12 @@ class SlotsAhead:
         self._pending, self.has_copies = None, False
         self._wanted.fill(-1)
 
+    def _recent_sample(self) -> Sample | None:
+        """Take another whenever the prefill steps have doubled, and at least every so many."""
+        if self._model and self._prefills > self._sampled_at + min(self._sampled_at, _PREFILLS_A_SAMPLE):
+            self._sample, self._sampled_at = self._take_sample(), self._prefills
+        return self._sample
+
     def _take_up(self, plan: PendingPlan) -> None:
         if plan.fault:
             logger.error("The prefetch slots keep their experts: %s", plan.fault)
@@ -106,12 +121,25 @@ class SlotsAhead:
         holdings.set_prefetched(layers, LogicalIds(np.where(reachable, slots, -1)))
 
     def _plan(
-        self, windows: tuple[Window, ...], held: np.ndarray, horizons: np.ndarray, layers: np.ndarray
+        self,
+        windows: tuple[Window, ...],
+        held: np.ndarray,
+        horizons: np.ndarray,
+        sample: Sample | None,
+        layers: np.ndarray,
     ) -> tuple[np.ndarray]:
         loads, placed = np.stack([window.routes_a_step(layers) for window in windows]), self._holdings.rows.placed
         steps, planned = np.array([window.steps for window in windows]), []
+        prefills = np.array([window.phase == PREFILL for window in windows])
         for layer, load, recent in zip(layers, loads.swapaxes(0, 1), windows_since_change(loads).T, strict=True):
             # A load that has only just come is not expected to last as long as the slots have.
             horizon = horizons[layer] if recent.all() else min(horizons[layer], steps[recent].sum())
             planned.append(self._policy.plan(load[recent], held[layer, :, :placed], held[layer, :, placed:], horizon))
+            routes = load.sum(axis=1) * steps * recent
+            # Decode gains little from fewer crossings.
+            if self._model and sample and routes[prefills].sum() > routes.sum() / 2:
+                tokens = shuffled(sample.result().get(layer, np.empty((0, 0))))
+                if len(tokens) >= LEAST_TOKENS:
+                    given = load[recent & prefills].mean(axis=0), tokens, held[layer], planned[-1], horizon
+                    planned[-1] = slots_by_time(self._policy, self._model, *given)
         return (np.stack(planned),)

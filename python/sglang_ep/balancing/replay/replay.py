@@ -9,7 +9,7 @@ import numpy as np
 from sglang_ep.balancing.controller import Controller
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.holdings import Holdings, slot_use_of
-from sglang_ep.balancing.interfaces import Transfers
+from sglang_ep.balancing.interfaces import Sample, Transfers
 from sglang_ep.balancing.replay.local_ranks import LocalRanks, PlanSteps
 from sglang_ep.balancing.rows import LogicalIds, Rows
 from sglang_ep.balancing.telemetry.observer import Observer
@@ -37,7 +37,10 @@ class Work(NamedTuple):
 
 
 class Replay:
-    """A server with no device and no weights, whose mode is `on`. It is its controller's `Device`."""
+    """A server with no device and no weights, whose mode is `on`. It is its controller's `Device`.
+
+    tokens: by layer, what its sample would hold now. Without any, it plans from the counts alone.
+    """
 
     def __init__(self, deployment: Deployment, placement: np.ndarray, plan_steps: PlanSteps) -> None:
         """Build the controller. placement: [layers, slots] to start from."""
@@ -49,6 +52,7 @@ class Replay:
         self.controller = Controller(deployment, self.holdings, self, self._ranks, self.observer)
         self._batches = [deployment.batch_planner() for _ in range(layers * config.plans_batches)]
         self._windows = {phase: np.zeros((layers, self.holdings.experts), np.int64) for phase in PHASES}
+        self.tokens: dict[int, np.ndarray] = {}
         self._plain_for: np.ndarray = np.empty(0)
 
     def step(self, counts: np.ndarray, phase: str, scored: bool = True) -> Work:
@@ -130,6 +134,11 @@ class Replay:
     def close_window(self, phase: str) -> Future[np.ndarray]:
         routes, self._windows[phase] = self._windows[phase], np.zeros_like(self._routes)
         return summed(routes)
+
+    def take_sample(self, restart: bool) -> Sample:
+        sample: Sample = Future()
+        sample.set_result(self.tokens)
+        return sample
 
     def fill_slots(self, copies: Transfers) -> None:
         for layer, own in copies.items():

@@ -18,6 +18,9 @@ class Metrics:
         self.balancedness = gauge(
             "sglang_ep_phase_balancedness", "Mean rank load over the busiest rank's, of late.", ["phase", "stage"]
         )
+        self.crossings = gauge(
+            "sglang_ep_crossings_per_token", "Slow links that a token crosses in a layer, of late.", ["phase", "stage"]
+        )
         self.mode = gauge("sglang_ep_mode", "1 for the mode that is in effect.", ["mode"])
         self.memory = gauge("sglang_ep_memory_bytes", "Device memory that balancing takes on each rank.", ["use"])
         self.steps = Counter("sglang_ep_steps", "Steps whose balance has been measured.", ["phase"])

@@ -21,12 +21,18 @@ _DECAY = 0.98
 
 @dataclass(frozen=True)
 class Balance:
-    """Routes, summed over layers and steps. `mean_load / peak_as_routed` is the balancedness of plain dispatch."""
+    """Routes, summed over layers and steps. `mean_load / peak_as_routed` is the balancedness of plain dispatch.
+
+    tokens: counted once in each layer, if their crossings are.
+    """
 
     steps: int = 0
     mean_load: float = 0.0
     peak_as_routed: int = 0
     peak_as_computed: int = 0
+    tokens: int = 0
+    crossings_as_routed: int = 0
+    crossings_as_computed: int = 0
 
     def __add__(self, other: "Balance") -> "Balance":
         return Balance(*(own + more for own, more in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -45,11 +51,13 @@ class PrefetchTotals:
 class Rebalance:
     """One of `incremental`'s rebalances. before, after: the balancedness that it was planned for.
 
+    speed_up: the layers' estimated gain in the time of their routes and crossings, if it was planned by that.
     steps: those in which it moved experts. longest_step: the most seconds that the host spent on that in one.
     """
 
     before: float = 0.0
     after: float = 0.0
+    speed_up: float | None = None
     moves: int = 0
     steps: int = 0
     seconds: float = 0.0
@@ -80,7 +88,17 @@ class Observer:
         self.late_jobs: dict[str, int] = {}
         # The mean load and the peak, by stage and phase.
         self._recent: dict[tuple[str, str], np.ndarray] = {}
+        # The tokens, and their crossings as routed and as computed, by phase.
+        self._crossed: dict[str, np.ndarray] = {}
         self._moves = 0
+
+    def crossings(self) -> dict[str, dict[str, float | None]]:
+        """Give a token's recent crossings in a layer, by phase and stage. None where they have not been counted."""
+        recent = {phase: self._crossed.get(phase, np.zeros(3)) for phase in PHASES}
+        return {
+            phase: {stage: float(each / tokens) if tokens else None for stage, each in zip(STAGES, by, strict=False)}
+            for phase, (tokens, *by) in recent.items()
+        }
 
     def balancedness(self) -> dict[str, dict[str, float | None]]:
         """Give the recent balancedness, by phase and stage. None where this mode has had no step yet."""
@@ -90,6 +108,10 @@ class Observer:
         self.totals[phase] += window
         self._add("routed", phase, window.steps, window.mean_load, window.peak_as_routed)
         self._add("computed", phase, window.steps, window.mean_load, window.peak_as_computed)
+        if window.tokens:
+            counts = window.tokens, window.crossings_as_routed, window.crossings_as_computed
+            self._crossed[phase] = self._crossed.get(phase, np.zeros(3)) * _DECAY**window.steps + counts
+            self._export_crossings(phase)
         if self.metrics:
             self.metrics.steps.labels(phase).inc(window.steps)
 
@@ -100,6 +122,9 @@ class Observer:
         earlier, self._recent = self._recent, {}
         for stage, phase in list(earlier):
             self._export(stage, phase)
+        for phase in list(self._crossed):
+            del self._crossed[phase]
+            self._export_crossings(phase)
         if self.metrics:
             for each in MODES:
                 self.metrics.mode.labels(each).set(each == mode)
@@ -151,16 +176,17 @@ class Observer:
 
     def rebalanced(self, record: Rebalance | None = None) -> None:
         """Take note that a rebalance has ended. record: None for one of SGLang's own."""
-        figures = {name: getattr(record, name, None) for name in ("before", "after", "steps")}
+        figures = {name: getattr(record, name, None) for name in ("before", "after", "speed_up", "steps")}
         self.last_rebalance, self._moves = {"time": time.time(), "moves": self._moves, **figures}, 0
         if self.metrics:
             self.metrics.rebalances.inc()
         if record:
             self._log(
                 "EPLB rebalance end: balancedness %.3f -> %.3f, %d moves, %.1f MB, %.3f s "
-                "(planned in %.0f ms; moved in %d steps, of at most %.0f ms)",
+                "(planned in %.0f ms; moved in %d steps, of at most %.0f ms)%s",
                 *(record.before, record.after, record.moves, record.moves * self.expert_bytes / 1e6, record.seconds),
                 *(record.planner_seconds * 1e3, record.steps, record.longest_step * 1e3),
+                f". Routes and crossings are an estimated {record.speed_up:.3f}x as quick" if record.speed_up else "",
             )
 
     def gave_up(self, moves: int) -> None:
@@ -175,6 +201,11 @@ class Observer:
     def _ratio(self, stage: str, phase: str) -> float | None:
         mean_load, peak = self._recent.get((stage, phase), (0, 0))
         return float(mean_load / peak) if peak else None
+
+    def _export_crossings(self, phase: str) -> None:
+        if self.metrics:
+            for stage, value in self.crossings()[phase].items():
+                self.metrics.crossings.labels(phase, stage).set(math.nan if value is None else value)
 
     def _export(self, stage: str, phase: str) -> None:
         if self.metrics:

@@ -11,7 +11,7 @@ import numpy as np
 from sglang_ep.balancing.jobs import Job, Late
 from sglang_ep.formats.faults import FileError, naming
 from sglang_ep.formats.placement import SGLANG_KEY
-from sglang_ep.formats.writing import write_array
+from sglang_ep.formats.writing import write_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class PlacementFile:
             placement = self._latest
             try:
                 self._keep_earlier()
-                write_array(self._path, SGLANG_KEY, placement)
+                write_arrays(self._path, {SGLANG_KEY: placement})
             except FileError as error:
                 logger.error("--eplb-save-placement was not updated: %s", error)
             with self._lock:

@@ -55,8 +55,9 @@ class SparseBlock(nn.Module):
             **expert_options,
         )
         self.experts.checkpoint_width, self.experts.checkpoint_experts = width, experts
-        # Only some of SGLang's routers can add the shared expert's column, so none is asked to.
-        with get_model().override(shared_experts=SharedExpertsConfig()):
+        # Only some of SGLang's routers can add the shared expert's column, so none is asked to. Waterfill does.
+        layout = get_model().shared_experts
+        with get_model().override(shared_experts=layout if layout.use_waterfill else SharedExpertsConfig()):
             self.topk = TopK(top_k, layer_id=index, output_format=TopKOutputFormat.STANDARD, **routing)
         self.topk.bind_runner_backend(self.experts.runner_backend)
 
@@ -75,6 +76,9 @@ class SparseBlock(nn.Module):
 
     def _with_shared(self, routes: Any) -> Any:
         """Added after the remap and the recorder. Its slot follows all placed ones, or each rank's own."""
+        if self.topk.enable_waterfill:
+            routes.topk_weights[:, -self.experts.num_fused_shared_experts :] = self._shared_weight
+            return routes
         ids, rows, shared = routes.topk_ids, self.experts.num_local_experts, self.experts.num_experts - 1
         if self._shared_slot_on_each_rank:
             ids, shared = ids + ids.clamp(min=0) // (rows - 1), (self.experts.moe_ep_rank + 1) * rows - 1

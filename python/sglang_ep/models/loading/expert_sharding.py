@@ -23,8 +23,9 @@ def expert_shares(layer: FusedMoE, path: str) -> Iterator[tuple[str, Share]]:
     names = [f"{path}.{expert}" for expert in range(layer.checkpoint_experts)]
     # A draft's layer may have spare rows after its experts.
     own = [expert if expert < len(names) else -1 for expert in own]
-    if layer.num_fused_shared_experts:
-        own.append(len(names))
+    if fused := layer.num_fused_shared_experts:
+        # A checkpoint has them as one MLP, of their widths together.
+        own += [len(names)] * fused
         names.append(f"{path.rpartition('.')[0]}.shared_experts")
     rows_of = defaultdict(list)
     for row, expert in enumerate(own):
@@ -35,20 +36,23 @@ def expert_shares(layer: FusedMoE, path: str) -> Iterator[tuple[str, Share]]:
     hidden, whole_width = layer.hidden_size_unpadded, layer.checkpoint_width
     kept = part_of(whole_width, layer.moe_tp_rank, layer.moe_tp_size)
     for projection, (shard, prefix) in _PROJECTIONS.items():
-        shape, region = (whole_width, hidden), (kept, slice(0, hidden))
+        order = -1 if shard == "w2" else 1
         within = {"w1": slice(0, width), "w3": slice(width, None), "w2": slice(None)}[shard]
-        if shard == "w2":
-            shape, region = shape[::-1], region[::-1]
         by_role = parameters_by_role(layer, prefix)
         for expert, name in enumerate(names):
-            rows = rows_of[expert]
+            rows, parts = rows_of[expert], fused if expert == layer.checkpoint_experts else 1
+            shape = (whole_width * parts, hidden)[::order]
             if runs_on_cpu(layer):
                 parameter = by_role["weight"][1]
-                share: Share = Sliced(shape, [parameter], [Piece(parameter, (row, within), region) for row in rows])
+                starts = (index % parts * whole_width for index in range(len(rows)))
+                regions = ((slice(kept.start + at, kept.stop + at), slice(0, hidden))[::order] for at in starts)
+                pieces = [Piece(parameter, (row, within), region) for row, region in zip(rows, regions, strict=True)]
+                share: Share = Sliced(shape, [parameter], pieces)
             else:
-                share = HandedOver(shape, by_role, partial(_load, layer, shard, expert) if rows else None)
+                share = HandedOver(shape, by_role, partial(_load, layer, shard, expert, parts) if rows else None)
             yield f"{name}.{projection}.weight", share
 
 
-def _load(layer: FusedMoE, shard: str, expert: int, parameter: Any, name: str, tensor: torch.Tensor) -> None:
-    parameter.weight_loader(parameter, tensor, f"{layer.layer_name}.{name}", shard, expert)
+def _load(layer: FusedMoE, shard: str, first: int, parts: int, parameter: Any, name: str, tensor: torch.Tensor) -> None:
+    for expert, part in enumerate(tensor.chunk(parts, int(shard == "w2")) if parts > 1 else [tensor], first):
+        parameter.weight_loader(parameter, part, f"{layer.layer_name}.{name}", shard, expert)

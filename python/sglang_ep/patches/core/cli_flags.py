@@ -35,6 +35,8 @@ _HELP = {
     "the most that it receives. Default: %(default)s.",
     "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU; on "
     "GPUs, about 850 on one node, and 9300 on several, where a move within a node costs an eleventh of it.",
+    "ep_crossing_cost": "Under balanced and moonep, what one token on the busiest link costs, in routes. 0 evens out "
+    "the routes alone. Default: an estimate for H100s, of 1 on one node, 9.3 on two and 6.4 on four.",
     "eplb_save_placement": "Keep the live placement in this .json file, which --init-expert-location takes.",
     "enable_expert_distribution_metrics": "Log each step's balancedness, and measure it by phase under any placement "
     "or EPLB. With --enable-metrics, export it.",
@@ -42,7 +44,8 @@ _HELP = {
 _PARSING: dict[str, dict[str, Any]] = {
     **{name: {"choices": choices} for name, choices in CHOICES.items()},
     **{name: {"type": int} for name in ("moonep_prefetch_slots", "eplb_max_moves_per_step")},
-    **{name: {"type": float} for name in ("moonep_tolerance", "moonep_copy_cost", "eplb_move_cost")},
+    **{name: {"type": float} for name in ("moonep_tolerance", "moonep_copy_cost")},
+    **{name: {"type": float} for name in ("eplb_move_cost", "ep_crossing_cost")},
     "eplb_save_placement": {"metavar": "PATH"},
     **{name: {"action": "store_true"} for name in ("enable_expert_distribution_metrics", "ep_skip_startup_check")},
 }

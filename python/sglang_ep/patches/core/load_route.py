@@ -1,5 +1,5 @@
 """Adds `POST /ep/dump_load`, which dumps the recorder as `/dump_expert_distribution_record` does and under the same
-key, and answers with the load as a `.npz` file.
+key, and answers with the load as a `.npz` file. Only a server that has an admin key adds its sample of tokens.
 
 Why: SGLang leaves its dump on the server's own disk, in a format that needs torch.
 
@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 from fastapi import Response
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 from sglang_ep import compat
 from sglang_ep.config import LOAD_ROUTE
 from sglang_ep.formats.dumps import DumpError, Dumps
-from sglang_ep.formats.load import LOAD_KEY
+from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
 from sglang_ep.patches import hooks
+from sglang_ep.patches.core.token_sample import fetch_sample
 
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 
@@ -44,18 +45,22 @@ def _add_route(_: None, manager: Any, *__: object, **___: object) -> None:
         async with one_at_a_time:
             dumps = Dumps(folder, mode, parallel.tp_size, parallel.dp_size)
             await manager.dump_expert_distribution_record()
-            return await asyncio.to_thread(_reply, dumps)
+            # Routes can give away a prompt. With no admin key, this route is open to every client.
+            sample = await fetch_sample(manager) if get_server_args().admin_api_key else None
+            return await asyncio.to_thread(_reply, dumps, sample)
 
     server.app.add_api_route(LOAD_ROUTE, dump_load, methods=["POST"])
     routes = {getattr(route, "path", None): route for route in server.app.routes}
     compat.protect_like(routes[LOAD_ROUTE], routes["/dump_expert_distribution_record"])
 
 
-def _reply(dumps: Dumps) -> Response:
+def _reply(dumps: Dumps, sample: np.ndarray | None) -> Response:
     try:
         trace, files = dumps.read()
     except DumpError as error:
         return Response(str(error), 409)
     named: dict[str, Any] = {LOAD_KEY: trace.counts, "files": [str(file) for file in files]}
+    if sample is not None:
+        named[SAMPLE_KEY] = sample
     np.savez_compressed(content := io.BytesIO(), **named)
     return Response(content.getvalue(), media_type="application/octet-stream")

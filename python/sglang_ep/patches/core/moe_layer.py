@@ -16,6 +16,7 @@ from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
 from sglang.srt.layers.moe.token_dispatcher.base import BaseDispatcher
+from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots
 from sglang.srt.runtime_context import get_exec, get_server_args
 
 from sglang_ep import compat
@@ -50,6 +51,10 @@ def _plan() -> Plan:
 def _add_rows(build: Callable[..., None], layer: FusedMoE, num_experts: int, *args: object, **options: int) -> None:
     if metadata := get_global_expert_location_metadata():
         rows, shared = placed_rows(metadata), options.get("num_fused_shared_experts", 0)
+        if shared > 1 and has_per_rank_fused_shared_slots(shared):
+            # SGLang's DeepSeek file leaves room for only one on each rank.
+            missing = metadata.num_physical_experts + rows.ranks * shared - num_experts
+            num_experts, options["top_k"] = num_experts + missing, options["top_k"] + missing // rows.ranks
         if options.get("uses_expert_location", True) and not compat.building_draft():
             # Some model files, such as GLM-4's, leave the redundant experts out.
             if num_experts == metadata.num_logical_experts + shared:

@@ -80,7 +80,8 @@ def _step(
 ) -> object:
     if not (runtime := EpRuntime.current) or runner.is_draft_worker:
         return forward(runner, forward_batch, *args, **kwargs)
-    runtime.before_step(forward_batch.global_num_token_non_padded_cpu or 0, has_prefill(forward_batch))
+    own_tokens = forward_batch.global_num_token_non_padded_cpu or 0
+    runtime.before_step(own_tokens, has_prefill(forward_batch), forward_batch.global_num_tokens_cpu)
     output = forward(runner, forward_batch, *args, **kwargs)
     runtime.after_step()
     return output

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.planning.cost.crossings import even_crossings
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
-from sglang_ep.planning.cost.timings import GPUS, POWERS, Experts, Timings
+from sglang_ep.planning.cost.timings import GPUS, NODE_SIZE, POWERS, Experts, Timings
 
 _V3 = MODELS["v3"]
 # Not measured: in MB a microsecond, NVLink's 440 GB/s and 40 GB/s of a 400 Gb/s network card. And planning a batch.
@@ -23,6 +24,7 @@ class CostModel:
     route_us, read_us, fixed_us, token_us, least_us, power: the experts', as `timings.Experts` has them.
     layer_us: the latency of dispatch and combine. They also take the longer of rank_link_us for each route of the
     busiest rank, and node_link_us for each route of the mean rank in the busiest node.
+    crossing_us: in prefill, what they take instead for each crossing on the busiest link, a rank, if those are known.
     copy_us: one expert arriving from the same node. move_us: from anywhere. plan_us: planning one batch on the host.
     """
 
@@ -41,17 +43,21 @@ class CostModel:
     rank_link_us: float = 0
     node_link_us: float = 0
     nodes: int = 1
+    crossing_us: float = 0
 
     @classmethod
     def of(cls, gpu: Timings, model: ModelShape, phase: str, nodes: int) -> "CostModel":
         """For a model other than DeepSeek-V3, the times are scaled by its sizes."""
         experts, link, width = gpu.experts[phase], gpu.link(phase, nodes), model.hidden / _V3.hidden
         arithmetic = width * model.width / _V3.width * (1 if model.precision == "fp8" else _NOT_FP8)
-        rank_link, node_link = link.route_us * width, 0.0
+        rank_link, node_link, crossing = link.route_us * width, 0.0, 0.0
         if phase == "prefill":
             # A token crosses once to a rank, or to a node, so more routes a token share more of the way.
             sharing = width * math.sqrt(_V3.top_k / model.top_k)
             rank_link, node_link = gpu.link(phase, 1).route_us * sharing, link.route_us * sharing
+            # The times were fitted to V3 with even routes, on nodes of eight.
+            units = nodes if nodes > 1 else NODE_SIZE
+            crossing = link.route_us * width * _V3.top_k / even_crossings(_V3.experts, _V3.top_k, units)
         return cls(
             route_us=experts.route_us * arithmetic,
             read_us=experts.read_us * model.expert_mb / _V3.expert_mb,
@@ -68,6 +74,7 @@ class CostModel:
             rank_link_us=rank_link,
             node_link_us=node_link,
             nodes=nodes,
+            crossing_us=crossing,
         )
 
     def in_routes(self, microseconds: float) -> float:
@@ -79,23 +86,29 @@ class CostModel:
         experts = Experts(self.fixed_us, self.read_us, self.route_us, self.token_us, self.least_us)
         return experts.time(routes, active, routes.sum(axis=-1, keepdims=True) / self.top_k, self.power)
 
-    def link_time(self, routes: np.ndarray) -> np.ndarray:
-        """routes: [..., ranks]. Returns [...]."""
+    def link_time(self, routes: np.ndarray, crossings: float | None = None) -> np.ndarray:
+        """routes: [..., ranks]. crossings: those on the busiest link, for each token of a rank. Returns [...]."""
+        if crossings is not None and self.crossing_us:
+            carried = routes.mean(axis=-1) / self.top_k * crossings * self.crossing_us
+            # Between nodes, the tokens go on within each while the next ones arrive.
+            return self.layer_us + np.maximum(carried, routes.mean(axis=-1) * self.rank_link_us * (self.nodes > 1))
         by_node = routes.reshape(*routes.shape[:-1], self.nodes, -1).mean(axis=-1)
         return self.layer_us + np.maximum(
             routes.max(axis=-1) * self.rank_link_us, by_node.max(axis=-1) * self.node_link_us
         )
 
-    def layer_time(self, routes: np.ndarray, active: np.ndarray) -> np.ndarray:
-        return self.rank_time(routes, active).max(axis=-1) + self.link_time(routes)
+    def layer_time(self, routes: np.ndarray, active: np.ndarray, crossings: float | None = None) -> np.ndarray:
+        return self.rank_time(routes, active).max(axis=-1) + self.link_time(routes, crossings)
 
-    def overlapped_time(self, routes: np.ndarray, active: np.ndarray, rest_us: float) -> np.ndarray:
+    def overlapped_time(
+        self, routes: np.ndarray, active: np.ndarray, rest_us: float, crossings: float | None = None
+    ) -> np.ndarray:
         """Under two-batch overlap at its best: each half's tokens travel while the other half is computed.
 
         rest_us: the layer's attention and all else, which hides travel too.
         """
-        experts, travel = 2 * self.rank_time(routes / 2, active).max(axis=-1), 2 * self.link_time(routes / 2)
-        return np.maximum(experts, travel - rest_us)
+        experts = 2 * self.rank_time(routes / 2, active).max(axis=-1)
+        return np.maximum(experts, 2 * self.link_time(routes / 2, crossings) - rest_us)
 
 
 # One core a rank, as `benchmark.bench_cost_model` fitted it.
@@ -109,24 +122,29 @@ class Costs(NamedTuple):
 
     read: an expert's weights, from memory, in decode. copy: into a prefetch slot, within a node.
     move: to a new home, over the slowest link that there is. far: how many times slower that is than one in a node.
+    crossing: a token on the busiest link, a rank, in prefill. carrying: the part of a route's cost in decode that is
+    the links'.
     """
 
     read: float
     copy: float
     move: float
     far: float = 1
+    crossing: float = 0
+    carrying: float = 0
 
     @classmethod
     def of(cls, prefill: CostModel, decode: CostModel) -> "Costs":
         weights = prefill.in_routes(prefill.copy_us), prefill.in_routes(prefill.move_us)
         read, copy, move = map(round, (decode.in_routes(decode.read_us), *weights))
-        return cls(read, copy, move, prefill.move_us / prefill.copy_us)
-
-
-# On one host, with a core for each rank.
-CPU_COSTS = Costs(read=3, copy=64, move=32)
+        crossing, carrying = round(prefill.crossing_us / prefill.route_us, 1), decode.in_routes(decode.rank_link_us)
+        return cls(read, copy, move, prefill.move_us / prefill.copy_us, crossing, round(carrying, 2))
 
 
 def gpu_costs(nodes: int = 1) -> Costs:
     """Those of DeepSeek-V3 on H100s. Every cost grows with the experts' size, so they suit other models too."""
     return Costs.of(*(CostModel.of(GPUS["h100"], _V3, phase, nodes) for phase in ("prefill", "decode")))
+
+
+# On one host, with a core for each rank. A crossing has a GPU's price, so that the CPU platform tries what GPUs run.
+CPU_COSTS = Costs(read=3, copy=64, move=32, crossing=gpu_costs().crossing)

@@ -15,6 +15,7 @@ class ModelShape:
     """width: an expert's intermediate size. precision: the experts', a key of `_BYTES`.
 
     other_gb: all weights but the routed experts', which under DP attention every rank has. kv_bytes: of one token.
+    groups, top_groups: a token takes its experts from only so many of so many equal runs of them.
     """
 
     name: str
@@ -27,6 +28,8 @@ class ModelShape:
     precision: str
     other_gb: float
     kv_bytes: int
+    groups: int = 1
+    top_groups: int = 1
 
     @property
     def expert_mb(self) -> float:
@@ -40,7 +43,7 @@ class ModelShape:
 MODELS = {
     shape.name: shape
     for shape in (
-        ModelShape("v3", 61, 58, 256, 8, 7168, 2048, "fp8", 18.86, 70272),
+        ModelShape("v3", 61, 58, 256, 8, 7168, 2048, "fp8", 18.86, 70272, 8, 4),
         ModelShape("v4-pro", 61, 61, 384, 6, 7168, 3072, "fp4", 26.03, 9074),
         ModelShape("v4-flash", 43, 43, 256, 6, 4096, 2048, "fp4", 7.8, 6361),
         ModelShape("kimi-k2", 61, 60, 384, 8, 7168, 2048, "fp8", 13.9, 70272),
@@ -85,9 +88,10 @@ def from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
     # Where experts have 4 bits, the rest has 8 if the method is FP8's, and otherwise is left as it was.
     other = (layers * attention + mlps) * (1 if quantisation.get("quant_method") == "fp8" else 2) + 2 * tables
     top_k = size("num_experts_per_tok")
-    return ModelShape(
-        name, layers, layers - dense, experts, top_k, hidden, width, precision, round(other / 1e9, 2), round(kv_bytes)
-    )
+    groups, top_groups = size("n_group", default=1), size("topk_group", default=1)
+    limited = 0 < top_groups < groups and experts % groups == 0 and top_groups * experts // groups >= top_k
+    sizes = layers, layers - dense, experts, top_k, hidden, width, precision, round(other / 1e9, 2), round(kv_bytes)
+    return ModelShape(name, *sizes, *((groups, top_groups) if limited else (1, 1)))
 
 
 def _precision(config: Mapping[str, Any], quantisation: Mapping[str, Any]) -> str:

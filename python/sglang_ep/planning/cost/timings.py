@@ -31,6 +31,7 @@ class Link(NamedTuple):
     route_us: float
 
 
+NODE_SIZE = 8
 # Decode's kernels read one expert's weights while they multiply by another's.
 POWERS = {"prefill": 1.0, "decode": 3.0}
 

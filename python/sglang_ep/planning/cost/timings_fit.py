@@ -8,10 +8,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from sglang_ep.planning.cost.model_shape import MODELS
-from sglang_ep.planning.cost.timings import POWERS, Experts, Link, Timings
+from sglang_ep.planning.cost.timings import NODE_SIZE, POWERS, Experts, Link, Timings
 
 V3 = MODELS["v3"]
-NODE_SIZE = 8
 JUDGED_RANKS = (8, 16, 32)
 
 

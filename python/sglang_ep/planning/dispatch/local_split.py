@@ -2,8 +2,8 @@
 
 If every rank's part is even then so is their sum, and so the ranks need exchange no counts.
 
-`kernels/triton/balance.py` gives the same answers on a GPU. For that, every sum here is of integers, whose order does
-not matter, and every float32 operation is a single one that IEEE 754 defines exactly.
+`kernels/triton/local_split.py` gives the same answers on a GPU. For that, every sum here is of integers, whose order
+does not matter, and every float32 operation is a single one that IEEE 754 defines exactly.
 """
 
 import numpy as np
@@ -27,7 +27,8 @@ _MOST_ROUTES = 2**32
 def split_routes(counts: ArrayLike, resident: ArrayLike, *, rank: int | None = None, nodes: int = 1) -> Ints:
     """Share each expert's routes among the ranks that hold it, so that the ranks' loads are nearly as even as can be.
 
-    This is what `--ep-dispatch-algorithm balanced` does with a prefill batch, on the device. Deterministic.
+    This is what `--ep-dispatch-algorithm balanced` does with a prefill batch where crossings have no price.
+    Deterministic.
 
     counts: [experts] one source rank's routes.
     resident: [ranks, m] the logical experts on each rank, -1 for an empty slot.
@@ -39,17 +40,23 @@ def split_routes(counts: ArrayLike, resident: ArrayLike, *, rank: int | None = N
     if np.ndim(counts) != 1 or not np.size(counts):
         raise ValueError(f"counts must have shape [experts], with at least one, got {np.shape(counts)}")
     (routes,) = whole_matrix("counts", np.asarray(counts)[None], "[experts]", lowest=0, highest=_MOST_ROUTES)
-    held = whole_matrix("resident", resident, "[ranks, m]", lowest=EMPTY, highest=len(routes) - 1)
-    if not (ranks := len(held)):
-        raise ValueError("resident needs at least one rank")
-    if ranks % whole_number("nodes", nodes, 1, ranks):
-        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    held = checked_resident(resident, len(routes), nodes)
+    ranks = len(held)
     source = EMPTY if rank is None else whole_number("rank", rank, 0, ranks - 1)
 
     holds = first_rows(held, len(routes)) >= 0
     if (unplaced := np.flatnonzero(~holds.any(axis=1) & (routes > 0))).size:
         raise ValueError(f"expert {unplaced[0]} has routes in counts, but is resident on no rank")
     return split_over(routes, holds, source, ranks // int(nodes))
+
+
+def checked_resident(resident: ArrayLike, experts: int, nodes: int) -> Ints:
+    held = whole_matrix("resident", resident, "[ranks, m]", lowest=EMPTY, highest=experts - 1)
+    if not (ranks := len(held)):
+        raise ValueError("resident needs at least one rank")
+    if ranks % whole_number("nodes", nodes, 1, ranks):
+        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    return held
 
 
 def split_over(routes: Ints, holds: np.ndarray, source: int = EMPTY, node_size: int = 1) -> Ints:

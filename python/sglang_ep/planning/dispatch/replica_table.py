@@ -1,8 +1,9 @@
 """Plan decode's table: which replica takes an expert's routes, for steps whose counts nobody will know.
 
-A rank's cost in a step is its routes, plus `expert_cost` for each expert that any route wakes. The sum over
-ranks of E[exp(cost / softness)] bounds the expected peak, and has a closed form if routes are Poisson. The bound is
-lowered by annealing, since moving one expert shifts so much cost that a plain descent sticks at once.
+A step waits for the rank whose experts take longest, and then for the rank that receives the most routes. An expert
+costs its routes, plus a read if any route wakes it. For each of the two waits, the sum over ranks of
+E[exp(cost / softness)] bounds the expected peak, and has a closed form if routes are Poisson. The bounds are lowered by
+annealing, since moving one expert shifts so much cost that a plain descent sticks at once.
 """
 
 import math
@@ -17,15 +18,20 @@ TURNS = 16
 _TRIALS_A_REPLICA = 150
 
 
-def plan_table(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float) -> np.ndarray:
+def plan_table(
+    load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float, carrying: float = 0
+) -> np.ndarray:
     """load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots], -1 for none.
 
+    expert_cost: of a read, in routes. carrying: the part of a route's cost that is the links', below 1.
     Returns int32 [layers, experts, TURNS]: the slot that computes an expert's route in each turn.
     Deterministic, and releases the GIL.
     """
     table = np.zeros((*load.shape, TURNS), np.int32)
     load, placements = np.ascontiguousarray(load, np.float64), np.ascontiguousarray(placements, np.int64)
-    _plan(load, placements, ranks, float(expert_cost), table)
+    # For each wait, the part of a route's cost and what a read costs in those.
+    waits = [(1 - carrying, expert_cost / (1 - carrying)), (carrying, 0)][: 1 + bool(carrying)]
+    _plan(load, placements, ranks, np.array(waits, np.float64), table)
     return table
 
 
@@ -42,7 +48,7 @@ def _exponent(routes: float, expert_cost: float, softness: float) -> float:
 
 
 @cached(nogil=True)
-def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float, table: np.ndarray) -> None:
+def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, waits: np.ndarray, table: np.ndarray) -> None:
     for layer in range(len(load)):
         placement = placements[layer]
         # Each expert's slots, as a ring.
@@ -55,7 +61,7 @@ def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: flo
                 first[expert], turns[slot] = slot, TURNS
             else:
                 following[slot], following[first[expert]] = following[first[expert]], slot
-        _anneal(load[layer], placement, following, turns, ranks, expert_cost)
+        _anneal(load[layer], placement, following, turns, ranks, waits)
         for expert, slot in enumerate(first):
             if slot >= 0:
                 _deal_turns(slot, following, turns, table[layer, expert])
@@ -74,25 +80,32 @@ def _deal_turns(first: int, following: np.ndarray, turns: np.ndarray, entries: n
 
 @cached()
 def _anneal(
-    load: np.ndarray, placement: np.ndarray, following: np.ndarray, turns: np.ndarray, ranks: int, expert_cost: float
+    load: np.ndarray, placement: np.ndarray, following: np.ndarray, turns: np.ndarray, ranks: int, waits: np.ndarray
 ) -> None:
     """turns: [slots] each one's part of its expert's routes, which is changed to the best found."""
     width = len(placement) // ranks
-    variance = 0.0
-    for routes in load:
-        asleep = math.exp(-routes)
-        variance += (routes + expert_cost * asleep * (2 * routes + expert_cost * (1 - asleep))) / ranks
-    # The softness at which the bound is tightest; but no term may underflow.
-    softness = max(math.sqrt(variance / (2 * math.log(ranks + 1))), (load.max() + expert_cost) / 100, 1.0)
-    exponents, movable, replicas = np.zeros(ranks), np.empty(len(placement), np.int64), 0
-    for slot, expert in enumerate(placement):
-        exponents[slot // width] += _exponent(load[expert] * turns[slot] / TURNS, expert_cost, softness)
+    exponents, terms = np.zeros((len(waits), ranks)), np.zeros((len(waits), ranks))
+    softness, weights, tried = np.zeros(len(waits)), np.zeros(len(waits)), np.zeros((len(waits), 2))
+    scale = now = 0.0
+    for wait in range(len(waits)):
+        read, variance = waits[wait, 1], 0.0
+        for routes in load:
+            asleep = math.exp(-routes)
+            variance += (routes + read * asleep * (2 * routes + read * (1 - asleep))) / ranks
+        # The softness at which the bound is tightest; but no term may underflow.
+        softness[wait] = max(math.sqrt(variance / (2 * math.log(ranks + 1))), (load.max() + read) / 100, 1.0)
+        for slot, expert in enumerate(placement):
+            exponents[wait, slot // width] += _exponent(load[expert] * turns[slot] / TURNS, read, softness[wait])
+        highest, weights[wait] = exponents[wait].max(), waits[wait, 0] * softness[wait]
+        for rank in range(ranks):
+            exponents[wait, rank] -= highest
+            terms[wait, rank] = math.exp(exponents[wait, rank])
+        scale, now = scale + weights[wait], now + weights[wait] * math.log(terms[wait].sum())
+    movable, replicas, lowest = np.empty(len(placement), np.int64), 0, now
+    for slot in range(len(placement)):
         if following[slot] != slot:
             movable[replicas] = slot
             replicas += 1
-    exponents -= exponents.max()
-    terms = np.exp(exponents)
-    total = lowest = terms.sum()
     best, state, trials = turns.copy(), 1, _TRIALS_A_REPLICA * replicas
 
     for trial in range(trials):
@@ -107,20 +120,25 @@ def _anneal(
             continue
         state = next_random(state)
         moved = turns[source] if state % 2 else 1 + state // 2 % turns[source]
-        routes = load[placement[source]] / TURNS
-        fall = _rise(routes * (turns[source] - moved), routes * moved, expert_cost, softness)
-        rise = _rise(routes * turns[target], routes * moved, expert_cost, softness)
-        given, taken = math.exp(exponents[giver] - fall), math.exp(exponents[taker] + rise)
-        after = given + taken
-        for rank in range(ranks):
-            after += terms[rank] if rank != giver and rank != taker else 0.0
+        routes, after = load[placement[source]] / TURNS, 0.0
+        for wait in range(len(waits)):
+            read, soft = waits[wait, 1], softness[wait]
+            tried[wait, 0] = exponents[wait, giver] - _rise(
+                routes * (turns[source] - moved), routes * moved, read, soft
+            )
+            tried[wait, 1] = exponents[wait, taker] + _rise(routes * turns[target], routes * moved, read, soft)
+            total = math.exp(tried[wait, 0]) + math.exp(tried[wait, 1])
+            for rank in range(ranks):
+                total += terms[wait, rank] if rank != giver and rank != taker else 0.0
+            after += weights[wait] * math.log(total)
         state = next_random(state)
-        if after < total * (2147483647 / state) ** (0.3 * (1 - trial / trials) ** 2):
-            exponents[giver], exponents[taker] = exponents[giver] - fall, exponents[taker] + rise
-            terms[giver], terms[taker], total = given, taken, after
-            turns[source], turns[target] = turns[source] - moved, turns[target] + moved
-            if total < lowest:
-                lowest = total
+        if after < now + scale * math.log(2147483647 / state) * 0.3 * (1 - trial / trials) ** 2:
+            for wait in range(len(waits)):
+                exponents[wait, giver], exponents[wait, taker] = tried[wait, 0], tried[wait, 1]
+                terms[wait, giver], terms[wait, taker] = math.exp(tried[wait, 0]), math.exp(tried[wait, 1])
+            turns[source], turns[target], now = turns[source] - moved, turns[target] + moved, after
+            if now < lowest:
+                lowest = now
                 for index in range(replicas):
                     best[movable[index]] = turns[movable[index]]
     for slot in range(len(turns)):

@@ -8,11 +8,15 @@ from numpy.typing import ArrayLike
 
 from sglang_ep.jit.cache import cached
 from sglang_ep.planning.checks import load_steps, non_negative, whole_matrix, whole_number
+from sglang_ep.planning.cost.crossings import unit_of
+from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
 from sglang_ep.planning.placement.budget import Choices, choose
 from sglang_ep.planning.placement.from_current import warm_up_from_current
 from sglang_ep.planning.placement.layout import Floats
 from sglang_ep.planning.placement.search import search_layer
 from sglang_ep.planning.split import EMPTY, Ints
+from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled
+from sglang_ep.planning.traffic.placement import fresh_by_time, moved_by_time
 
 _MOST_SLOTS = 2**13
 # From this many steps on, half are fitted and half are scored, so that no move is spent on fitting noise.
@@ -41,18 +45,24 @@ def plan_placement(
     tolerance: float = 0.005,
     max_moves: int | None = None,
     split: bool = False,
+    tokens: ArrayLike | None = None,
+    shared: bool = False,
+    crossing_cost: float | None = None,
 ) -> Ints:
     """Choose each layer's replicas and their ranks, so that the busiest rank is as light as can be.
 
     Deterministic. The arguments are not changed. An expert's load is taken to split evenly over its replicas.
+    With `tokens`, the plan is for the routing of `route_tokens`, and lightens the busiest link too.
 
     load: [layers, experts] or [steps, layers, experts]. A layer with no load stays as it is.
     nodes: the ranks form this many equal runs, and moves within one are preferred.
     groups: the experts form this many equal runs, and each is kept within one node.
     current: [layers, experts + redundant] where the experts are now. One that stays on a rank keeps its slot.
-    tolerance: the balancedness given up to save moves from `current`.
+    tolerance: the balancedness, or with tokens the part of the time, given up to save moves from `current`.
     max_moves: the most experts, over all layers, that may arrive on a rank that lacked them.
     split: routes will be split over replicas as `balanced` does, so move from `current` only what that cannot even out.
+    tokens: [tokens, layers, top_k] a sample of the routers' choices, -1 for none. A row need not be the same token in
+    each layer. shared, crossing_cost: as `route_tokens` takes them. They matter only with tokens.
 
     Returns int [layers, experts + redundant]: the logical expert in each slot, rank by rank.
     Raises ValueError, naming the argument, for a bad shape or value.
@@ -73,15 +83,40 @@ def plan_placement(
     if max_moves is not None and current is None:
         raise ValueError("max_moves needs current, since moves are counted from it")
     budget = math.inf if max_moves is None else whole_number("max_moves", max_moves, 0, 2**62)
+    price = checked_crossing_cost(crossing_cost, nodes)
+    sample = None if tokens is None else _checked_tokens(tokens, layers, experts)
+    old = None if current is None else _checked(current, layers, experts, slots)
 
+    planned = _by_counts(steps, slots, ranks, nodes, groups, old, tolerance, budget, split)
+    if sample is None or not price or ranks == 1:
+        return planned
+    model = TimeModel(ranks, unit_of(ranks, nodes), price, int(bool(shared)))
+    given = model, steps.sum(axis=0, dtype=np.float64), sample, planned, nodes, groups
+    if old is None:
+        return fresh_by_time(*given)
+    return moved_by_time(*given, current=old, tolerance=tolerance, max_moves=budget)
+
+
+def _by_counts(
+    steps: np.ndarray,
+    slots: int,
+    ranks: int,
+    nodes: int,
+    groups: int,
+    current: Ints | None,
+    tolerance: float,
+    budget: float,
+    split: bool,
+) -> Ints:
+    layers, experts = steps.shape[1:]
     if current is None:
         placement = np.tile(_in_order(experts, slots, nodes if groups else 1), (layers, 1))
     else:
-        placement = _checked(current, layers, experts, slots)
+        placement = current.copy()
     start = placement[:, : 0 if current is None else slots].copy()
     mean_loads = steps.sum(axis=(0, 2), dtype=np.float64) / ranks
 
-    split = bool(split and redundant and current is not None)
+    split = bool(split and slots > experts and current is not None)
     steps = steps.sum(axis=0, keepdims=True, dtype=np.float64) if split else steps
 
     def search(layer: int, thorough: bool) -> _Found:
@@ -130,6 +165,18 @@ def _checked(current: ArrayLike, layers: int, experts: int, slots: int) -> Ints:
         layer, expert = np.argwhere(~held)[0]
         raise ValueError(f"current has no slot for expert {expert} in layer {layer}")
     return placement
+
+
+def _checked_tokens(tokens: ArrayLike, layers: int, experts: int) -> list[Ints]:
+    """Return each layer's sample, shuffled."""
+    try:
+        array = np.asarray(tokens)
+    except ValueError as error:
+        raise ValueError("tokens must be a [tokens, layers, top_k] array, but its rows differ in length") from error
+    if array.ndim != 3 or array.shape[1] != layers:
+        raise ValueError(f"tokens must have shape [tokens, {layers}, top_k] for this load, got {array.shape}")
+    by_layer = array.swapaxes(0, 1)
+    return [shuffled(whole_matrix("tokens", own, "", lowest=EMPTY, highest=experts - 1)) for own in by_layer]
 
 
 def _in_order(experts: int, slots: int, domains: int) -> Ints:

@@ -1,6 +1,8 @@
 """Whether a rebalance will repay its moves, and which layers' will."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,22 +11,24 @@ from sglang_ep.planning.dispatch.expected_routes import by_local_split
 from sglang_ep.planning.dispatch.plain import static_rank_loads
 from sglang_ep.planning.metrics import rank_loads
 from sglang_ep.planning.placement.plan import plan_placement
-from sglang_ep.planning.transfers import layer_moves, link_time
+from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled
+from sglang_ep.planning.traffic.moves import LEAST_TOKENS
+from sglang_ep.planning.traffic.rebalance import COUNT_NOISE, MoveCosts, rebalance_by_time
 
 _TOLERANCE = 0.005
 # Looser plans move less, and a layer takes whichever nets it the most.
 _LOOSER = (0.02, 0.08)
 # The local split falls a little short of the best one, so that a plan for it may have to aim higher.
 _FOR_SPLIT = (0.02, _TOLERANCE, 0)
-# Counts vary by about their square root, and a difference of two doubled halves by up to twice that.
-_NOISE = 2.5
+_MANY_TOKENS = 2048
 
 
 class Findings(NamedTuple):
     """What planning has found for some layers. placement: [layers, slots] the new one.
 
     The rest are [layers], in routes: the mean rank's load, the busiest rank's before and after, and what the most
-    thorough plan would gain and cost.
+    thorough plan would gain and cost. time, saved: what the routes and crossings take before, and how much less after;
+    0 for a layer that was planned from its counts alone. tokens: those that were sampled.
     """
 
     placement: np.ndarray
@@ -33,17 +37,25 @@ class Findings(NamedTuple):
     after: np.ndarray
     gain: np.ndarray
     cost: np.ndarray
+    time: np.ndarray
+    saved: np.ndarray
+    tokens: np.ndarray
 
 
 @dataclass(frozen=True)
 class Decision:
-    """Whether to rebalance. placement: [layers, slots]. before, after: balancedness. skipped: a label, or empty."""
+    """Whether to rebalance. placement: [layers, slots]. before, after: balancedness. skipped: a label, or empty.
+
+    speed_up: of the routes and crossings, if it was planned by their time. well_sampled: it was, from many tokens.
+    """
 
     placement: np.ndarray
     before: float
     after: float
     skipped: str = ""
     why: str = ""
+    speed_up: float | None = None
+    well_sampled: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ class RebalancePolicy:
     move_cost: in routes, over the slowest link. far: how many times slower than a link within a node that is.
     threshold: no rebalance above this balancedness.
     static: routes go where SGLang's `static` dispatch sends them, and are not shared evenly among replicas.
-    split: they go where `balanced` sends them.
+    split: they go where `balanced` sends them. time_model: to plan by, wherever there are tokens.
     The rest are `plan_placement`'s.
     """
 
@@ -65,12 +77,34 @@ class RebalancePolicy:
     static: bool = False
     split: bool = False
     far: float = 1
+    time_model: TimeModel | None = None
 
-    def plan(self, load: np.ndarray, current: np.ndarray) -> Findings:
-        """Give each layer the plan that nets it the most. load: [parts, layers, experts]. Deterministic."""
+    def plan(
+        self, load: np.ndarray, current: np.ndarray, tokens: Sequence[np.ndarray] | None = None, frugal: bool = False
+    ) -> Findings:
+        """Give each layer the plan that nets it the most. Deterministic.
+
+        load: [parts, layers, experts]. tokens: each layer's sample, [tokens, top_k] with -1 for none.
+        frugal: the traffic may soon change again, so a move has to gain much more than its cost.
+        """
+        found = self._by_counts(load, current)
+        if self.time_model is None or tokens is None:
+            return found
+        found = found._replace(placement=found.placement.copy())
+        prices = MoveCosts(self.move_cost, self.far, self.nodes, self.groups, frugal)
+        for layer, sample in enumerate(map(shuffled, tokens)):
+            if len(sample) >= LEAST_TOKENS and (totals := load[:, layer].sum(axis=0)).sum() >= LEAST_TOKENS:
+                plan = rebalance_by_time(
+                    self.time_model, prices, totals, sample, current[layer], found.placement[layer]
+                )
+                found.placement[layer], found.gain[layer], found.cost[layer], found.time[layer] = plan[:4]
+                found.saved[layer], found.tokens[layer] = plan.saved, len(sample)
+        return found._replace(after=self._peaks(load, found.placement))
+
+    def _by_counts(self, load: np.ndarray, current: np.ndarray) -> Findings:
         mean, before = load.sum(axis=(0, 2)) / self.ranks, self._peaks(load, current)
         if mean.sum() >= (1 - _TOLERANCE) * before.sum():
-            return Findings(current, mean, before, before, np.zeros_like(mean), np.zeros_like(mean))
+            return Findings(current, mean, before, before, *np.zeros((5, len(mean))))
 
         # Plans are fitted to a random half of the routes and judged on the rest, so that noise shows no gain.
         fitted = np.random.default_rng(0).binomial(load, 0.5)
@@ -80,32 +114,34 @@ class RebalancePolicy:
             trials = [(totals, tolerance) for tolerance in _FOR_SPLIT]
         plans = np.stack([current, *(self._plan(half, current, tolerance) for half, tolerance in trials)])
         peaks = np.stack([2 * self._peaks(judged, plan) for plan in plans])
-        costs = np.array([list(map(self._cost, current, plan)) for plan in plans])
+        cost = partial(MoveCosts(self.move_cost, self.far, self.nodes).of, ranks=self.ranks)
+        costs = np.array([list(map(cost, current, plan)) for plan in plans])
         # A load that has lasted n steps is expected to last n more. A gain within the judging's noise is none.
-        hurdles = np.maximum(costs, (costs > 0) * _NOISE * np.sqrt(peaks[0]))
+        hurdles = np.maximum(costs, (costs > 0) * COUNT_NOISE * np.sqrt(peaks[0]))
         placement = plans[(peaks + hurdles).argmin(axis=0), np.arange(len(current))]
-        return Findings(placement, mean, before, self._peaks(load, placement), peaks[0] - peaks[-2], costs[-2])
+        after, gain = self._peaks(load, placement), (peaks[0] - peaks[-2]).astype(np.float64)
+        return Findings(placement, mean, before, after, gain, costs[-2], *np.zeros((3, len(mean))))
 
     def decide(self, found: Findings, current: np.ndarray, steps: int) -> Decision:
         """Go ahead, or say why not. found: for all layers, from a load of so many steps."""
         if not found.mean.any():
             return Decision(current, 1.0, 1.0, "no_load", "no routes were recorded")
         before, after = (float(found.mean.sum() / peaks.sum()) for peaks in (found.before, found.after))
-        if before > min(self.threshold, 1 - _TOLERANCE):
+        # An even load may still have crossings to cut.
+        if before > min(self.threshold, 1 if found.saved.any() else 1 - _TOLERANCE):
             return Decision(current, before, before, "balanced", f"balancedness {before:.3f} is high enough")
         if (found.placement == current).all():
             gain, cost = max(found.gain.sum(), 0), found.cost.sum()
+            busiest = "ranks and links" if found.time.any() else "ranks"
             why = (
                 f"the gain will not repay the moves: at balancedness {before:.3f} over {steps} steps, "
-                f"it would take {gain:.0f} routes off the busiest ranks, and they would cost {cost:.0f}"
+                f"it would take {gain:.0f} routes off the busiest {busiest}, and they would cost {cost:.0f}"
                 + (", but a gain so small may be noise" if gain > cost else "")
             )
             return Decision(current, before, before, "not_worth_it", why)
-        return Decision(found.placement, before, after)
-
-    def _cost(self, old: np.ndarray, new: np.ndarray) -> float:
-        node_size = self.ranks // self.nodes
-        return link_time(layer_moves(old, new, self.ranks, node_size), node_size, self.far) * self.move_cost / self.far
+        time, tokens = found.time.sum(), found.tokens[found.mean > 0]
+        speed_up = float(time / (time - found.saved.sum())) if time else None
+        return Decision(found.placement, before, after, speed_up=speed_up, well_sampled=tokens.min() >= _MANY_TOKENS)
 
     def _plan(self, load: np.ndarray, current: np.ndarray, tolerance: float) -> np.ndarray:
         redundant = current.shape[1] - load.shape[-1]

@@ -1,0 +1,68 @@
+"""Change a layer's placement for a shorter time, where that repays the moves."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_ep.planning.split import Ints
+from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel
+
+# With fewer sampled tokens, a layer is planned from its counts alone.
+LEAST_TOKENS = 128
+# A gain counts if it is this many times what the sample may misjudge it by.
+SURE = 2.0
+
+
+class Halves(NamedTuple):
+    """A layer's traffic. Plans are fitted to one part and judged on the other, so that chance shows no gain."""
+
+    fitted: LayerTraffic
+    judged: LayerTraffic
+    whole: LayerTraffic
+
+    @classmethod
+    def of(cls, model: TimeModel, tokens: Ints, fitted: np.ndarray, judged: np.ndarray) -> "Halves":
+        """tokens: from `shuffled`. fitted, judged: [experts] the two parts' loads."""
+        loads, parts = (fitted, judged, fitted + judged), (*np.array_split(tokens, 2), tokens)
+        return cls(*(LayerTraffic(model, load, part) for load, part in zip(loads, parts, strict=True)))
+
+
+def holders(slots: Ints, owners: int, experts: int) -> np.ndarray:
+    """Say whether each of some equal runs of the slots has each expert. Returns bool [owners, experts]."""
+    held = np.zeros((owners, experts + 1), np.bool_)
+    np.put_along_axis(held, slots.reshape(owners, -1), True, axis=1)
+    return held[:, :experts]
+
+
+def move_prices(slots: Ints, ranks: int, nodes: int, experts: int, near: float, far: float) -> np.ndarray:
+    """Price each expert on each rank: nothing where `slots` has it, `near` in such a node, and `far` elsewhere."""
+    in_node = holders(slots, nodes, experts).repeat(ranks // nodes, axis=0)
+    return np.where(holders(slots, ranks, experts), 0, np.where(in_node, near, far))
+
+
+def within_groups(prices: np.ndarray, slots: Ints, nodes: int, groups: int | None) -> np.ndarray:
+    """Bar each expert from the nodes in which `slots` has none of its group."""
+    if not groups:
+        return prices
+    ranks, experts = prices.shape
+    allowed = holders(slots // (experts // groups), nodes, groups)
+    return np.where(allowed.repeat(ranks // nodes, axis=0).repeat(experts // groups, axis=1), prices, np.inf)
+
+
+def price_of(slots: Ints, prices: np.ndarray) -> float:
+    return float(prices[holders(slots, *prices.shape)].sum())
+
+
+def keep_rows(old: Ints, new: Ints, ranks: int) -> Ints:
+    """Order each rank's new experts so that those that stay keep their slots. One that is not needed stays too."""
+    result = old.reshape(ranks, -1).copy()
+    for slots, wanted in zip(result, new.reshape(ranks, -1).tolist(), strict=True):
+        free = []
+        for index, expert in enumerate(slots.tolist()):
+            if expert >= 0 and expert in wanted:
+                wanted.remove(expert)
+            else:
+                free.append(index)
+        arriving = [expert for expert in wanted if expert >= 0]
+        slots[sorted(free, key=lambda index: slots[index] >= 0)[: len(arriving)]] = arriving
+    return result.reshape(old.shape)

@@ -1,0 +1,76 @@
+"""What each way of balancing sends over the links in prefill, found on the tokens of a few layers.
+
+The replay of a load has only counts. It gives each step's balance, and this adds what only tokens can show.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_ep.planning.cost.crossings import unit_of
+from sglang_ep.planning.split import Ints
+from sglang_ep.planning.traffic.layer_traffic import TimeModel
+from sglang_ep.planning.traffic.placement import fresh_by_time
+from sglang_ep.simulator.crossings import BALANCED, send
+
+# Planning by time takes long, so so many layers stand for all, with this part of a server's effort.
+LAYERS, _EFFORT = 3, 0.3
+
+
+class LayerTokens(NamedTuple):
+    """layer: among the MoE layers. load: [experts]. fitted, scored: [tokens, top_k]."""
+
+    layer: int
+    load: np.ndarray
+    fitted: Ints
+    scored: Ints
+
+
+class Carried(NamedTuple):
+    """crossings: a token's mean. busiest: those on the busiest link, for each token of a rank.
+
+    peak: the busiest rank's routes, over those of the replay.
+    """
+
+    crossings: float
+    busiest: float
+    peak: float = 1.0
+
+
+class Carrying:
+    """For one number of ranks. groups: those to keep within their nodes. price: of a crossing, in routes."""
+
+    def __init__(self, layers: list[LayerTokens], ranks: int, nodes: int, groups: int | None, price: float) -> None:
+        self._layers, self._ranks, self._nodes, self._groups, self._price = layers, ranks, nodes, groups or 0, price
+        self._timed: dict[bytes, Ints] = {}
+
+    def of(self, placement: Ints, dispatch: str, slots: np.ndarray | None = None, by_time: bool = False) -> Carried:
+        """Count for a placement, [layers, slots], that was fitted to the counts.
+
+        slots: [layers, ranks, B] the prefetched experts. by_time: the server would fit it to the tokens too.
+        """
+        ranks, layers, figures = self._ranks, [own.layer for own in self._layers], []
+        counted = placement[layers]
+        timed = self._by_time(counted) if by_time else counted
+        for own, before, after in zip(self._layers, counted, timed, strict=True):
+            if slots is not None:
+                before, after = (_with_slots(each, slots[own.layer]) for each in (before, after))
+            sent = send(own.scored, after, ranks, self._nodes, dispatch, self._price)
+            # The replay has the local split, on the placement for the counts.
+            replayed = send(own.scored, before, ranks, self._nodes, dispatch) if dispatch == BALANCED else sent
+            figures.append((sent.crossings, sent.busiest, sent.by_rank.max() / replayed.by_rank.max()))
+        return Carried(*np.mean(figures, axis=0).tolist())
+
+    def _by_time(self, placement: Ints) -> Ints:
+        if (key := placement.tobytes()) in self._timed:
+            return self._timed[key]
+        model = TimeModel(self._ranks, unit_of(self._ranks, self._nodes), self._price)
+        loads, tokens = np.stack([own.load for own in self._layers]), [own.fitted for own in self._layers]
+        self._timed[key] = fresh_by_time(model, loads, tokens, placement, self._nodes, self._groups, _EFFORT)
+        return self._timed[key]
+
+
+def _with_slots(placement: Ints, slots: np.ndarray) -> Ints:
+    """An empty slot repeats its rank's first expert, which changes no choice."""
+    placed = placement.reshape(len(slots), -1)
+    return np.hstack((placed, np.where(slots < 0, placed[:, :1], slots))).ravel()

@@ -29,6 +29,7 @@ _SECTIONS = {
     "In every launch": series.ENTRY,
     "In a launch that needs sglang-ep": series.ANY_HOST,
     "Under `balanced` or `moonep`": series.BALANCER,
+    "Under those, with `--enable-waterfill`": series.FILLER,
     "Where our model files are preferred": series.OUR_MODEL_FILES,
     "On the CPU platform": series.CPU_PLATFORM,
 }

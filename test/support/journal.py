@@ -16,10 +16,15 @@ def keep_journal(prepare):
     """Prepare a forked server in that way too. Each rank then appends to a file of its own, after every step."""
     prepare()
     after_step, start, asked = Rank.after_step, Planner.start, []
+    take_sample, samples = Rank.take_sample, []
 
     def start_noted(*args):
         asked.append(pending := start(*args))
         return pending
+
+    def take_sample_noted(*args, **options):
+        samples.append(sample := take_sample(*args, **options))
+        return sample
 
     def after_step_noted(rank):
         controller, first = rank.controller, rank.holdings.placements.copy()
@@ -30,10 +35,11 @@ def keep_journal(prepare):
         }
         after_step(rank)
         step |= {"deployment": rank.deployment, "placement before": first, "decided": decided(controller)}
+        step["tokens"], samples[:] = samples[-1].result() if samples else {}, []
         with open(f"journal-{dist.get_rank()}.pickle", "ab") as file:
             file.write(pickle.dumps(step | {"plans": [(pending.job, pending.ready) for pending in asked]}))
 
-    Planner.start, Rank.after_step = start_noted, after_step_noted
+    Planner.start, Rank.after_step, Rank.take_sample = start_noted, after_step_noted, take_sample_noted
 
 
 def decided(controller):
@@ -55,7 +61,7 @@ def read_journals(server):
 def replayed(steps, delay=0):
     """Yields what a replay has decided after each step.
 
-    It is given the steps' counts, and for how many steps the server worked on each plan, plus `delay`.
+    It is given the steps' counts and samples, and for how many steps the server worked on each plan, plus `delay`.
     """
     waited = defaultdict(int)
     for step, *_ in steps:
@@ -71,5 +77,6 @@ def replayed(steps, delay=0):
     for ranks in steps:
         for _ in range(updates, updates := ranks[0]["updates"]):
             replay.controller.weights_changed()
+        replay.tokens = {layer: tokens for rank in ranks for layer, tokens in rank["tokens"].items()}
         replay.step(np.stack([rank["counts"] for rank in ranks]), ranks[0]["phase"], scored=False)
         yield decided(replay.controller)

@@ -68,7 +68,7 @@ class Toy:
 
         transport.copy = counted_copy
         self.planned = mock.Mock(wraps=plan or rebalancer.policy.plan)
-        rebalancer.policy = SimpleNamespace(plan=self.planned, decide=rebalancer.policy.decide)
+        rebalancer.policy = SimpleNamespace(plan=self.planned, decide=rebalancer.policy.decide, time_model=None)
 
     def own(self, layer):
         return self.placement[layer].reshape(RANKS, -1)[dist.get_rank()].tolist()

@@ -19,13 +19,15 @@ from sglang.srt.layers.moe import get_moe_a2a_backend
 from sglang.srt.layers.moe.utils import is_tbo_enabled
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.model_runner_components import moe_ep_setup
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.runtime_context import get_model, get_parallel
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from devtools.runtime import model_config, on_ranks
 from sglang_ep.balancing.eplb.migration import Migration
 from sglang_ep.balancing.mover import Mover
 from sglang_ep.distributed.transport import Transport
+from sglang_ep.kernels.balance import BY_RANK
 from sglang_ep.layers.moe.expert_tensors import expert_tensors
 from sglang_ep.layers.moe.layout import live_placements
 from sglang_ep.runtime import EpRuntime
@@ -114,7 +116,9 @@ class Model:
         return None if self.form == "bf16" else Fp8Config(True, "dynamic", shared, [128, 128], is_fp4_experts=fp4)
 
     def scope(self):
-        return get_model().override(shared_experts=SharedExpertsConfig(num_fused_shared_experts=int(self.fused)))
+        fills = self.fused and get_exec().moe.enable_waterfill
+        layout = SharedExpertsConfig(num_fused_shared_experts=int(self.fused), use_waterfill=fills)
+        return get_model().override(shared_experts=layout)
 
 
 class Block:
@@ -134,6 +138,7 @@ class Block:
         ):
             self.module = DeepseekV2MoE(model.config, model.layer, model.quantisation, "mlp", **options)
         self.experts = self.module.experts
+        moe_ep_setup.prepare_moe_topk(model=self.module, model_config=model_config())
         # In float32, since logits in BF16 often tie.
         self.module.gate.forward = lambda hidden, *_, **__: hidden.float() @ self.module.gate.weight.float().T
         self.load(seed=0)
@@ -195,10 +200,12 @@ class Block:
         # With no all-to-all, the routes are counted once between the ranks.
         wanted = chosen.flatten().bincount(minlength=EXPERTS) * (source == self.rank)
         by_expert, routed, computed = (
-            _over_ranks(counts[self.model.layer]) for counts in self.runtime.rank.step_counts()
+            _over_ranks(counts[self.model.layer]) for counts in self.runtime.rank.step_counts()[:3]
         )
+        shared = _over_ranks(self.runtime.rank.step_counts().traffic[self.model.layer, BY_RANK:])
         self.runtime.after_step()
         return {
+            "shared": shared.tolist(),
             "error": errors.nan_to_num(torch.inf).max().item() if live else 0.0,
             "chosen": _over_ranks(wanted).tolist(),
             "counted": by_expert.tolist(),

@@ -59,7 +59,7 @@ def test_the_counts_are_the_loads_that_the_ranks_computed_and_would_have_with_pl
     for step, plain in zip(
         *(steps_across_ranks(world, ("replicated", each)) for each in (label, "plain")), strict=True
     ):
-        _, routed, computed = (sum(parts) for parts in zip(*(rank["counts"] for rank in step), strict=True))
+        _, routed, computed, _ = (sum(parts) for parts in zip(*(rank["counts"] for rank in step), strict=True))
         for counts, ranks in ((computed, step), (routed, plain)):
             by_row = [np.diff(rank["layout"].cu_seqlens, prepend=0).tolist() for rank in ranks]
             assert counts.view(len(world), -1).tolist() == by_row

@@ -51,6 +51,8 @@ def run_all():
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
     from sglang_ep.balancing.balancer import Balancer
+    from sglang_ep.kernels.balance import Source
+    from sglang_ep.planning.cost.crossings import Links
     from sglang_ep.runtime import EpRuntime
 
     metadata = expert_location.compute_initial_expert_location_metadata(model_config(), dist.get_rank())
@@ -83,6 +85,11 @@ def run_all():
         mode.name: Spy().watch(lambda mode=mode: route(mode))
         for mode in (ForwardMode.EXTEND, ForwardMode.DECODE, ForwardMode.TARGET_VERIFY)
     }
+    runtime.balancer = runtime.rank.balancer = Balancer(
+        served.placements, served.rows, Source(0, 2, crossing=1), 0, meta, top_k=2, links=Links(1)
+    )
+    seen["joint"] = Spy().watch(lambda: route(ForwardMode.EXTEND))
+    runtime.balancer = runtime.rank.balancer = balancer
     faults = {"read": lambda: ids.max().item(), "copy": ids.cpu, "collective": lambda: dist.all_reduce(on_host)}
     on_host = torch.zeros(1)
     for name, fault in faults.items():
@@ -98,7 +105,8 @@ def seen(request, tmp_path_factory):
 
 
 def test_a_layer_takes_two_launches_in_prefill_and_one_in_decode_and_nothing_else(seen):
-    assert seen["EXTEND"] == ["_count", "_split"]
+    assert seen["EXTEND"] == ["count_routes", "split_routes"]
+    assert seen["joint"] == ["choose_jointly"]
     assert seen["DECODE"] == seen["TARGET_VERIFY"] == ["_look_up"]
 
 

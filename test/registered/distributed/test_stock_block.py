@@ -56,6 +56,15 @@ UNDER_BALANCED = UNDER_BOTH | {
     "NVFP4, CuTe DSL, single-batch overlap":
         (Model("nvfp4", V3), Backend("flashinfer_cutedsl", mode="low_latency", sm=100, overlap="single")),
 }
+FILLED = {
+    "V3, DeepEP": (Model("fp8", V3, fused=True), Backend("deep_gemm", mode="auto")),
+    "V4, hashed, DeepEP": (Model("fp8", layer=HASHED, fused=True), Backend("deep_gemm", mode="auto")),
+    "V4, two batches": (Model("fp8", fused=True), Backend("deep_gemm", mode="auto", overlap="two")),
+    "V4, hashed, NCCL, two batches":
+        (Model(layer=HASHED, fused=True), Backend("triton", torch_dispatcher=True, overlap="two")),
+    "V3, low latency": (Model("fp8", V3, fused=True), Backend("deep_gemm", mode="low_latency")),
+    "V3, MegaMoE": (Model("fp8", V3, fused=True), Backend("deep_gemm", "megamoe")),
+}
 DRAFTS = {
     "V4, low latency": (Model("fp8"), Backend("deep_gemm", mode="auto")),
     "V4, low latency, fused": (Model("fp8", fused=True), Backend("deep_gemm", mode="auto")),
@@ -164,6 +173,27 @@ def run_all(balancer):
         results |= {name: move_without(name, *UNDER_BALANCED[case]) for case, name in LEFT_BEHIND.items()}
         results["refusal"] = refusal(Model("fp8"), Backend("marlin", torch_dispatcher=True))
     return results
+
+
+def run_filled():
+    from sglang.srt.models import deepseek_v2
+
+    deepseek_v2.silu_and_mul_clamp = fake_gemms.clamped_activation
+    fake_gpu.install()
+    drafts = {name: serve_draft(*case) for name, case in DRAFTS.items() if case[0].fused}
+    return {name: serve(*case) for name, case in FILLED.items()}, drafts
+
+
+@pytest.mark.slow
+def test_on_a_gpus_backend_the_shared_expert_may_run_on_any_rank(tmp_path):
+    for served, drafts in on_two_ranks(tmp_path, (*BALANCED, "--enable-waterfill"), run_filled):
+        for name, case in FILLED.items():
+            steps = served[name]["steps"]
+            for when, step in steps.items():
+                assert (step["error"] < tolerance(*case), step["counted"]) == (True, step["chosen"]), (name, when)
+            assert (steps["decode"]["shared"], sum(steps["padded"]["shared"])) == ([7, 8], 31), name
+            assert steps["first"]["shared"] != [120, 110], name
+        assert all(step["error"] < FP8_ERROR for steps in drafts.values() for step in steps)
 
 
 @pytest.fixture(scope="module")

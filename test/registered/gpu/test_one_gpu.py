@@ -12,18 +12,24 @@ import torch
 
 from sglang_ep.balancing.moonep import paged_weights
 from support import kernel_cases, one_device
-from support.kernel_cases import CASES, Case
+from support.kernel_cases import CASES, JOINT_CASES, Case
 
 ON_GPU = bool(torch.cuda.device_count())
 DEVICE, LAYOUT = (torch.device("cuda", 0), one_device.V3) if ON_GPU else (torch.device("cpu"), one_device.SMALL)
-FULL_SIZE = [Case(4096, 8, 256, 32, 32, rank=5, nodes=4, live=4000), Case(20000, 8, 384, 96, 96, rank=50, nodes=12)]
+FULL_SIZE = [
+    Case(4096, 8, 256, 32, 32, rank=5, nodes=4, live=4000, crossing=6.4, shared=1),
+    Case(4096, 8, 256, 32, 32, rank=5, nodes=4, live=4000),
+    Case(20000, 8, 384, 96, 96, rank=50, nodes=12),
+]
 
 needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
 @needs_a_gpu
 @pytest.mark.parametrize("split", [False, True], ids=["table", "split"])
-@pytest.mark.parametrize("case", [*CASES.values(), *FULL_SIZE], ids=[*CASES, "V3", "Kimi-K2"])
+@pytest.mark.parametrize(
+    "case", [*(CASES | JOINT_CASES).values(), *FULL_SIZE], ids=[*CASES, *JOINT_CASES, "V3, jointly", "V3", "Kimi-K2"]
+)
 def test_a_kernel_equals_its_numba_twin(case, split):
     torch.testing.assert_close(kernel_cases.run(case, split, "cuda"), kernel_cases.run(case, split), rtol=0, atol=0)
 
@@ -48,7 +54,9 @@ def test_a_captured_rewrite_follows_the_batch_the_padding_and_the_placement(spli
 
 
 @needs_a_gpu
-@pytest.mark.parametrize(("tokens", "ours"), [(4096, "split"), (128, "table")])
+@pytest.mark.parametrize(
+    ("tokens", "ours"), [(4096, "joint with filler"), (64, "joint with filler"), (4096, "split"), (128, "table")]
+)
 def test_and_time_the_kernels_beside_sglangs_maps(tokens, ours):
     from benchmark.bench_kernels import contenders, timings
 

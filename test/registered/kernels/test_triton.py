@@ -52,7 +52,7 @@ def test_every_kernel_compiles_for_an_h100_once_for_all_batches_and_layers(compi
         for split in (False, True):
             balancer.rewrite(layer, torch.zeros(tokens, case.top_k, dtype=torch.int32), which, split=split)
     binaries = {binary.hash: binary for binary in compiled}.values()
-    expected = ["_choose", "_look_up"] if case.crossing else ["_count", "_look_up", "_split"]
+    expected = ["_look_up", *(["choose_jointly"] if case.crossing else ["count_routes", "split_routes"])]
     assert sorted(binary.name for binary in binaries if binary.asm["cubin"]) == expected
     for binary in binaries:
         assert ".local" not in binary.asm["ptx"], f"{binary.name} keeps an array in local memory"

@@ -45,7 +45,7 @@ def test_the_presets_are_what_their_configs_give():
     assert replace(flash, kv_bytes=0) == replace(MODELS["v4-flash"], kv_bytes=0)
 
 
-def test_the_fit_finds_the_constants_that_made_a_table(tmp_path):
+def test_the_fit_finds_the_constants_that_made_a_table(tmp_path, monkeypatch):
     experts = {"prefill": Experts(300, 2, 0.05, 0.004, 500), "decode": Experts(30, 9, 0.1)}
     links = {phase: {1: Link(60, 0.03), 2: Link(90, 0.2)} for phase in experts}
     for phase, kernel, carrier in (("prefill", "moe_context", "normal"), ("decode", "moe_generation", "ll")):
@@ -73,6 +73,8 @@ def test_the_fit_finds_the_constants_that_made_a_table(tmp_path):
         assert fitted.experts[phase] == pytest.approx(experts[phase], rel=0.01)
 
     np.save(tmp_path / "even.npy", np.ones((3, 256)))
+    # As in the tables, a token may choose any experts.
+    monkeypatch.setitem(MODELS, "v3", replace(MODELS["v3"], groups=1, top_groups=1))
     options = ("--gpu", tmp_path / "x1.json", "--phase", "prefill", "--redundant", 0, "--prefetch-slots", 0)
     unbalanced = result_of("simulate", tmp_path / "even.npy", *options)["layouts"][0]["sweep"][0]
     assert unbalanced["estimated_ms_per_step"] == pytest.approx(

@@ -184,7 +184,10 @@ INCREMENTAL = "--tp 2 --ep-size 2 --enable-eplb --eplb-algorithm incremental"
     ("flags", "named"),
     [
         (f"{BALANCED} --enable-two-batch-overlap", "--enable-two-batch-overlap: try --ep-model-files sglang"),
-        (f"{BALANCED} --enable-waterfill", "--enable-waterfill: it chooses where routes go"),
+        (f"{BALANCED} --enable-waterfill", "needs a shared expert for --enable-waterfill"),
+        ("--tp 2 --enable-waterfill --ep-dispatch-algorithm static", "needs --ep-dispatch-algorithm balanced for"),
+        (f"{BALANCED} --ep-crossing-cost -1", "--ep-crossing-cost must be finite and 0 or more"),
+        (f"{BALANCED} --ep-crossing-cost nan", "--ep-crossing-cost must be finite and 0 or more"),
         (f"{BALANCED} --expert-distribution-recorder-mode stat_approx", "stat_approx"),
         (f"{INCREMENTAL} --ep-dispatch-algorithm lp", "incremental cannot run with --ep-dispatch-algorithm lp"),
         (f"{INCREMENTAL} --eplb-algorithm incremantal", "--eplb-algorithm incremantal"),
@@ -208,10 +211,11 @@ def test_a_balancing_flag_that_cannot_work_is_refused_by_name(resolve, flags, na
         ("--ep-num-redundant-experts 2 --moe-a2a-backend deepep", "balanced"),
         ("--ep-num-redundant-experts 2 --moe-a2a-backend deepep --ep-dispatch-algorithm static", "static"),
         ("--ep-num-redundant-experts 2 --moe-a2a-backend deepep --eplb-algorithm deepseek", "static"),
-        ("--moe-a2a-backend deepep", "static"),
+        ("--moe-a2a-backend deepep", "balanced"),
+        ("--moe-a2a-backend deepep --ep-crossing-cost 0", "static"),
     ],
 )
-def test_incremental_with_replicas_is_balanced_unless_the_user_chooses(resolve, more, algorithm):
+def test_incremental_with_replicas_or_crossings_to_cut_is_balanced_unless_the_user_chooses(resolve, more, algorithm):
     args = resolve(f"{INCREMENTAL} {more}")
     assert args.resolved_dict()["ep_dispatch_algorithm"] == algorithm
     assert EpConfig.of(args).plan.balanced == (algorithm == "balanced")

@@ -35,10 +35,10 @@ def test_a_pause_reaches_either_kernel_through_the_same_tables(kernel):
     balancer.set_prefetched(np.array([0]), np.array([[[5], [2], [0], [1]]]))
     # As a captured graph has them.
     tables, captured = balancer._layers[0], getattr(kernels_for(CPU), kernel)
-    before = captured(IDS[1], tables, Tokens(), source)
+    before = captured(IDS[1], tables, Tokens(), source).rows
     balancer.pause(True)
     plain = torch.from_numpy(rows.of_slots(static_targets(PLACEMENT[0], 4, 1)[1]))[IDS[1]]
-    assert torch.equal(captured(IDS[1], tables, Tokens(), source), plain)
+    assert torch.equal(captured(IDS[1], tables, Tokens(), source).rows, plain)
     assert not torch.equal(before, plain)
     balancer.pause(False)
-    assert torch.equal(captured(IDS[1], tables, Tokens(), source), before)
+    assert torch.equal(captured(IDS[1], tables, Tokens(), source).rows, before)

@@ -36,7 +36,8 @@ def other_sglang(monkeypatch):
 def test_every_patch_is_in_the_series_and_in_the_docs():
     folder = Path(patches.__file__).parent
     files = {f"{file.parent.name}.{file.stem}" for file in folder.glob("*/[!_]*.py")}
-    assert files == {*series.ENTRY, *series.ANY_HOST, *series.BALANCER, *series.OUR_MODEL_FILES, *series.CPU_PLATFORM}
+    listed = series.ENTRY, series.ANY_HOST, series.BALANCER, series.FILLER, series.OUR_MODEL_FILES, series.CPU_PLATFORM
+    assert files == set().union(*listed)
     assert patch_list.PAGE.read_text() == patch_list.render(), "run python -m devtools.patch_list"
 
 
@@ -66,6 +67,7 @@ def test_only_the_patches_touch_private_state_that_is_not_ours():
 @pytest.mark.usefixtures("gpu_host")
 def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
     args = SimpleNamespace(moe_a2a_backend="deepep", ep_dispatch_algorithm="static", eplb_algorithm="deepseek")
+    args.enable_waterfill = False
     series.apply_for(args)
     assert applied == []
     series.apply_for(SimpleNamespace(**vars(args) | {"eplb_algorithm": "incremental"}))
@@ -75,6 +77,10 @@ def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
     EpConfig(plan=Plan(balanced=True)).attach_to(balanced)
     series.apply_for(balanced)
     assert applied == [*series.ANY_HOST, *series.BALANCER]
+    applied.clear()
+    balanced.enable_waterfill = True
+    series.apply_for(balanced)
+    assert applied == [*series.ANY_HOST, *series.BALANCER, *series.FILLER]
     applied.clear()
     EpConfig(ep_model_files="plugin").attach_to(args)
     series.apply_for(args)

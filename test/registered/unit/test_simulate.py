@@ -123,7 +123,7 @@ def test_the_output_says_what_it_rests_on_and_ends_with_its_advice():
     assert out.splitlines()[-2].startswith("Add these to your launch")
     assert out.splitlines()[-1].startswith("  --tp-size 6")
     np.save("even.npy", np.ones((3, 16)))
-    assert run("simulate", "even.npy", "--phase", "prefill").out.endswith("not worth it.\n")
+    assert run("simulate", "even.npy", "--phase", "prefill", *ROUTES_ONLY).out.endswith("not worth it.\n")
 
 
 def test_tokens_are_cut_into_steps_and_long_loads_sampled():

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from sglang_ep.kernels.balance import LayerTables, Rewritten, Source, Tokens
-from sglang_ep.kernels.triton.joint_choice import _choose
-from sglang_ep.kernels.triton.local_split import _count, _split
+from sglang_ep.kernels.triton.joint_choice import choose_jointly
+from sglang_ep.kernels.triton.local_split import count_routes, split_routes
 from sglang_ep.kernels.triton.tokens import Sizes, is_routed, kernel, load_experts, record, store_rows
 from sglang_ep.planning.dispatch.joint_choice import ROUNDS, SPAN
 
@@ -44,8 +44,10 @@ def split(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source
     span = max(triton.cdiv(len(ids), _MOST_PROGRAMS), chunk // ids.shape[1], 1)
     programs, blocks = triton.cdiv(len(ids), span), (sizes, shared, height, width, chunk)
     partial = torch.empty((programs, height + width), dtype=torch.int32, device=ids.device)
-    _count[(programs,)](*arguments[:4], result.rows, tables.bins, span, partial, *blocks, num_warps=warps)
-    _split[(programs,)](*arguments, *tables[:3], span, partial, programs, *blocks, _MOST_PROGRAMS, num_warps=warps)
+    count_routes[(programs,)](*arguments[:4], result.rows, tables.bins, span, partial, *blocks, num_warps=warps)
+    split_routes[(programs,)](
+        *arguments, *tables[:3], span, partial, programs, *blocks, _MOST_PROGRAMS, num_warps=warps
+    )
     return result
 
 
@@ -56,7 +58,7 @@ def choose(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Sourc
     bins = max(triton.next_power_of_2(ranks + ranks // source.unit + 3), 8)
     scratch = torch.empty((programs, 4, bins), dtype=torch.int16, device=ids.device)
     for last_round in (0, ROUNDS) if programs > 1 else (ROUNDS,):
-        _choose[(programs,)](
+        choose_jointly[(programs,)](
             *(*arguments, tables.offers, source.crossing, scratch, programs, last_round),
             *(sizes, triton.next_power_of_2(ranks), bins),
             num_warps=SPAN // 32,

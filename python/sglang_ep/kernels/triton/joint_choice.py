@@ -23,7 +23,7 @@ _PROGRAMS_A_LOAD = tl.constexpr(16)
 
 
 @kernel
-def _choose(
+def choose_jointly(
     ids: tl.tensor, tokens: tl.tensor, stride: tl.tensor, live: tl.tensor, first_counted: tl.tensor,
     counted: tl.tensor, source: tl.tensor, rows: tl.tensor, with_shared: tl.tensor,
     state: tl.tensor, plain: tl.tensor, counts: tl.tensor, traffic: tl.tensor, sample: tl.tensor, step: tl.tensor,

@@ -24,7 +24,7 @@ def _load_ids(
 
 
 @kernel
-def _count(
+def count_routes(
     ids: tl.tensor, tokens: tl.tensor, stride: tl.tensor, live: tl.tensor, rows: tl.tensor, bins: tl.tensor,
     span: tl.tensor, partial: tl.tensor,
     SIZES: tl.constexpr, SHARED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
@@ -47,7 +47,7 @@ def _count(
 
 
 @kernel
-def _split(
+def split_routes(
     ids: tl.tensor, tokens: tl.tensor, stride: tl.tensor, live: tl.tensor, first_counted: tl.tensor,
     counted: tl.tensor, source: tl.tensor, rows: tl.tensor, with_shared: tl.tensor,
     state: tl.tensor, plain: tl.tensor, counts: tl.tensor, traffic: tl.tensor, sample: tl.tensor, step: tl.tensor,

@@ -1,0 +1,105 @@
+"""Servers that plan by their sampled tokens, choose replicas together, and fill up the ranks with the shared expert."""
+
+import io
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import requests
+
+from devtools.server import ADMIN_KEY, DP_ATTENTION, serve
+from sglang_ep.config import LOAD_ROUTE
+from sglang_ep.formats.load import read_trace
+from support.checkpoints import DEEPSEEK_CONFIGS, RELEASED_V3_KEYS, random_prompts, write_checkpoint
+from support.command import result_of, run
+from support.oracle import COPY_EAGERLY, INCREMENTAL, SMALL_MODEL, Oracle, generate, metrics
+from support.overlap import log_overlapped_steps
+
+pytestmark = pytest.mark.slow
+
+STOCK = ("--ep-model-files", "sglang")
+THREE_RANKS = ("--tp", "3", "--attn-dp-size", "3", "--moe-dense-tp-size", "1", "--enable-dp-lm-head")
+SETUPS = {
+    "v4, moonep": ("v4", (*DP_ATTENTION, *COPY_EAGERLY)),
+    "SGLang's v3, two-batch overlap": ("v3", (*DP_ATTENTION, *STOCK, "--enable-two-batch-overlap")),
+    "v2, three ranks": ("v2", (*THREE_RANKS, "--ep-num-redundant-experts", "5")),
+    "SGLang's v2, shared attention": ("v2", ("--tp", "2", "--moe-dense-tp-size", "1", *STOCK)),
+}
+STOCK_KEYS = {"v2": {"moe_layer_freq": 1, "scoring_func": "softmax"}, "v3": RELEASED_V3_KEYS}
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=[pytest.mark.each_release]) for name in SETUPS])
+def setup(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def checkpoint(setup, tmp_path_factory):
+    family = SETUPS[setup][0]
+    return write_checkpoint(DEEPSEEK_CONFIGS[family](**STOCK_KEYS.get(family, {})), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def server(setup, checkpoint):
+    flags = (*INCREMENTAL, *SETUPS[setup][1], "--enable-waterfill", "--enable-metrics", *SMALL_MODEL)
+    with serve(checkpoint, flags, forked=True, prepare=log_overlapped_steps) as running:
+        yield running
+
+
+def few_words(seed):
+    """A model that is random chooses the same experts together only for the same word."""
+    return [[2 + token % 6 for token in prompt] for prompt in random_prompts([250, 240, 90], seed=seed)]
+
+
+def test_tokens_equal_transformers_while_the_crossings_are_cut(server, setup, checkpoint):
+    oracle = Oracle(checkpoint)
+    for seed in range(30):
+        oracle.check(server, few_words(seed), 3)
+        if "crossings are an estimated" in server.log:
+            break
+    else:
+        pytest.fail("No rebalance was planned by time")
+    oracle.check(server, [*few_words(30), *random_prompts([1, 7, 301])], 16)
+    exported, status = metrics(server), result_of("status", server.url)
+    crossings = status["crossings"]["prefill"]
+    assert 0 < crossings["computed"] < crossings["routed"] <= status["options"]["ep_size"] - 1
+    assert exported["crossings_per_token:prefill:computed"] == pytest.approx(crossings["computed"])
+    assert (status["options"]["enable_waterfill"], status["options"]["ep_crossing_cost"]) == (True, 1)
+    assert "Crossings a token" in run("status", server.url).out
+    if "two-batch" in setup:
+        assert all(f"A {mode} step runs in halves" in server.log for mode in ("EXTEND", "DECODE"))
+
+
+def test_record_saves_real_tokens_in_no_order_and_only_for_the_admin(server, checkpoint, tmp_path):
+    def fetch():
+        reply = requests.post(server.url + LOAD_ROUTE, headers=server.headers(LOAD_ROUTE), timeout=60)
+        return np.load(io.BytesIO(reply.content))["token_sample"]
+
+    # In a mode that is off, no rebalance restarts the sample.
+    result_of("mode", server.url, "off", "--admin-api-key", ADMIN_KEY)
+    server.post("/start_expert_distribution_record")
+    generate(server, few_words(40), 2)
+    sample, top_k = fetch(), Oracle(checkpoint).model.config.num_experts_per_tok
+    for layer in sample.swapaxes(0, 1)[1:]:
+        tokens = layer[layer[:, 0] >= 0]
+        assert len(tokens) > 500
+        assert (np.diff(tokens, axis=1) > 0).all(), "a token has an expert twice, or in the router's order"
+        assert tokens.shape[1] == top_k
+        assert np.array_equal(np.lexsort(tokens.T), np.arange(len(tokens)))
+    assert requests.post(server.url + LOAD_ROUTE, timeout=60).status_code in (401, 403)
+    assert "sample" not in str(server.get("/server_info")["internal_states"][0].keys())
+
+
+@pytest.mark.parametrize("setup", list(SETUPS)[-1:], indirect=True)
+def test_a_recorded_file_has_the_sample_and_is_its_owners_alone(server, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        output = tmp_path / "load.npz"
+        recording = pool.submit(
+            result_of, "record", server.url, "--seconds", 1, "-o", output, "--admin-api-key", ADMIN_KEY
+        )
+        while not recording.done():
+            generate(server, few_words(50), 1)
+    assert "sample of" in " ".join(recording.result()["notes"])
+    assert (stat.S_IMODE(output.stat().st_mode), read_trace(output).sample.shape[1:]) == (0o600, (4, 3))
+    assert not result_of("plan", output, "--ranks", 2)["crossings_guessed"]

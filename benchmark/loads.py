@@ -1,4 +1,4 @@
-"""What the benchmarks on recorded DeepSeek-V3 loads share."""
+"""What the benchmarks on recorded loads share."""
 
 import time
 from collections.abc import Callable
@@ -25,6 +25,12 @@ def read_load(folder: Path, name: str) -> np.ndarray:
     """[MoE layers, experts]"""
     load = sglang_ep.read_load(folder / f"{name}.json").astype(np.int64)
     return load[load.any(axis=1)]
+
+
+def read_requests(paths: list[Path]) -> list[np.ndarray]:
+    """Return each request's routes, [tokens, layers, top_k]."""
+    files = map(np.load, paths)
+    return [own for file in files for own in np.split(file["topk_ids"].astype(int), file["seq_lens"].cumsum()[:-1])]
 
 
 def sglang_placement(

@@ -44,7 +44,7 @@ LARGE = [(1, 8, 0, True), (1, 8, 32, True), (2, 16, 16, True), (4, 32, 0, False)
 
 
 class Figures(NamedTuple):
-    """Means over the layers. crossings: on the busiest link. The rest are microseconds; even: with a perfect balance."""
+    """Means over the layers. crossings: on the busiest link. The rest are times; even: with a perfect balance."""
 
     crossings: float
     balancedness: float

@@ -41,10 +41,10 @@ def tensors_of(layer, experts, version):
     return [values, (ids[:, None, None] * torch.arange(1.0, 16).view(3, 5)).mT, ids]
 
 
-def reshuffle(_, current):
+def reshuffle(_, current, *__):
     """Stands in for the planner, which is given some of the layers."""
     layers = [shuffled(0).tolist().index(row) for row in current.tolist()]
-    return Findings(shuffled(1)[layers], *np.full((len(layers), 5), [1, 2, 1.1, 0, 0]).T)
+    return Findings(shuffled(1)[layers], *np.full((len(layers), 8), [1, 2, 1.1, 0, 0, 0, 0, 0]).T)
 
 
 class Toy:

@@ -43,7 +43,7 @@ class Holdings:
         (layers, slots), self.experts = placements.shape, int(placements.max()) + 1
         self.rows, self.placements, self.slot_use, self.paused = rows, placements.astype(np.int64), slot_use, False
         self.held = LogicalIds(np.full((layers, rows.ranks, rows.width), -1))
-        self.turns = np.zeros((layers, self.experts, TURNS), np.int32)
+        self.turns = np.zeros((layers, self.experts, TURNS), np.int16)
         self.shared = min((slots if slot_use is SlotUse.NEITHER else rows.total) - self.experts, self.experts)
         self.can_split = 0 < _padded(self.shared) * _padded(rows.ranks) <= _LARGEST_SPLIT
 

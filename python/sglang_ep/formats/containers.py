@@ -18,7 +18,7 @@ from sglang_ep.formats.table import read_table
 
 _MOST_YAML_BYTES = 16 * 2**20
 # An archive's other arrays are only named.
-_ARRAYS_READ = {"logical_count", "counts", "topk_ids", "num_experts", "physical_to_logical_map"}
+_ARRAYS_READ = {"logical_count", "counts", "topk_ids", "token_sample", "num_experts", "physical_to_logical_map"}
 _TORCH_SUFFIXES, _TABLE_SUFFIXES = (".pt", ".pth"), (".csv", ".tsv", ".tab", ".txt")
 
 

@@ -19,6 +19,7 @@ from sglang_ep.config import EpConfig, Plan
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Tokens
 from sglang_ep.planning.cost.model import Costs
+from sglang_ep.planning.dispatch.replica_table import TURNS
 from support.planners import finish_plans
 
 
@@ -78,7 +79,7 @@ def follow_the_load():
 def plan_differently(same_tokens):
     """Each rank's planner sends expert 0 to that rank."""
     decoder = Decoder(same_tokens)
-    table = np.array([2 * dist.get_rank(), 1, 3], np.int32)[None, :, None].repeat(16, axis=2)
+    table = np.array([2 * dist.get_rank(), 1, 3], np.int32)[None, :, None].repeat(TURNS, axis=2)
     with mock.patch.object(decode_tables, "plan_table", return_value=table):
         return decoder.run(10)
 

@@ -26,7 +26,8 @@ SETUPS = {
     "v2, three ranks": ("v2", (*THREE_RANKS, "--ep-num-redundant-experts", "5")),
     "SGLang's v2, shared attention": ("v2", ("--tp", "2", "--moe-dense-tp-size", "1", *STOCK)),
 }
-STOCK_KEYS = {"v2": {"moe_layer_freq": 1, "scoring_func": "softmax"}, "v3": RELEASED_V3_KEYS}
+# As DeepSeek's released configs have them. SGLang's file has no bias in attention.
+STOCK_KEYS = {"v2": {"moe_layer_freq": 1, "scoring_func": "softmax", "attention_bias": False}, "v3": RELEASED_V3_KEYS}
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=[pytest.mark.each_release]) for name in SETUPS])
@@ -63,7 +64,11 @@ def test_tokens_equal_transformers_while_the_crossings_are_cut(server, setup, ch
     oracle.check(server, [*few_words(30), *random_prompts([1, 7, 301])], 16)
     exported, status = metrics(server), result_of("status", server.url)
     crossings = status["crossings"]["prefill"]
-    assert 0 < crossings["computed"] < crossings["routed"] <= status["options"]["ep_size"] - 1
+    assert all(0 < own <= status["options"]["ep_size"] - 1 for own in crossings.values())
+    # A crossing costs a route here, and is paid where that takes more off the busiest rank.
+    routes = oracle.model.config.num_experts_per_tok + oracle.model.config.n_shared_experts
+    times = {stage: routes / status["balancedness"]["prefill"][stage] + own for stage, own in crossings.items()}
+    assert times["computed"] < times["routed"]
     assert exported["crossings_per_token:prefill:computed"] == pytest.approx(crossings["computed"])
     assert (status["options"]["enable_waterfill"], status["options"]["ep_crossing_cost"]) == (True, 1)
     assert "Crossings a token" in run("status", server.url).out

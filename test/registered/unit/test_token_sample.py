@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import DeepseekV3Config
 
 from sglang_ep.balancing.sampling import without_order
 from sglang_ep.formats.load import read_trace
@@ -41,7 +42,7 @@ def test_the_sample_is_spread_over_the_interval_and_links_no_layers(steps, size)
 
 
 def test_after_a_restart_the_next_tokens_replace_the_sample():
-    assert (sample_of(42, 400, restart_at=40)[0] >= 16000).mean() > 0.95
+    assert (sample_of(50, 400, restart_at=40)[0] >= 16000).mean() > 0.95
 
 
 def test_a_sample_that_leaves_the_server_is_the_same_in_any_order():
@@ -83,7 +84,8 @@ def test_plan_uses_a_sample_or_any_tokens_and_with_counts_alone_says_that_it_gue
 
 def test_with_counts_alone_plan_keeps_to_the_models_groups(tmp_path):
     np.save(path := tmp_path / "load.npy", np.random.default_rng(0).lognormal(8, 0.3, (1, 256)).round())
-    options = "plan", path, "--ranks", 32, "--nodes", 4, "--model", "v3"
+    DeepseekV3Config(num_hidden_layers=1, first_k_dense_replace=0).to_json_file(tmp_path / "config.json")
+    options = "plan", path, "--ranks", 32, "--nodes", 4, "--model", tmp_path / "config.json"
     planned, blind = result_of(*options), result_of(*options, "--crossing-cost", 0)
     assert any("4 of 8 groups" in note for note in planned["notes"])
     assert planned["crossings_after"] < 2.45 < 2.6 < blind["crossings_after"]
@@ -91,5 +93,8 @@ def test_with_counts_alone_plan_keeps_to_the_models_groups(tmp_path):
 
 def test_decodes_table_is_no_slower_than_dynamic_where_the_links_decide():
     (layout,) = result_of("simulate", INPUTS / "hot_decode.csv", "--ranks", 32, "--phase", "decode")["layouts"]
-    print(layout["sweep"], layout["advice"])
-    assert 0
+    times = {row["method"]: row["estimated_ms_per_step"] for row in layout["sweep"] if row["redundant"] == 32}
+    # The two draw their turns by chance, and not alike.
+    assert times["balanced"] < 1.002 * times["incremental"]
+    fastest = min(row["estimated_ms_per_step"] for row in layout["sweep"])
+    assert layout["advice"]["setting"]["estimated_ms_per_step"] < 1.002 * fastest

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sglang_ep.jit.compiled import entry, lean
+from sglang_ep.planning.dispatch.replica_table import STRIDE
 
 
 def nearer_turns(turns: np.ndarray, ranks: int, width: int, source: int, node_size: int) -> np.ndarray:
@@ -11,7 +12,7 @@ def nearer_turns(turns: np.ndarray, ranks: int, width: int, source: int, node_si
     turns: [layers, experts, turns] rows, the same on every rank. width: a rank's rows. Returns the source's turns.
     If all ranks have as many tokens, each row gets the routes that `turns` gives it, but for rounding.
     """
-    own = np.array(turns, np.int64, order="C")
+    own = np.array(turns, np.int16, order="C")
     rows, parts = np.zeros(turns.shape[-1], np.int64), np.zeros((3, turns.shape[-1]))
     _bring_nearer(own.reshape(-1, turns.shape[-1]), ranks, width, source, node_size, rows, parts)
     return own
@@ -28,9 +29,12 @@ def _bring_nearer(
     """Shares are counted in ranks: each rank sends an expert one."""
     count, supply, at_home, in_node = turns.shape[1], parts[0], parts[1], parts[2]
     for expert in range(len(turns)):
-        holders = _list_rows(turns[expert], ranks / count, rows, supply)
-        if holders == 1:
+        differ = False
+        for turn in range(count):
+            differ |= turns[expert, turn] != turns[expert, 0]
+        if not differ:
             continue
+        holders = _list_rows(turns[expert], ranks / count, rows, supply)
         for index in range(holders):
             wanted = 1.0
             for earlier in range(index):
@@ -59,7 +63,7 @@ def _bring_nearer(
             share += own * (1 - node_served / node) * (supply[index] - at_home[index] - in_node[index]) / spare
             reached += share * count
             while dealt < min(int(reached), count):
-                turns[expert, dealt * 7 % count], dealt = rows[index], dealt + 1
+                turns[expert, dealt * STRIDE % count], dealt = rows[index], dealt + 1
 
 
 @lean

@@ -13,8 +13,10 @@ import numpy as np
 from sglang_ep.jit.cache import cached
 from sglang_ep.jit.compiled import lean, next_random
 
-# Successive tokens take turns, so an expert's routes can be split in this many parts.
-TURNS = 16
+# Successive tokens take turns, so an expert's routes can be split in this many parts: evenly, over up to 6 replicas.
+TURNS = 60
+# A replica's turns are this far apart, so that a few neighbouring turns already have about the right mix.
+STRIDE = 13
 _TRIALS_A_REPLICA = 150
 
 
@@ -24,10 +26,10 @@ def plan_table(
     """load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots], -1 for none.
 
     expert_cost: of a read, in routes. carrying: the part of a route's cost that is the links', below 1.
-    Returns int32 [layers, experts, TURNS]: the slot that computes an expert's route in each turn.
+    Returns int16 [layers, experts, TURNS]: the slot that computes an expert's route in each turn.
     Deterministic, and releases the GIL.
     """
-    table = np.zeros((*load.shape, TURNS), np.int32)
+    table = np.zeros((*load.shape, TURNS), np.int16)
     load, placements = np.ascontiguousarray(load, np.float64), np.ascontiguousarray(placements, np.int64)
     # For each wait, the part of a route's cost and what a read costs in those.
     waits = [(1 - carrying, expert_cost / (1 - carrying)), (carrying, 0)][: 1 + bool(carrying)]
@@ -58,9 +60,13 @@ def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, waits: np.ndarra
             if expert < 0:
                 continue
             if first[expert] < 0:
-                first[expert], turns[slot] = slot, TURNS
+                first[expert] = slot
             else:
                 following[slot], following[first[expert]] = following[first[expert]], slot
+        # The search starts from even shares, and keeps them unless it finds better.
+        for slot in first:
+            for _ in range(TURNS * (slot >= 0)):
+                turns[slot], slot = turns[slot] + 1, following[slot]
         _anneal(load[layer], placement, following, turns, ranks, waits)
         for expert, slot in enumerate(first):
             if slot >= 0:
@@ -69,11 +75,10 @@ def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, waits: np.ndarra
 
 @lean
 def _deal_turns(first: int, following: np.ndarray, turns: np.ndarray, entries: np.ndarray) -> None:
-    """With a stride, so that a few neighbouring turns already have about the right mix."""
     slot, dealt = first, 0
     while dealt < TURNS:
         for _ in range(turns[slot]):
-            entries[dealt * 7 % TURNS] = slot
+            entries[dealt * STRIDE % TURNS] = slot
             dealt += 1
         slot = following[slot]
 

@@ -75,21 +75,23 @@ def sglang_settings(load: np.ndarray, scored: np.ndarray, layout: Layout, groups
     for replicas, kept, dispatch in product({0, layout.replicas}, kinds, (STATIC, DYNAMIC)):
         nodes = layout.nodes if kept else 1
         placement = sglang_placement(load, ranks=layout.ranks, redundant=replicas, nodes=nodes, groups=kept)
-        yield measure(scored, placement, layout, dispatch)
+        yield measure(scored, placement, layout._replace(filler=False), dispatch)
 
 
 def compare(load: np.ndarray, fitted: np.ndarray, scored: np.ndarray, layout: Layout, groups: int | None) -> str:
     stock = list(sglang_settings(load, scored, layout, groups))
     best, quickest = min(stock, key=lambda each: each.plain), Figures(*np.min(stock, axis=0))
     options = {"ranks": layout.ranks, "redundant": layout.replicas, "nodes": layout.nodes}
-    by_counts = measure(scored, plan_placement(load, **options), layout._replace(filler=False), BALANCED)
-    placement = plan_placement(load, **options, tokens=fitted, shared=layout.filler)
-    ours = measure(scored, placement, layout, BALANCED, gpu_costs(layout.nodes).crossing)
+    counted, cost = plan_placement(load, **options), gpu_costs(layout.nodes).crossing
+    by_counts = measure(scored, counted, layout._replace(filler=False), BALANCED)
+    ours = measure(scored, plan_placement(load, **options, tokens=fitted, shared=layout.filler), layout, BALANCED, cost)
+    # Under overlap a crossing has no price by default.
+    overlapped = [quickest.overlapped / each.overlapped for each in (measure(scored, counted, layout, BALANCED), ours)]
     return (
         f"crossings {ours.crossings / best.crossings:.2f}, balancedness {ours.balancedness:.3f}, "
         f"speed {best.plain / ours.plain:.3f} (by counts alone {best.plain / by_counts.plain:.3f}), "
-        f"with overlap {quickest.overlapped / ours.overlapped:.3f} ({quickest.overlapped / by_counts.overlapped:.3f}), "
-        f"over a perfect balance {quickest.even / ours.plain:.3f}"
+        f"over a perfect balance {quickest.even / ours.plain:.3f}, "
+        f"with overlap {overlapped[0]:.3f} (at the full price {overlapped[1]:.3f})"
     )
 
 

@@ -26,7 +26,7 @@ from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe.layout import follow_slots, live_placements
 from sglang_ep.planning.cost.backends import links_of
 from sglang_ep.planning.cost.crossings import Links
-from sglang_ep.planning.cost.model import CPU_COSTS, gpu_costs
+from sglang_ep.planning.cost.model import CPU_COSTS, gpu_costs, overlap_hides_links
 from sglang_ep.runtime.dispatch_hooks import hook_dispatcher
 from sglang_ep.runtime.maps import switch_layer
 
@@ -88,6 +88,8 @@ def _describe_deployment(
     nodes = min(max(parallel.nnodes // parallel.pp_size, 1), ranks)
     given = {"copy": config.moonep_copy_cost, "move": config.eplb_move_cost, "crossing": config.ep_crossing_cost}
     costs = CPU_COSTS._replace(crossing=gpu_costs(nodes).crossing) if on_cpu else gpu_costs(nodes)
+    if get_exec().overlap.enable_two_batch_overlap and not on_cpu and overlap_hides_links(nodes):
+        costs = costs._replace(crossing=0)
     costs = costs._replace(**{key: cost for key, cost in given.items() if cost is not None})
     links = links_of(moe.moe_a2a_backend, moe.deepep_mode, moe.deepep_v2_mode, ranks, nodes)
     keeps_groups = moe.eplb_algorithm == HIERARCHICAL

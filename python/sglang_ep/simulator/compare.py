@@ -56,8 +56,8 @@ def compare(
             remarks.append(
                 f"On {count} ranks, MoonEP's rule copies between nodes, which it can only under one NVSwitch."
             )
-        ways = eplb_dispatch == "static", moonep_plan == "exact"
-        setups.append(Setup(count, nodes, kept, rebalance_interval, hardware, *ways, moe_share, crossing_cost))
+        ways = eplb_dispatch == "static", moonep_plan == "exact", moe_share, crossing_cost, batch_overlap
+        setups.append(Setup(count, nodes, kept, rebalance_interval, hardware, *ways))
 
     cases = [
         (index, setup, own_phase)

@@ -12,7 +12,7 @@ from sglang_ep.balancing.replay.replay import Replay, Work
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.formats.placement import in_order
-from sglang_ep.planning.cost.model import CostModel, Costs
+from sglang_ep.planning.cost.model import CostModel, Costs, overlap_hides_links
 from sglang_ep.planning.cost.planning_time import planning_seconds
 from sglang_ep.planning.dispatch.plain import replica_numbers
 from sglang_ep.planning.exact.moonep_rule import moonep_rule
@@ -64,6 +64,7 @@ class Setup:
     """What all settings on one number of ranks have in common.
 
     static: SGLang's EPLB runs with its `static` dispatch, and otherwise with `dynamic`. exact: as --moonep-plan.
+    overlaps: the server runs two-batch overlap.
     """
 
     ranks: int
@@ -75,6 +76,7 @@ class Setup:
     exact: bool
     moe_share: float
     crossing_cost: float | None = None
+    overlaps: bool = False
 
 
 class Comparison:
@@ -90,6 +92,8 @@ class Comparison:
     @cached_property
     def planner_costs(self) -> Costs:
         costs, given = Costs.of(self.costs[PREFILL], self.costs[DECODE]), self.setup.crossing_cost
+        if self.setup.overlaps and overlap_hides_links(self.setup.nodes):
+            costs = costs._replace(crossing=0)
         return costs if given is None else costs._replace(crossing=given)
 
     @cached_property

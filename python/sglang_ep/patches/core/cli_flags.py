@@ -36,7 +36,8 @@ _HELP = {
     "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU; on "
     "GPUs, about 850 on one node, and 9300 on several, where a move within a node costs an eleventh of it.",
     "ep_crossing_cost": "Under balanced and moonep, what one token on the busiest link costs, in routes. 0 evens out "
-    "the routes alone. Default: an estimate for H100s, of 1 on one node, 9.3 on two and 6.4 on four.",
+    "the routes alone. Default: an estimate for H100s, of 1 on one node, 9.3 on two and 6.4 on four; but 0 "
+    "under two-batch overlap on up to four nodes of GPUs.",
     "eplb_save_placement": "Keep the live placement in this .json file, which --init-expert-location takes.",
     "enable_expert_distribution_metrics": "Log each step's balancedness, and measure it by phase under any placement "
     "or EPLB. With --enable-metrics, export it.",

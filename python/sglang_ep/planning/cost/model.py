@@ -15,6 +15,7 @@ _V3 = MODELS["v3"]
 _NVLINK, _NETWORK, _PLAN_US = 0.44, 0.04, 200
 # Hopper multiplies any other precision in 16 bits. In the tables, such kernels take this much longer than FP8's.
 _NOT_FP8 = 1.75
+_MOST_NODES_HIDDEN = 4
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,11 @@ class Costs(NamedTuple):
         read, copy, move = map(round, (decode.in_routes(decode.read_us), *weights))
         crossing, carrying = round(prefill.crossing_us / prefill.route_us, 1), decode.in_routes(decode.rank_link_us)
         return cls(read, copy, move, prefill.move_us / prefill.copy_us, crossing, round(carrying, 2))
+
+
+def overlap_hides_links(nodes: int) -> bool:
+    """Say whether two-batch overlap hides the crossings, by our estimate. They then have no price by default."""
+    return nodes <= _MOST_NODES_HIDDEN
 
 
 def gpu_costs(nodes: int = 1) -> Costs:

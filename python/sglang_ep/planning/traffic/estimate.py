@@ -14,7 +14,7 @@ from sglang_ep.jit.compiled import entry, lean
 from sglang_ep.planning.split import Ints
 
 # Later traffic will differ, so a rank or a link that is within about this fraction of the busiest counts too.
-_RANK_SOFTNESS, _LINK_SOFTNESS = 0.02, 0.03
+_RANK_SOFTNESS, _LINK_SOFTNESS = 0.05, 0.03
 # Of the routes that have a free choice, the part that is counted on to even out the ranks. The rest is in reserve.
 _EVENING = 0.7
 

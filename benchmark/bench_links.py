@@ -1,0 +1,164 @@
+"""Bytes between ranks, prefill throughput over throttled links, and moves, on real servers beside SGLang's EPLB.
+
+    PYTHONPATH=test python -m benchmark.bench_links ROUTES.npz [MORE.npz ...] --then OTHER.npz
+    PYTHONPATH=test python -m benchmark.bench_links --granite GSM8K_JSONL
+
+With routes, a small V4 replays them: all its layers route by hash, and token t has the routes of the traces' token t.
+Each server rebalances on half of the requests, and is measured on the others. The links are then throttled until they
+take 60% of a step under SGLang's EPLB, as of a layer on 32 H100s, and the servers take each batch in turn.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmark.loads import read_requests
+from benchmark.throttled import Cluster, serve_apart
+from devtools.forks import preload_sglang
+from devtools.server import GRANITE
+from sglang_ep.planning.metrics import arrivals
+from support.checkpoints import deepseek_v4_config, random_model
+
+RANKS, REPLICAS, INTERVAL, LINKS_SHARE = 4, 8, 80, 0.6
+FLAGS = f"""--moe-a2a-backend deepep --deepep-mode normal --ep-num-redundant-experts {REPLICAS} --enable-eplb
+--eplb-rebalance-num-iterations {INTERVAL} --eplb-save-placement live.json --enable-dp-lm-head --skip-tokenizer-init
+--disable-radix-cache --disable-overlap-schedule --max-total-tokens 4096 --watchdog-timeout 3600""".split()
+STOCK = {name: ["--eplb-algorithm", "deepseek", "--ep-dispatch-algorithm", name] for name in ("static", "dynamic")}
+CONTENDERS = STOCK | {"sglang-ep": ["--eplb-algorithm", "incremental"]}
+Batches = Iterator[list[list[int]]]
+
+
+def write_replaying_model(routes: np.ndarray, folder: str) -> None:
+    """routes: [tokens, layers, top_k]. Most of the model's work is its experts'."""
+    tokens, layers, top_k = routes.shape
+    sizes = {"vocab_size": tokens, "hidden_size": 512, "moe_intermediate_size": 384, "hc_mult": 2}
+    routers = {"n_routed_experts": int(routes.max()) + 1, "num_experts_per_tok": top_k, "num_hash_layers": layers}
+    model = random_model(deepseek_v4_config(num_hidden_layers=layers, compress_ratios=[0] * layers, **sizes, **routers))
+    tables = [tensor for name, tensor in model.state_dict().items() if name.endswith("tid2eid")]
+    for table, own in zip(tables, routes.swapaxes(0, 1), strict=True):
+        table.copy_(torch.from_numpy(own))
+    model.to(torch.bfloat16).save_pretrained(folder)
+
+
+def batches_of(requests: list[np.ndarray], length: int = 64) -> Batches:
+    """Cut the requests' tokens into prompts of this length, one for each rank, without end."""
+    stream = cycle(
+        np.concatenate([requests[at] for at in np.random.default_rng(0).permutation(len(requests))]).tolist()
+    )
+    while True:
+        yield [list(islice(stream, length)) for _ in range(RANKS)]
+
+
+def prefill(cluster: Cluster, prompts: list[list[int]]) -> list[list[int]]:
+    replies = cluster.first.post(
+        "/generate", input_ids=prompts, sampling_params={"temperature": 0, "max_new_tokens": 1}
+    )
+    return [reply["output_ids"] for reply in replies]
+
+
+def rebalances(cluster: Cluster) -> int:
+    return sum(map(cluster.first.log.count, ("rebalance end", "rebalance skipped")))
+
+
+def rebalance(cluster: Cluster, batches: Batches) -> int:
+    """Serve until the next rebalance has ended or is skipped, and return its moves."""
+
+    def placement() -> np.ndarray:
+        # The file is written on another thread.
+        time.sleep(1)
+        return np.array(json.loads((cluster.first.folder / "live.json").read_text())["physical_to_logical_map"])
+
+    done, before = rebalances(cluster), placement()
+    while rebalances(cluster) == done:
+        prefill(cluster, next(batches))
+    return int(arrivals(before, placement(), RANKS).sum())
+
+
+def measure(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Return each server's seconds for each batch, and its bytes over each link."""
+    seconds, carried = {name: [] for name in clusters}, dict.fromkeys(clusters, 0)
+    for index, prompts in enumerate(batches):
+        answers = []
+        for name in np.roll(list(clusters), index):
+            before = (cluster := clusters[name]).carried()
+            cluster.run(True)
+            start = time.perf_counter()
+            answers.append(prefill(cluster, prompts))
+            seconds[name].append(time.perf_counter() - start)
+            cluster.run(False)
+            carried[name] += cluster.carried() - before
+        if any(own != answers[0] for own in answers):
+            print(f"The servers' answers differ in batch {index}")
+    return {name: (np.array(seconds[name]), carried[name]) for name in clusters}
+
+
+def compare(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> None:
+    free = measure(clusters, batches[:4])
+    seconds, carried = min((free[name] for name in STOCK), key=lambda each: each[1].max())
+    rate = carried.max() / (seconds.sum() * LINKS_SHARE / (1 - LINKS_SHARE))
+    for cluster in clusters.values():
+        cluster.throttle(rate)
+    slow = measure(clusters, batches)
+    ours, ours_carried = slow["sglang-ep"]
+    draws = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
+    print(f"The links are throttled to {rate / 1e6:.1f} MB/s")
+    for name in STOCK:
+        (theirs, carried), unthrottled = slow[name], free[name][0].sum()
+        low, high = np.percentile(theirs[draws].sum(axis=1) / ours[draws].sum(axis=1), [2.5, 97.5])
+        print(
+            f"Over SGLang's EPLB with {name} dispatch, where the links take {1 - unthrottled / theirs[:4].sum():.0%}: "
+            f"bytes {ours_carried.sum() / carried.sum():.3f}, on the busiest link "
+            f"{ours_carried.max() / carried.max():.3f}; throughput {theirs.sum() / ours.sum():.3f}x "
+            f"({low:.3f} to {high:.3f}), and unthrottled {unthrottled / free['sglang-ep'][0].sum():.3f}x"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("routes", type=Path, nargs="*", help="each with `topk_ids` and `seq_lens`")
+    parser.add_argument("--then", type=Path, nargs="+", default=[], help="the routes that the traffic changes to")
+    parser.add_argument("--granite", type=Path, help="serve these problems with Granite's first 4 layers instead")
+    parser.add_argument("--batches", type=int, default=12)
+    args = parser.parse_args()
+    if bool(args.routes) == bool(args.granite) or (args.granite and args.then):
+        parser.error("give either routes or --granite")
+    preload_sglang()
+
+    with TemporaryDirectory() as model, ExitStack() as stack:
+        if args.granite:
+            AutoModelForCausalLM.from_pretrained(GRANITE, num_hidden_layers=4).save_pretrained(model)
+            problems = map(json.loads, args.granite.read_text().splitlines())
+            texts = [f"{problem['question']}\n{problem['answer']}" for problem in problems]
+            requests, later = AutoTokenizer.from_pretrained(GRANITE)(texts)["input_ids"], []
+        else:
+            first, then = read_requests(args.routes), read_requests(args.then)
+            write_replaying_model(routes := np.concatenate(first + then)[:, 3::6], model)
+            numbers = np.split(np.arange(len(routes)), np.cumsum([len(own) for own in first + then])[:-1])
+            requests, later = numbers[: len(first)], numbers[len(first) :]
+        clusters, moves = {}, {}
+        for name, flags in CONTENDERS.items():
+            clusters[name] = cluster = stack.enter_context(serve_apart(Path(model), [*FLAGS, *flags], RANKS))
+            moves[name] = [rebalance(cluster, batches_of(requests[::2]))]
+            cluster.run(False)
+        compare(clusters, list(islice(batches_of(requests[1::2], 512), args.batches)))
+        if any(rebalances(cluster) > 1 for cluster in clusters.values()):
+            raise SystemExit("A rebalance came during the measurement: give fewer --batches")
+        for name, cluster in clusters.items():
+            cluster.throttle(1e9)
+            cluster.run(True)
+            moves[name] += [rebalance(cluster, batches_of(own)) for own in (requests[1::2], later) if own]
+            cluster.run(False)
+            print(f"{name}: moves at first, on the same traffic, and after its change: {moves[name]}")
+
+
+if __name__ == "__main__":
+    main()

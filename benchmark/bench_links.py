@@ -28,7 +28,7 @@ from devtools.server import GRANITE
 from sglang_ep.planning.metrics import arrivals
 from support.checkpoints import deepseek_v4_config, random_model
 
-RANKS, REPLICAS, INTERVAL, LINKS_SHARE = 4, 8, 80, 0.6
+RANKS, REPLICAS, INTERVAL, LINKS_SHARE = 4, 8, 48, 0.6
 FLAGS = f"""--moe-a2a-backend deepep --deepep-mode normal --ep-num-redundant-experts {REPLICAS} --enable-eplb
 --eplb-rebalance-num-iterations {INTERVAL} --eplb-save-placement live.json --enable-dp-lm-head --skip-tokenizer-init
 --disable-radix-cache --disable-overlap-schedule --max-total-tokens 4096 --watchdog-timeout 3600""".split()
@@ -49,7 +49,7 @@ def write_replaying_model(routes: np.ndarray, folder: str) -> None:
     model.to(torch.bfloat16).save_pretrained(folder)
 
 
-def batches_of(requests: list[np.ndarray], length: int = 64) -> Batches:
+def batches_of(requests: list[np.ndarray], length: int = 96) -> Batches:
     """Cut the requests' tokens into prompts of this length, one for each rank, without end."""
     stream = cycle(
         np.concatenate([requests[at] for at in np.random.default_rng(0).permutation(len(requests))]).tolist()
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("routes", type=Path, nargs="*", help="each with `topk_ids` and `seq_lens`")
     parser.add_argument("--then", type=Path, nargs="+", default=[], help="the routes that the traffic changes to")
     parser.add_argument("--granite", type=Path, help="serve these problems with Granite's first 4 layers instead")
-    parser.add_argument("--batches", type=int, default=12)
+    parser.add_argument("--batches", type=int, default=10)
     args = parser.parse_args()
     if bool(args.routes) == bool(args.granite) or (args.granite and args.then):
         parser.error("give either routes or --granite")

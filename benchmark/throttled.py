@@ -9,6 +9,7 @@ import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,14 +48,19 @@ def serve_apart(model: Path, flags: Sequence[str], ranks: int) -> Iterator[Clust
         switch, *networks = (_required(stack.enter_context(private_network())) for _ in range(ranks + 1))
         _run(switch, "ip link add name switch up type bridge")
         servers, layout = [], ["--tp", str(ranks), "--attn-dp-size", str(ranks), "--nnodes", str(ranks)]
+        cores = sorted(os.sched_getaffinity(0))
         for rank, network in enumerate(networks):
             address = f"10.0.0.{rank + 1}"
             _run(switch, f"ip link add name port{rank} master switch up type veth peer {_LINK} netns {network.keeper}")
             _run(network, f"ip address add {address}/24 dev {_LINK}")
             _run(network, f"ip link set dev {_LINK} up")
             own = ["--model-path", str(model), *layout, "--node-rank", str(rank), "--dist-init-addr", "10.0.0.1:5757"]
-            env = {"SGLANG_HOST_IP": address, "GLOO_SOCKET_IFNAME": _LINK}
-            servers.append(stack.enter_context(start([*own, *flags], env=env, forked=True, network=network)))
+            # The ranks share their memory, so SGLang's message queue would look for them on loopback.
+            env = {"SGLANG_HOST_IP": address, "GLOO_SOCKET_IFNAME": _LINK, "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0"}
+            # A node would otherwise take every core.
+            pin = partial(os.sched_setaffinity, 0, cores[rank % len(cores) :: ranks])
+            server = start([*own, *flags], env=env, forked=True, network=network, prepare=pin)
+            servers.append(stack.enter_context(server))
         servers[0].wait_for(READY)
         yield Cluster(servers, switch, networks)
 

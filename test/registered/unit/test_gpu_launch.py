@@ -35,6 +35,7 @@ SERVED = {
     f"fp8 {MOONEP} {INCREMENTAL}": ("auto", "auto", "sglang", "DeepEPMoE"),
     f"fp8 {BALANCED} --deepep-mode low_latency": ("low_latency", "auto", "sglang", "DeepEPMoE"),
     f"fp8 {BALANCED} --attn-dp-size 2 --enable-two-batch-overlap": ("auto", "auto", "sglang", "DeepEPMoE"),
+    f"fp8 {INCREMENTAL} --enable-waterfill": ("auto", "auto", "sglang", "DeepEPMoE"),
     f"fp8 {INCREMENTAL} --moe-a2a-backend megamoe": ("auto", "auto", "sglang", "FusedMoE"),
     f"fp8 {INCREMENTAL} --ep-size 2": ("auto", "auto", "sglang", "FusedMoE"),
     f"fp8 {MOONEP} --deepep-mode low_latency": ("low_latency", "auto", "sglang", "DeepEPMoE"),
@@ -46,7 +47,16 @@ SERVED = {
     f"bf16 {BALANCED}": ("auto", "deep_gemm", "sglang", "DeepEPMoE"),
     f"clamped {MOONEP}": ("normal", "triton", "sglang", "FusedMoE"),
 }
-NOT_BALANCED = f"fp8 {INCREMENTAL} --moe-a2a-backend deepep --deepep-mode normal --enable-waterfill"
+NOT_BALANCED = f"fp8 {INCREMENTAL} --moe-a2a-backend deepep --deepep-mode normal --enable-lora"
+NO_REPLICAS = "fp8 --enable-eplb --eplb-algorithm incremental --moe-a2a-backend deepep --attn-dp-size 2"
+# Whether the balancer runs, to sample tokens.
+CUTS_CROSSINGS = {
+    NO_REPLICAS: True,
+    f"{NO_REPLICAS} --ep-crossing-cost 0": False,
+    f"{NO_REPLICAS} --deepep-mode low_latency": False,
+    f"{NO_REPLICAS} --enable-two-batch-overlap": False,
+    f"{NO_REPLICAS} --enable-two-batch-overlap --ep-crossing-cost 2": True,
+}
 REFUSED = {
     f"fp8 {MOONEP} --moe-runner-backend marlin --ep-transport torch": "--moe-runner-backend marlin",
     f"fp4 {MOONEP} --moe-runner-backend deep_gemm": "deep_gemm; use humming",
@@ -114,7 +124,7 @@ def resolved(tmp_path_factory):
         common = ["--model-path", str(folder / model), "--tp", "2", "--random-seed", "0", "--skip-tokenizer-init"]
         return {"argv": [*common, *flags], "plugin": plugin, "deepep": NO_DEEPEP not in line}
 
-    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *REFUSED)}
+    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *CUTS_CROSSINGS, *REFUSED)}
     for name, config in RELEASED.items():
         type(config)(**config.to_dict() | {"dtype": "bfloat16", "quantization_config": FP8}).save_pretrained(
             folder / name
@@ -147,6 +157,11 @@ def test_the_default_gives_way_to_a_flag_that_balanced_refuses(resolved):
     launch = resolved[NOT_BALANCED]
     assert launch["plan"] == {"balanced": False, "moonep": False, "incremental": True, "torch_dispatcher": False}
     assert launch["arguments"]["ep_dispatch_algorithm"] == "static"
+
+
+@pytest.mark.parametrize("line", CUTS_CROSSINGS)
+def test_with_no_replicas_the_default_is_balanced_only_where_crossings_have_a_price(resolved, line):
+    assert resolved[line]["plan"]["balanced"] == CUTS_CROSSINGS[line]
 
 
 @pytest.mark.parametrize("line", REFUSED)

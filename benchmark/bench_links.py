@@ -28,7 +28,7 @@ from devtools.server import GRANITE
 from sglang_ep.planning.metrics import arrivals
 from support.checkpoints import deepseek_v4_config, random_model
 
-RANKS, REPLICAS, INTERVAL, LINKS_SHARE = 4, 8, 48, 0.6
+RANKS, REPLICAS, INTERVAL, LINKS_SHARE = 4, 8, 96, 0.6
 FLAGS = f"""--moe-a2a-backend deepep --deepep-mode normal --ep-num-redundant-experts {REPLICAS} --enable-eplb
 --eplb-rebalance-num-iterations {INTERVAL} --eplb-save-placement live.json --enable-dp-lm-head --skip-tokenizer-init
 --disable-radix-cache --disable-overlap-schedule --max-total-tokens 4096 --watchdog-timeout 3600""".split()
@@ -49,7 +49,7 @@ def write_replaying_model(routes: np.ndarray, folder: str) -> None:
     model.to(torch.bfloat16).save_pretrained(folder)
 
 
-def batches_of(requests: list[np.ndarray], length: int = 96) -> Batches:
+def batches_of(requests: list[np.ndarray], length: int = 64) -> Batches:
     """Cut the requests' tokens into prompts of this length, one for each rank, without end."""
     stream = cycle(
         np.concatenate([requests[at] for at in np.random.default_rng(0).permutation(len(requests))]).tolist()
@@ -102,9 +102,12 @@ def measure(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> dic
 
 
 def compare(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> None:
-    free = measure(clusters, batches[:4])
-    seconds, carried = min((free[name] for name in STOCK), key=lambda each: each[1].max())
-    rate = carried.max() / (seconds.sum() * LINKS_SHARE / (1 - LINKS_SHARE))
+    free = measure(clusters, batches[:8])
+    best = min(STOCK, key=lambda name: free[name][1].max())
+    wanted = free[best][0].mean() * LINKS_SHARE / (1 - LINKS_SHARE)
+    # No link is busy all the time, so the rate that the bytes suggest is corrected by a trial.
+    clusters[best].throttle(rate := free[best][1].max() / 8 / wanted)
+    rate *= (measure({best: clusters[best]}, batches[:8])[best][0].mean() - free[best][0].mean()) / wanted
     for cluster in clusters.values():
         cluster.throttle(rate)
     slow = measure(clusters, batches)
@@ -112,13 +115,13 @@ def compare(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> Non
     draws = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
     print(f"The links are throttled to {rate / 1e6:.1f} MB/s")
     for name in STOCK:
-        (theirs, carried), unthrottled = slow[name], free[name][0].sum()
+        (theirs, carried), unthrottled = slow[name], free[name][0].mean()
         low, high = np.percentile(theirs[draws].sum(axis=1) / ours[draws].sum(axis=1), [2.5, 97.5])
         print(
-            f"Over SGLang's EPLB with {name} dispatch, where the links take {1 - unthrottled / theirs[:4].sum():.0%}: "
+            f"Over SGLang's EPLB with {name} dispatch, where the links take {1 - unthrottled / theirs.mean():.0%}: "
             f"bytes {ours_carried.sum() / carried.sum():.3f}, on the busiest link "
             f"{ours_carried.max() / carried.max():.3f}; throughput {theirs.sum() / ours.sum():.3f}x "
-            f"({low:.3f} to {high:.3f}), and unthrottled {unthrottled / free['sglang-ep'][0].sum():.3f}x"
+            f"({low:.3f} to {high:.3f}), and unthrottled {unthrottled / free['sglang-ep'][0].mean():.3f}x"
         )
 
 
@@ -127,7 +130,7 @@ def main() -> None:
     parser.add_argument("routes", type=Path, nargs="*", help="each with `topk_ids` and `seq_lens`")
     parser.add_argument("--then", type=Path, nargs="+", default=[], help="the routes that the traffic changes to")
     parser.add_argument("--granite", type=Path, help="serve these problems with Granite's first 4 layers instead")
-    parser.add_argument("--batches", type=int, default=10)
+    parser.add_argument("--batches", type=int, default=24)
     args = parser.parse_args()
     if bool(args.routes) == bool(args.granite) or (args.granite and args.then):
         parser.error("give either routes or --granite")
@@ -152,10 +155,10 @@ def main() -> None:
         compare(clusters, list(islice(batches_of(requests[1::2], 512), args.batches)))
         if any(rebalances(cluster) > 1 for cluster in clusters.values()):
             raise SystemExit("A rebalance came during the measurement: give fewer --batches")
-        for name, cluster in clusters.items():
+        for name, cluster in clusters.items() if later else ():
             cluster.throttle(1e9)
             cluster.run(True)
-            moves[name] += [rebalance(cluster, batches_of(own)) for own in (requests[1::2], later) if own]
+            moves[name] += [rebalance(cluster, batches_of(own)) for own in (requests[1::2], later)]
             cluster.run(False)
             print(f"{name}: moves at first, on the same traffic, and after its change: {moves[name]}")
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
 _IS_1 = Version(installed_sglang()).major >= 1
+# Whether `/server_info` and the log have the API keys.
+SHOWS_KEYS = not _IS_1
 
 # The module under `sglang.srt` that has each name: in 0.5, and in 1.0.
 _MOVED = {

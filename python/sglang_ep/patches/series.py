@@ -20,8 +20,8 @@ def _in(folder: str, names: str) -> tuple[str, ...]:
     return tuple(f"{folder}.{name}" for name in names.split())
 
 
-# In every process. They change nothing until a launch needs us.
-ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry")
+# In every process. But for hiding the keys, they change nothing until a launch needs us.
+ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry hidden_keys")
 # In a launch that needs us, on any host.
 ANY_HOST = _in(
     "core",

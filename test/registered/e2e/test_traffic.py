@@ -94,6 +94,7 @@ def test_record_saves_real_tokens_in_no_order_and_only_for_the_admin(server, che
         assert np.array_equal(np.lexsort(tokens.T), np.arange(len(tokens)))
     assert requests.post(server.url + LOAD_ROUTE, timeout=60).status_code in (401, 403)
     assert "sample" not in str(server.get("/server_info")["internal_states"][0].keys())
+    assert ADMIN_KEY not in requests.get(f"{server.url}/server_info", timeout=60).text + server.log
 
 
 @pytest.mark.parametrize("setup", list(SETUPS)[-1:], indirect=True)

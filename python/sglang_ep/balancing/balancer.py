@@ -109,7 +109,7 @@ class Balancer(Holdings):
             kernel = self._kernels.choose
         elif balances and self.can_split:
             kernel = self._kernels.split
-        if ids.shape[1] != tables.sample.shape[1]:
+        if len(tables.sample) and ids.shape[1] != tables.sample.shape[1]:
             tables = tables._replace(sample=tables.sample[:0])
         source = self.source._replace(unit=links.unit, once=links.once_in_prefill if split else links.once_in_decode)
         rows, self._with_shared[layer] = kernel(ids, tables, tokens, source)

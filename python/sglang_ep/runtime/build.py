@@ -91,7 +91,7 @@ def _describe_deployment(
     if get_exec().overlap.enable_two_batch_overlap and not on_cpu and overlap_hides_links(nodes):
         costs = costs._replace(crossing=0)
     costs = costs._replace(**{key: cost for key, cost in given.items() if cost is not None})
-    links = links_of(moe.moe_a2a_backend, moe.deepep_mode, moe.deepep_v2_mode, ranks, nodes)
+    links = links_of(get_moe_a2a_backend().value, moe.deepep_mode, moe.deepep_v2_mode, ranks, nodes)
     keeps_groups = moe.eplb_algorithm == HIERARCHICAL
     return Deployment(
         config,

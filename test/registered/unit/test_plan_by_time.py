@@ -103,7 +103,7 @@ def test_an_even_load_is_rebalanced_for_its_crossings_once_and_only_if_that_repa
 
 
 def test_tokens_that_are_together_by_chance_move_nothing():
-    assert all(rebalance(IN_ORDER, topic_tokens(4000, seed=seed, liking=0), 0).skipped for seed in range(8))
+    assert all(rebalance(IN_ORDER, topic_tokens(4000, seed=seed, liking=0)).skipped for seed in range(8))
 
 
 def test_traffic_that_keeps_changing_gets_only_the_best_moves():

@@ -53,7 +53,7 @@ def rebalance_by_time(
     # Times are for each token of a rank, and costs are divided by these to match.
     a_rank, (peak, _) = load.sum() / whole.top_k / ranks, judged.times(current)
     before = judged.time(current)
-    least = (_LEAST_FRUGAL_GAIN if costs.frugal else _LEAST_GAIN) * before / len(current)
+    least = (_LEAST_FRUGAL_GAIN if costs.frugal and costs.move_cost else _LEAST_GAIN) * before / len(current)
     # The search takes the moves to be spread over the ranks.
     far = costs.move_cost / ranks / a_rank
     prices = move_prices(current, ranks, costs.nodes, experts, least + far / costs.far, least + far)
@@ -61,12 +61,12 @@ def rebalance_by_time(
     prices = within_groups(prices, start, costs.nodes, costs.groups)
 
     def burden(plan: Ints) -> float:
-        """What a plan has to gain. A gain within the judging's noise is none."""
+        """What a plan has to gain. A gain within the judging's noise is none, unless moves are free."""
         if (plan == current).all():
             return 0
         moves = int((holders(plan, ranks, experts) & ~holders(current, ranks, experts)).sum())
         noise = math.hypot(SURE * judged.noise(moves / len(plan)), COUNT_NOISE * math.sqrt(peak / a_rank))
-        return max(costs.of(current, plan, ranks) / a_rank + least * moves, noise)
+        return max(costs.of(current, plan, ranks) / a_rank + least * moves, noise * (costs.move_cost > 0))
 
     searched = [fitted.improve(start, prices, hot=False, effort=0.3), fitted.improve(start, prices, hot=True)]
     plans = [current, planned, *(keep_rows(current, plan, ranks) for plan in searched)]

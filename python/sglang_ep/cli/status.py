@@ -51,6 +51,8 @@ def _balance(result: Result) -> Lines:
     if counted := {phase: by for phase, by in result.get("crossings", {}).items() if by["routed"] is not None}:
         rows = ((phase.capitalize(), f"{by['routed']:.2f}", f"{by['computed']:.2f}") for phase, by in counted.items())
         yield table(("Crossings a token, in a layer", "As routed", "As computed"), rows)
+        if result["mode"] == SHADOW and result["options"]["ep_crossing_cost"]:
+            yield f"The estimate is for even routes alone. When {ON}, some balance may be given up for fewer crossings."
 
 
 def _rebalances(result: Result) -> Lines:

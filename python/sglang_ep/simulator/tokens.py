@@ -18,9 +18,7 @@ def tokens_of(load: Load, layer: int, model: ModelShape, seed: int = 0) -> Ints:
     """Return a sample of a layer's, [tokens, top_k], in no order."""
     if (own := _own(load, layer)) is not None:
         return own
-    groups = (model.groups, model.top_groups) if load.experts == model.experts else (1, 1)
-    router = Router(min(model.top_k, load.experts), *groups)
-    return draw_tokens(load.totals[layer], router, SAMPLED_TOKENS, np.random.default_rng([seed, layer]))
+    return draw_tokens(load.totals[layer], _router(load, model), SAMPLED_TOKENS, np.random.default_rng([seed, layer]))
 
 
 def halves_of(load: Load, layer: int, model: ModelShape) -> tuple[Ints, Ints]:
@@ -36,13 +34,20 @@ def guess_note(load: Load, model: ModelShape) -> list[str]:
     """Say that the crossings are a guess, if they are."""
     if has_tokens(load):
         return []
-    limited = model.top_groups < model.groups and load.experts == model.experts
-    limit = f" from {model.top_groups} of {model.groups} groups" if limited else ""
+    top_k, groups, top_groups = _router(load, model)
+    limit = f" from {top_groups} of {groups} groups" if top_groups < groups else ""
     return [
         f"{load.path} has counts and too few tokens, so its crossings are a guess: tokens are drawn from the counts, "
-        f"each with {min(model.top_k, load.experts)} experts{limit}, as in {model.name} (--model). "
+        f"each with {top_k} experts{limit}, after {model.name} (--model). "
         "`sglang-ep record` saves real ones."
     ]
+
+
+def _router(load: Load, model: ModelShape) -> Router:
+    """The model may be only a stand-in. A token chooses an expert once, so the hottest one's share limits top-k."""
+    totals = load.totals[load.is_moe]
+    top_k = min(model.top_k, round((totals.sum(axis=1) / totals.max(axis=1)).min()))
+    return Router(top_k, model.groups, model.top_groups) if load.experts == model.experts else Router(top_k)
 
 
 def _own(load: Load, layer: int) -> Ints | None:

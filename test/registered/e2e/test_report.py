@@ -42,9 +42,9 @@ def browser(tmp_path, monkeypatch):
 
 
 def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path):
-    # The first of two ranks has the hot experts.
+    # The first of two ranks has the hot experts, in steps that are large enough for balancing to pay.
     rows = [
-        f"{step},{label},{900 + 50 * layer + step},700,60,50,40,30,20,10"
+        f"{step},{label},{900 + 50 * layer + step}00,70000,6000,5000,4000,3000,2000,1000"
         for step in range(4)
         for layer, label in enumerate(LABELS)
     ]
@@ -67,6 +67,9 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path):
     assert texts("#experts td")[:4] == ["plain", "0", "4.19", "2"]
     assert texts("dd") == [f"{result[f'balancedness_{when}']:.3f}" for when in ("before", "after")]
 
+    (crossings,) = texts("#crossings")
+    assert all(part in crossings for part in (f"{result['crossings_after']:.2f} after", "a guess"))
+
     advice = result["comparison"]["layouts"][0]["advice"]
     assert texts("pre") == [advice["flags"]]
     assert texts(".verdict")[0].startswith("2 ranks, prefill: ")
@@ -74,10 +77,10 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path):
     assert texts(".comparison td:first-child").count("SGLang's EPLB") >= 3
 
     pictures = browser.find_elements("css selector", "img")
-    assert [picture.get_property("naturalWidth") > 0 for picture in pictures] == [True] * 4
+    assert [picture.get_property("naturalWidth") > 0 for picture in pictures] == [True] * 5
     # A screenshot has only what is in the window.
-    browser.execute_script("arguments[0].scrollIntoView()", pictures[1])
-    by_rank = np.asarray(Image.open(io.BytesIO(pictures[1].screenshot_as_png)).convert("RGB"), np.int64)
+    browser.execute_script("arguments[0].scrollIntoView()", pictures[2])
+    by_rank = np.asarray(Image.open(io.BytesIO(pictures[2].screenshot_as_png)).convert("RGB"), np.int64)
     places = (np.array([0.15, 0.35, 0.6, 0.8]) * by_rank.shape[1]).astype(int)
     hot, cold, *after = by_rank[len(by_rank) // 2, places] @ [1, 0, -1]
     assert hot > 40 > -40 > cold

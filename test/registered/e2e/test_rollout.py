@@ -91,6 +91,8 @@ class TestEverythingOn:
         flags = (*DP_ATTENTION, *COPY_EAGERLY, *INCREMENTAL, *RESUME, *KEY, *SMALL_MODEL, "--enable-metrics")
         # With this, a control request reaches the ranks at different steps.
         flags += ("--enable-dp-attention-local-control-broadcast", "--ep-mode", "shadow")
+        # The shadow has only counts, so its forecast is for crossings that have no price.
+        flags += ("--ep-crossing-cost", "0")
         with serve(checkpoint, flags, forked=True) as running:
             yield running
 

@@ -109,3 +109,10 @@ def test_a_recorded_file_has_the_sample_and_is_its_owners_alone(server, tmp_path
     assert "sample of" in " ".join(recording.result()["notes"])
     assert (stat.S_IMODE(output.stat().st_mode), read_trace(output).sample.shape[1:]) == (0o600, (4, 3))
     assert not result_of("plan", output, "--ranks", 2)["crossings_guessed"]
+
+
+@pytest.mark.parametrize("setup", list(SETUPS)[-1:], indirect=True)
+def test_status_says_that_the_shadow_leaves_the_crossings_out(server):
+    result_of("mode", server.url, "shadow")
+    generate(server, few_words(60), 2)
+    assert "may be given up for fewer crossings" in run("status", server.url).out

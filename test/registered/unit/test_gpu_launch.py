@@ -47,7 +47,9 @@ SERVED = {
     f"bf16 {BALANCED}": ("auto", "deep_gemm", "sglang", "DeepEPMoE"),
     f"clamped {MOONEP}": ("normal", "triton", "sglang", "FusedMoE"),
 }
-NOT_BALANCED = f"fp8 {INCREMENTAL} --moe-a2a-backend deepep --deepep-mode normal --enable-lora"
+NOT_BALANCED = (
+    f"fp8 {INCREMENTAL} --moe-a2a-backend deepep --deepep-mode normal --expert-distribution-recorder-mode stat_approx"
+)
 NO_REPLICAS = "fp8 --enable-eplb --eplb-algorithm incremental --moe-a2a-backend deepep --attn-dp-size 2"
 # Whether the balancer runs, to sample tokens.
 CUTS_CROSSINGS = {

@@ -106,7 +106,7 @@ def compare(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> Non
     best = min(STOCK, key=lambda name: free[name][1].max())
     wanted = free[best][0].mean() * LINKS_SHARE / (1 - LINKS_SHARE)
     # No link is busy all the time, so the rate that the bytes suggest is corrected by a trial.
-    clusters[best].throttle(rate := free[best][1].max() / 8 / wanted)
+    clusters[best].throttle(rate := free[best][1].max() / len(batches[:8]) / wanted)
     rate *= (measure({best: clusters[best]}, batches[:8])[best][0].mean() - free[best][0].mean()) / wanted
     for cluster in clusters.values():
         cluster.throttle(rate)

@@ -15,15 +15,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmark.loads import PAIRS, read_load, read_requests, sglang_placement
+from benchmark.loads import PAIRS, read_load, read_requests, sglang_placement, timed
 from sglang_ep import plan_placement
 from sglang_ep.formats.routes import count_routes
 from sglang_ep.planning.cost.crossings import even_crossings, unit_of
 from sglang_ep.planning.cost.model import CostModel, gpu_costs
 from sglang_ep.planning.cost.model_shape import MODELS
 from sglang_ep.planning.cost.timings import GPUS, NODE_SIZE
+from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.traffic.drawn import Router, draw_tokens
-from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
+from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS, TimeModel
 from sglang_ep.simulator.crossings import BALANCED, DYNAMIC, STATIC, send
 
 V3, STEP_TOKENS = MODELS["v3"], 4096
@@ -95,6 +96,17 @@ def compare(load: np.ndarray, fitted: np.ndarray, scored: np.ndarray, layout: La
     )
 
 
+def planning_seconds(before: np.ndarray, load: np.ndarray, tokens: np.ndarray, layout: Layout) -> float:
+    """Time a rebalance from a placement for the counts `before`, for the most layers of V3 that one rank plans."""
+    (nodes, ranks, replicas, filler), costs = layout, gpu_costs(layout.nodes)
+    model, own = TimeModel(ranks, unit_of(ranks, nodes), costs.crossing, filler), -(-V3.moe_layers // ranks)
+    policy = RebalancePolicy(ranks, costs.move, nodes, split=True, far=costs.far, time_model=model)
+    layers = np.arange(own) % len(load)
+    current = plan_placement(before[layers], ranks=ranks, redundant=replicas, nodes=nodes)
+    given = load[layers][None].repeat(8, axis=0), current, tokens[:SAMPLED_TOKENS, layers].swapaxes(0, 1)
+    return timed(policy.plan, *given, repeats=2)[1]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("routes", type=Path, nargs="*")
@@ -122,6 +134,9 @@ def main() -> None:
         load = count_routes(fitted, max(fitted.max(), scored.max()) + 1)
     for layout in dict.fromkeys(Layout(*each[:3], each[3] and not args.no_filler) for each in layouts):
         print(f"{layout}: {compare(load, fitted, scored, layout, groups)}", flush=True)
+    if args.drawn:
+        seconds = planning_seconds(load, loads[1][layers], scored, layout := LARGE[-1])
+        print(f"A rebalance takes one of {layout.ranks} ranks {seconds:.1f} s to plan")
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ def main() -> None:
     for layout in dict.fromkeys(Layout(*each[:3], each[3] and not args.no_filler) for each in layouts):
         print(f"{layout}: {compare(load, fitted, scored, layout, groups)}", flush=True)
     if args.drawn:
-        seconds = planning_seconds(load, loads[1][layers], scored, layout := LARGE[-1])
+        seconds = planning_seconds(load, loads[1][layers], scored, layout := Layout(*LARGE[-1]))
         print(f"A rebalance takes one of {layout.ranks} ranks {seconds:.1f} s to plan")
 
 

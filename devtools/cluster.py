@@ -27,6 +27,8 @@ class Pair(NamedTuple):
 def serve_pair(model: str | Path, prefill: Sequence[str], decode: Sequence[str], **options: Any) -> Iterator[Pair]:
     """prefill, decode: each one's flags. They run in a network namespace, if one can be made. options: `start`'s."""
     bootstrap = str(free_port())
+    # The router would now and then reuse a connection just as a server closes it for being idle.
+    options["env"] = {"SGLANG_TIMEOUT_KEEP_ALIVE": "3600", **options.get("env", {})}
     with private_network() as network, ExitStack() as stack:
         servers = []
         for mode, flags in (("prefill", prefill), ("decode", decode)):

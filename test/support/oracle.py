@@ -15,6 +15,8 @@ REBALANCE_OFTEN = ("--enable-eplb", "--ep-num-redundant-experts", "4", "--eplb-r
 # One move a step, so that most steps fall within a migration.
 INCREMENTAL = (*REBALANCE_OFTEN, "--eplb-algorithm", "incremental", "--eplb-move-cost", "0")
 INCREMENTAL += ("--eplb-max-moves-per-step", "1")
+# A plan by time settles, whereas one for the counts goes on moving experts after each few steps' noise.
+KEEP_MOVING = ("--ep-crossing-cost", "0")
 COPY_EAGERLY = ("--moe-a2a-backend", "moonep", "--moonep-tolerance", "0", "--moonep-copy-cost", "0")
 EXACT, SHARED = ("--moonep-plan", "exact"), ("--moonep-slot-memory", "shared")
 SMALL_MODEL = ("--skip-tokenizer-init", "--max-total-tokens", "4096")

@@ -15,6 +15,7 @@ from support.checkpoints import DEEPSEEK_CONFIGS, RELEASED_V3_KEYS, random_promp
 from support.oracle import (
     COPY_EAGERLY,
     INCREMENTAL,
+    KEEP_MOVING,
     REBALANCE_OFTEN,
     SMALL_MODEL,
     Oracle,
@@ -65,7 +66,7 @@ def oracle(checkpoint):
 @pytest.fixture(scope="module")
 def server(setup, checkpoint):
     observed = ("--enable-metrics", "--enable-expert-distribution-metrics", "--eplb-save-placement", "placement.json")
-    flags = (*SETUPS[setup][1], *INCREMENTAL, *observed, *SMALL_MODEL)
+    flags = (*SETUPS[setup][1], *INCREMENTAL, *KEEP_MOVING, *observed, *SMALL_MODEL)
     with serve(
         checkpoint, flags, forked=True, prepare=functools.partial(journal.keep_journal, log_overlapped_steps)
     ) as running:

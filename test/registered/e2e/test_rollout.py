@@ -122,7 +122,7 @@ class TestEverythingOn:
         assert set_mode(server, "on")["previous"] == "shadow"
         for seed in itertools.count(10):
             serve_some(server, oracle, seed)
-            if seed > 13 and all(work_done(server)) and rebalances(server):
+            if seed > 21 and all(work_done(server)) and rebalances(server):
                 break
             assert seed < 40
         now, info = status(server), server.get("/server_info")

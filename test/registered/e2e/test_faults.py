@@ -10,11 +10,11 @@ import requests
 from devtools.server import DP_ATTENTION, serve
 from support import faults
 from support.checkpoints import VOCABULARY, deepseek_v4_config, random_prompts, write_checkpoint
-from support.oracle import COPY_EAGERLY, SMALL_MODEL, Oracle, generate, rebalances
+from support.oracle import COPY_EAGERLY, KEEP_MOVING, SMALL_MODEL, Oracle, generate, rebalances
 
 pytestmark = pytest.mark.slow
 
-FLAGS = (*COPY_EAGERLY, *faults.ALWAYS_MIGRATING, *SMALL_MODEL, "--deepep-mode", "normal")
+FLAGS = (*COPY_EAGERLY, *faults.ALWAYS_MIGRATING, *KEEP_MOVING, *SMALL_MODEL, "--deepep-mode", "normal")
 
 
 @pytest.fixture(scope="module")

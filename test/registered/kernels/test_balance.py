@@ -7,6 +7,7 @@ import torch
 from sglang_ep import route_tokens, split_routes
 from sglang_ep.planning.cost.crossings import unit_of
 from sglang_ep.planning.dispatch.plain import static_targets
+from sglang_ep.planning.dispatch.replica_table import TURNS
 from support.kernel_cases import CASES, JOINT_CASES, Case, build, run
 
 
@@ -123,7 +124,7 @@ def test_a_move_and_a_new_table_are_written_where_a_graph_reads():
     for split in (True, False):
         assert moved[balancer.rewrite(1, ids, tokens, split=split)[live]].tolist() == ids[live].tolist()
     first_slots = np.unique(moved, return_index=True)[1]
-    balancer.set_turns(np.array([1]), first_slots[None, :, None].repeat(16, axis=2))
+    balancer.set_turns(np.array([1]), first_slots[None, :, None].repeat(TURNS, axis=2))
     assert balancer.rewrite(1, ids, tokens, split=False)[live].tolist() == first_slots[ids[live]].tolist()
     assert addresses == [tensor.data_ptr() for tensor in balancer._layers[1]]
 

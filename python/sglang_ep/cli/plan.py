@@ -7,11 +7,12 @@ from statistics import fmean
 
 from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress, table
+from sglang_ep.config import BALANCED
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import PLACEMENT_SUFFIXES, check_output, write_placement
 from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
 from sglang_ep.planning.metrics import arrivals
-from sglang_ep.simulator.crossings import BALANCED, STATIC
+from sglang_ep.simulator.crossings import STATIC
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.planned import plan_load, plans_crossings, sample_layers, sent_under
 from sglang_ep.simulator.scoring import Score

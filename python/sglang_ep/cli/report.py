@@ -11,12 +11,13 @@ import numpy as np
 from sglang_ep.cli import figures, simulate_text
 from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress
+from sglang_ep.config import BALANCED
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import check_output, replacing
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
 from sglang_ep.simulator.compare import check_size, compare, nodes_of
-from sglang_ep.simulator.crossings import BALANCED, STATIC
+from sglang_ep.simulator.crossings import STATIC
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load

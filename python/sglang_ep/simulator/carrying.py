@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.config import BALANCED
 from sglang_ep.planning.cost.crossings import unit_of
 from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
 from sglang_ep.planning.traffic.placement import fresh_by_time
-from sglang_ep.simulator.crossings import BALANCED, send
+from sglang_ep.simulator.crossings import send
 
 # Planning by time takes long, so so many layers stand for all, with this part of a server's effort.
 LAYERS, _EFFORT = 3, 0.3

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.config import BALANCED
 from sglang_ep.planning.cost.crossings import busiest_link, sent_to_units, unit_of
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.route_tokens import route_tokens
 from sglang_ep.planning.split import Ints
 
-STATIC, DYNAMIC, BALANCED = "static", "dynamic", "balanced"
+STATIC, DYNAMIC = "static", "dynamic"
 # All the sources together send no more tokens than this, unless each would have fewer than the second.
 _MOST_TOKENS, _LEAST_A_SOURCE = 2**15, 512
 

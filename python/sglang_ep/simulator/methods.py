@@ -10,7 +10,7 @@ from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.migration import staging_rows
 from sglang_ep.balancing.replay.replay import Replay, Work
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
-from sglang_ep.config import EpConfig, Plan
+from sglang_ep.config import BALANCED, EpConfig, Plan
 from sglang_ep.formats.placement import in_order
 from sglang_ep.planning.cost.model import CostModel, Costs, overlap_hides_links
 from sglang_ep.planning.cost.planning_time import planning_seconds
@@ -20,7 +20,7 @@ from sglang_ep.planning.metrics import balancedness
 from sglang_ep.planning.placement.eplb_rule import eplb_rule
 from sglang_ep.planning.placement.plan import plan_placement
 from sglang_ep.simulator.carrying import Carried, Carrying
-from sglang_ep.simulator.crossings import BALANCED, DYNAMIC, STATIC
+from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.hardware import LEAST_KV_TOKENS, Hardware
 from sglang_ep.simulator.rebalances import Rebalanced, by_controller, by_sglang
 from sglang_ep.simulator.traffic import Timeline, Traffic

@@ -28,7 +28,7 @@ def test_a_light_expert_wakes_one_replica_and_a_heavy_one_is_split():
     placement = np.array([[0, 1, 0, 2]])
     assert set(plan_table(np.array([[10, 30, 5]]), placement, 2, 150)[0, 0]) == {2}
     heavy = plan_table(np.array([[1600, 800, 5]]), placement, 2, 150)[0, 0]
-    assert np.bincount(heavy) / TURNS == pytest.approx([0.25, 0, 0.75], abs=0.01)
+    assert np.bincount(heavy).tolist() == [15, 0, 45]
 
 
 @pytest.mark.parametrize("ranks", [8, 16])

@@ -18,7 +18,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmark.loads import read_requests
@@ -26,7 +25,7 @@ from benchmark.throttled import Cluster, serve_apart
 from devtools.forks import preload_sglang
 from devtools.server import GRANITE
 from sglang_ep.planning.metrics import arrivals
-from support.checkpoints import deepseek_v4_config, random_model
+from support.replaying import write_replaying_model
 
 RANKS, REPLICAS, INTERVAL, LINKS_SHARE = 4, 8, 96, 0.6
 FLAGS = f"""--moe-a2a-backend deepep --deepep-mode normal --ep-num-redundant-experts {REPLICAS} --enable-eplb
@@ -37,16 +36,10 @@ CONTENDERS = STOCK | {"sglang-ep": ["--eplb-algorithm", "incremental"]}
 Batches = Iterator[list[list[int]]]
 
 
-def write_replaying_model(routes: np.ndarray, folder: str) -> None:
-    """routes: [tokens, layers, top_k]. Most of the model's work is its experts'."""
-    tokens, layers, top_k = routes.shape
-    sizes = {"vocab_size": tokens, "hidden_size": 512, "moe_intermediate_size": 384, "hc_mult": 2}
-    routers = {"n_routed_experts": int(routes.max()) + 1, "num_experts_per_tok": top_k, "num_hash_layers": layers}
-    model = random_model(deepseek_v4_config(num_hidden_layers=layers, compress_ratios=[0] * layers, **sizes, **routers))
-    tables = [tensor for name, tensor in model.state_dict().items() if name.endswith("tid2eid")]
-    for table, own in zip(tables, routes.swapaxes(0, 1), strict=True):
-        table.copy_(torch.from_numpy(own))
-    model.to(torch.bfloat16).save_pretrained(folder)
+def replaying(requests: list[np.ndarray], folder: str) -> list[np.ndarray]:
+    """Write a model that replays a few layers of these requests' routes, and return each request's token ids."""
+    write_replaying_model(routes := np.concatenate(requests)[:, 3::6], folder)
+    return np.split(np.arange(len(routes)), np.cumsum([len(own) for own in requests])[:-1])
 
 
 def batches_of(requests: list[np.ndarray], length: int = 64) -> Batches:
@@ -101,20 +94,25 @@ def measure(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> dic
     return {name: (np.array(seconds[name]), carried[name]) for name in clusters}
 
 
-def compare(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> None:
+def throttle(clusters: dict[str, Cluster], batches: list[list[list[int]]]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Set the links' rate for their share of SGLang's step. Returns what `measure` had found before."""
     free = measure(clusters, batches[:8])
-    best = min(STOCK, key=lambda name: free[name][1].max())
+    best = min(STOCK.keys() & clusters, key=lambda name: free[name][1].max())
     wanted = free[best][0].mean() * LINKS_SHARE / (1 - LINKS_SHARE)
     # No link is busy all the time, so the rate that the bytes suggest is corrected by a trial.
     clusters[best].throttle(rate := free[best][1].max() / len(batches[:8]) / wanted)
     rate *= (measure({best: clusters[best]}, batches[:8])[best][0].mean() - free[best][0].mean()) / wanted
     for cluster in clusters.values():
         cluster.throttle(rate)
+    print(f"The links are throttled to {rate / 1e6:.1f} MB/s")
+    return free
+
+
+def compare(clusters: dict[str, Cluster], batches: list[list[list[int]]], free: dict[str, tuple]) -> None:
     slow = measure(clusters, batches)
     ours, ours_carried = slow["sglang-ep"]
     draws = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
-    print(f"The links are throttled to {rate / 1e6:.1f} MB/s")
-    for name in STOCK:
+    for name in sorted(STOCK.keys() & clusters):
         (theirs, carried), unthrottled = slow[name], free[name][0].mean()
         low, high = np.percentile(theirs[draws].sum(axis=1) / ours[draws].sum(axis=1), [2.5, 97.5])
         print(
@@ -143,16 +141,16 @@ def main() -> None:
             texts = [f"{problem['question']}\n{problem['answer']}" for problem in problems]
             requests, later = AutoTokenizer.from_pretrained(GRANITE)(texts)["input_ids"], []
         else:
-            first, then = read_requests(args.routes), read_requests(args.then)
-            write_replaying_model(routes := np.concatenate(first + then)[:, 3::6], model)
-            numbers = np.split(np.arange(len(routes)), np.cumsum([len(own) for own in first + then])[:-1])
+            first = read_requests(args.routes)
+            numbers = replaying(first + read_requests(args.then), model)
             requests, later = numbers[: len(first)], numbers[len(first) :]
         clusters, moves = {}, {}
         for name, flags in CONTENDERS.items():
             clusters[name] = cluster = stack.enter_context(serve_apart(Path(model), [*FLAGS, *flags], RANKS))
             moves[name] = [rebalance(cluster, batches_of(requests[::2]))]
             cluster.run(False)
-        compare(clusters, list(islice(batches_of(requests[1::2], 512), args.batches)))
+        held_out = list(islice(batches_of(requests[1::2], 512), args.batches))
+        compare(clusters, held_out, throttle(clusters, held_out))
         if any(rebalances(cluster) > 1 for cluster in clusters.values()):
             raise SystemExit("A rebalance came during the measurement: give fewer --batches")
         for name, cluster in clusters.items() if later else ():

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sglang_ep.engine import engine_status, set_engine_mode
     from sglang_ep.formats.load import read_load
     from sglang_ep.planning.dispatch.local_split import split_routes
     from sglang_ep.planning.dispatch.route_tokens import route_tokens
@@ -14,14 +15,25 @@ if TYPE_CHECKING:
     from sglang_ep.planning.placement.plan import plan_placement
     from sglang_ep.planning.slots.plan import plan_slots
 
-__all__ = ["plan_placement", "plan_slots", "plan_step", "read_load", "route_tokens", "split_routes"]
+__all__ = [
+    "engine_status",
+    "plan_placement",
+    "plan_slots",
+    "plan_step",
+    "read_load",
+    "route_tokens",
+    "set_engine_mode",
+    "split_routes",
+]
 
 _MODULES = {
+    "engine_status": "sglang_ep.engine",
     "plan_placement": "sglang_ep.planning.placement.plan",
     "plan_slots": "sglang_ep.planning.slots.plan",
     "plan_step": "sglang_ep.planning.exact.step",
     "read_load": "sglang_ep.formats.load",
     "route_tokens": "sglang_ep.planning.dispatch.route_tokens",
+    "set_engine_mode": "sglang_ep.engine",
     "split_routes": "sglang_ep.planning.dispatch.local_split",
 }
 

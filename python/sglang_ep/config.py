@@ -9,12 +9,17 @@ BALANCED = "balanced"
 HIERARCHICAL = "incremental_hierarchical"
 INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
 # `/set_internal_state` takes a mode's index.
-OFF, SHADOW, ON = MODES = ("off", "shadow", "on")
+OFF, SHADOW, ON, BASELINE = MODES = ("off", "shadow", "on", "baseline")
+# What the metrics call the mode while a trial runs, and the most seconds that one may.
+TRIAL, LONGEST_TRIAL = "trial", 7200
 # What `--init-expert-location` is if it is not given.
 TRIVIAL_LOCATION = "trivial"
 LOAD_ROUTE = "/ep/dump_load"
 CHOICES = {
     "ep_mode": MODES,
+    "ep_baseline_algorithm": ("auto", "deepseek", "deepseek_hierarchical", "deepseek_vec", "deepseek_vec_hierarchical"),
+    "ep_baseline_dispatch": ("auto", "static", "dynamic"),
+    "ep_rank_speeds": ("measured", "equal"),
     "ep_model_files": ("auto", "plugin", "sglang"),
     "ep_transport": ("auto", "deepep", "torch"),
     "moonep_plan": ("ahead", "exact"),
@@ -67,6 +72,9 @@ class EpConfig:
     ep_skip_startup_check: bool = False
     ep_mode: str = ON
     ep_crossing_cost: float | None = None
+    ep_baseline_algorithm: str = "auto"
+    ep_baseline_dispatch: str = "auto"
+    ep_rank_speeds: str = "measured"
     plan: Plan = field(default_factory=Plan)
 
     def __post_init__(self) -> None:

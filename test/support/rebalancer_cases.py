@@ -58,7 +58,7 @@ class Toy:
         deployment = Deployment(config, RANKS, 2, Costs(0, 1, 1), static=False, interval=INTERVAL, local_control=True)
         experts = Experts(self.placement, range(LAYERS), self.weights.get, CPU, self.placement.__setitem__)
         self.rank = Rank(deployment, experts, transport, new_group, observer.Observer())
-        copy, rebalancer = transport.copy, self.rank.controller.rebalancer
+        copy, rebalancer = transport.copy, self.rank.controller.eplb.rebalancer
 
         def counted_copy(sends, receives):
             self.sends[-1] += len(sends) // len(self.weights[0])
@@ -128,7 +128,7 @@ def with_a_planner_that_blocks_once():
 
 def switch_off_midway(toy):
     if (toy.placement != shuffled(0)).any():
-        toy.rank.controller.ask("off")
+        toy.rank.controller.requests.ask_mode("off")
 
 
 def updates(apart):

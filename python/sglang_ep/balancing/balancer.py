@@ -9,20 +9,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sglang_ep.balancing.holdings import Holdings, SlotUse, rows_in_turn
+from sglang_ep.balancing.holdings import Holdings, SlotUse
+from sglang_ep.balancing.plain_dispatch import PlainDispatch
 from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, RowIds, Rows
 from sglang_ep.balancing.sampling import Sampler, sample_rows
+from sglang_ep.balancing.tables import to_device, write_layers
 from sglang_ep.kernels.balance import BY_RANK, LayerTables, Source, Tokens
 from sglang_ep.kernels.choice import kernels_for
 from sglang_ep.planning.cost.crossings import NO_LINKS, Links
-from sglang_ep.planning.dispatch.joint_choice import OFFERED, OFFERS, PAUSED, offer_rows, state_of
+from sglang_ep.planning.cost.model import Costs
+from sglang_ep.planning.cost.speeds import rank_shares
+from sglang_ep.planning.dispatch import joint_choice
 from sglang_ep.planning.dispatch.local_split import first_rows
 from sglang_ep.planning.dispatch.nearer_turns import nearer_turns
-from sglang_ep.planning.dispatch.plain import replica_numbers, slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.replica_table import TURNS
-
-# Dividing a count by this gives 0.
-_NO_SHARE = 2**30
 
 
 class StepCounts(NamedTuple):
@@ -62,8 +62,10 @@ class Balancer(Holdings):
         top_k: of the tokens to sample, or 0 for no sample. links: stands for the source's `unit` and `once`.
         """
         super().__init__(placements, rows, source.node_size, slot_use)
-        (layers, slots), experts = placements.shape, self.experts
-        self.source, self._static_rank, self._kernels = source, static_rank, kernels_for(device)
+        layers, experts = len(placements), self.experts
+        self.source, self._kernels = source, kernels_for(device)
+        layout = rows.ranks, rows.ranks // source.node_size, max(source.rank, 0) if static_rank is None else static_rank
+        self._plain = self._baseline = PlainDispatch(placements, *layout, static_rank is not None, device)
         self._links, self._with_shared = links, dict[int, torch.Tensor | None]()
         joint = bool(source.shared or (source.crossing and links.once_in_prefill and self.shared))
         self.chooses_jointly = joint and links.unit > 0
@@ -79,8 +81,9 @@ class Balancer(Holdings):
             turns=zeros(experts, TURNS),
             bins=zeros(experts),
             replicas=zeros(self.shared, rows.ranks),
-            offers=zeros(experts, OFFERS, OFFERED, dtype=torch.int16),
-            state=zeros(2),
+            offers=zeros(experts, joint_choice.OFFERS, joint_choice.OFFERED, dtype=torch.int16),
+            shares=zeros(rows.ranks, dtype=torch.float32) + 1,
+            state=zeros(3),
             plain=zeros(experts),
             counts=counts,
             traffic=traffic,
@@ -89,11 +92,6 @@ class Balancer(Holdings):
         )
         self._layers = [LayerTables(*views) for views in zip(*self._tables, strict=True)]
         self._expert_of_row = zeros(rows.total, dtype=torch.int64)
-        self._expert_of_slot = zeros(slots, dtype=torch.int64)
-        # Plain dispatch gives a slot (its expert's routes + offset) // divisor.
-        self._offsets, self._divisors = zeros(slots), zeros(slots)
-        self._plain_slot = zeros(experts)
-        _write(self._tables.state, np.arange(layers), np.c_[np.zeros(layers, int), np.arange(layers)])
         self.place(np.arange(layers), placements)
 
     def rewrite(self, layer: int, ids: torch.Tensor, tokens: Tokens, *, split: bool) -> torch.Tensor:
@@ -123,13 +121,21 @@ class Balancer(Holdings):
 
     def place(self, layers: np.ndarray, placements: np.ndarray) -> None:
         super().place(layers, placements)
-        plain = [np.stack(values) for values in zip(*map(self._plain_dispatch, placements), strict=True)]
-        for target, values in zip((self._offsets, self._divisors, self._plain_slot), plain, strict=True):
-            _write(target, layers, values)
-        _write(self._expert_of_slot, layers, placements)
-        _write(self._tables.plain, layers, plain[2] // self.rows.placed)
+        self._plain.place(layers, placements)
+        self.compare_with(self._baseline)
         self._write_held(layers)
         self._write_replicas(layers)
+
+    def compare_with(self, baseline: PlainDispatch) -> None:
+        """Count its crossings beside our own. Call this again when it has another placement."""
+        self._baseline = baseline
+        torch.floor_divide(baseline.slots, self.rows.placed, out=self._tables.plain)
+
+    def set_costs(self, costs: Costs) -> None:
+        """They are in the tables, so that a captured graph follows."""
+        self.source = self.source._replace(crossing=joint_choice.crossing_price(costs.crossing))
+        self._tables.state[:, 2].fill_(self.source.crossing)
+        self._tables.shares.copy_(to_device(rank_shares(self.rows.ranks, costs.slowness), self._tables.shares.device))
 
     def set_prefetched(self, layers: np.ndarray, prefetched: LogicalIds) -> None:
         super().set_prefetched(layers, prefetched)
@@ -140,10 +146,10 @@ class Balancer(Holdings):
     def set_turns(self, layers: np.ndarray, turns: RowIds) -> None:
         super().set_turns(layers, turns)
         if self.paused and len(layers):
-            turns = self.rows.of_slots(PlacedSlots(np.stack(list(map(self._plain_turns, self.placements[layers])))))
+            turns = self.rows.of_slots(PlacedSlots(np.stack(list(map(self._plain.turns, self.placements[layers])))))
         elif self.source.crossing and self._links.unit and len(layers):
             turns = RowIds(nearer_turns(turns, self.rows.ranks, self.rows.width, *self.source[:2]))
-        _write(self._tables.turns, layers, turns)
+        write_layers(self._tables.turns, layers, turns)
 
     def pause(self, paused: bool) -> None:
         """Rewrite only the tables, so that a captured graph follows, whichever kernel it has."""
@@ -164,7 +170,7 @@ class Balancer(Holdings):
 
         rows: of any shape. Returns a placed slot for each one's expert, and -1 for padding.
         """
-        return torch.where(rows < 0, -1, self._plain_slot[layer][self._expert_of_row[layer][rows]])
+        return torch.where(rows < 0, -1, self._plain.slots[layer][self._expert_of_row[layer][rows]])
 
     def recount(self, layer: int, counts: torch.Tensor) -> None:
         """Replace a layer's counts. counts: [rows]. MoonEP has sent this step's routes elsewhere."""
@@ -177,12 +183,11 @@ class Balancer(Holdings):
         """Add up the routes since `clear_counts`."""
         computed = self._tables.counts
         by_expert = computed.new_zeros((len(computed), self.experts)).scatter_add_(1, self._expert_of_row, computed)
-        routed = (by_expert.gather(1, self._expert_of_slot) + self._offsets) // self._divisors
-        return StepCounts(by_expert, routed, computed, self._tables.traffic)
+        return StepCounts(by_expert, self._plain.routes(by_expert), computed, self._tables.traffic)
 
     def warm_up(self, top_k: int, tokens: Tokens) -> None:
         """Compile the kernels before a request or a graph's capture needs them."""
-        ids = self._plain_slot.new_zeros((1, top_k))
+        ids = self._plain.slots.new_zeros((1, top_k))
         for live, split in itertools.product((None, ids.new_ones(())), (False, True)):
             self.rewrite(0, ids, tokens._replace(live=live), split=split)
 
@@ -194,48 +199,23 @@ class Balancer(Holdings):
         replicas = np.full((len(layers), self.shared, self.rows.ranks), -1, np.int32)
         for index, held in enumerate(self.split_rows(layers)):
             holders = first_rows(held, self.experts)
-            # The split leaves any other expert to the table's first turn.
+            # The split leaves any other expert to the table.
             shared = np.flatnonzero(((holders >= 0).sum(axis=1) > 1) & (not self.paused))
             bins[index] = self.shared + holders.argmax(axis=1)
             bins[index, shared], replicas[index, : len(shared)] = np.arange(len(shared)), holders[shared]
-        _write(self._tables.bins, layers, bins)
-        _write(self._tables.replicas, layers, replicas)
+        write_layers(self._tables.bins, layers, bins)
+        write_layers(self._tables.replicas, layers, replicas)
+        self._write_state(layers, [joint_choice.REPLICAS] * len(layers))
 
     def _write_offers(self, layers: np.ndarray) -> None:
-        if self.paused:
-            plain = np.stack([self._plain_dispatch(placement)[2] for placement in self.placements[layers]])
-            offers = np.tile(self.rows.of_slots(PlacedSlots(plain))[..., None, None], (OFFERS, OFFERED))
-        else:
-            offers = np.stack([offer_rows(held, self.experts, *self.source[:2]) for held in self.split_rows(layers)])
-        _write(self._tables.offers, layers, offers)
-        _write(self._tables.state, layers, np.c_[[PAUSED if self.paused else state_of(own) for own in offers], layers])
+        offers = [joint_choice.offer_rows(held, self.experts, *self.source[:2]) for held in self.split_rows(layers)]
+        write_layers(self._tables.offers, layers, np.stack(offers))
+        self._write_state(layers, list(map(joint_choice.state_of, offers)))
 
-    def _plain_turns(self, placement: np.ndarray) -> np.ndarray:
-        """Make plain dispatch's table of placed slots, [experts, turns]."""
-        if self._static_rank is None:
-            return rows_in_turn(placement)
-        return self._plain_dispatch(placement)[2][:, None].repeat(TURNS, axis=1)
-
-    def _plain_dispatch(self, placement: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """One layer's offsets, divisors and plain slots."""
-        if self._static_rank is None:
-            first = slots_of_experts(placement, self.experts)[:, 0]
-            return replica_numbers(placement), np.bincount(placement)[placement], first
-        ranks, divisors = self.rows.ranks, np.full_like(placement, _NO_SHARE)
-        plain = static_targets(placement, ranks, ranks // self.source.node_size)[self._static_rank]
-        divisors[plain] = 1
-        return np.zeros_like(placement), divisors, plain
+    def _write_state(self, layers: np.ndarray, states: list[int]) -> None:
+        columns = np.where(self.paused, joint_choice.PAUSED, states), layers, np.full(len(layers), self.source.crossing)
+        write_layers(self._tables.state, layers, np.column_stack(columns))
 
     def _write_held(self, layers: np.ndarray) -> None:
         # An empty row has no routes, so it may stand for any expert.
-        _write(self._expert_of_row, layers, self.held[layers].reshape(len(layers), -1).clip(0))
-
-
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Upload without waiting. That takes pinned memory: any other copy would wait for the step that is running."""
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
-
-
-def _write(target: torch.Tensor, layers: np.ndarray, values: np.ndarray) -> None:
-    target.index_copy_(0, to_device(layers, target.device), to_device(values, target.device).to(target.dtype))
+        write_layers(self._expert_of_row, layers, self.held[layers].reshape(len(layers), -1).clip(0))

@@ -1,7 +1,7 @@
 """The controller: it owns the mode and the phase, and decides at which step anything is summed, planned or copied.
 
 It imports neither torch nor SGLang. A server drives one on each rank, and shadow mode and `simulate` drive one with
-replayed counts. Its decisions depend only on the windows, and on the step at which each plan is ready.
+replayed counts. Its decisions depend only on the windows, the costs, and the step at which each plan is ready.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,17 +9,21 @@ from functools import partial
 
 import numpy as np
 
+from sglang_ep.balancing.costs import CostFitter
 from sglang_ep.balancing.decode_tables import DecodeTables
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.eplb.rebalancer import Rebalancer
+from sglang_ep.balancing.eplb.schedule import EplbSchedule
 from sglang_ep.balancing.holdings import Holdings
-from sglang_ep.balancing.interfaces import Device, Ranks
+from sglang_ep.balancing.interfaces import Device, PlanBaseline, Ranks, Times
 from sglang_ep.balancing.moonep.ahead import SlotsAhead
 from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, Planner
+from sglang_ep.balancing.requests import Requests, TrialRequest
 from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.trial.schedule import Trial
 from sglang_ep.balancing.windows import DECODE, FIRST_WINDOW, LONGEST_WINDOW, PHASES, PREFILL, WINDOW_FOR_SLOTS, Window
-from sglang_ep.config import MODES, ON
+from sglang_ep.config import BASELINE, OFF, ON, SHADOW, TRIAL
+from sglang_ep.planning.cost.measured import Measured
 
 
 def jobs_of(deployment: Deployment, holdings: Holdings) -> list[str]:
@@ -39,16 +43,27 @@ class Controller:
 
     Every rank calls its own before and after the same steps, and all then hold the same experts in the same rows.
 
-    mode: the one in effect, since the step `since`, counted from 0. asked: the last that this rank has heard of.
+    mode: the one in effect, since the step `since`, counted from 0.
+    serving: ON, BASELINE or OFF. It follows the mode, or else the `trial` that is running.
     phase: of the step that is running, which is a prefill if any rank has one. None between steps.
     """
 
     def __init__(
-        self, deployment: Deployment, holdings: Holdings, device: Device, ranks: Ranks, observer: Observer
+        self,
+        deployment: Deployment,
+        holdings: Holdings,
+        device: Device,
+        ranks: Ranks,
+        observer: Observer,
+        plan_baseline: PlanBaseline | None = None,
+        times: Times | None = None,
     ) -> None:
+        """A replay may do without the last two, and then has no baseline's placement, measured costs or trial."""
         self.deployment, self.holdings = deployment, holdings
-        self._device, self._ranks, self._observer = device, ranks, observer
-        self.mode = self.asked = deployment.config.ep_mode
+        self._device, self._ranks, self._observer, self._times = device, ranks, observer, times
+        self.mode, self.serving, self.requests = deployment.config.ep_mode, OFF, Requests(deployment.config.ep_mode)
+        self.trial: Trial | None = None
+        self._before_trial = holdings.placements
         self.phase: str | None = None
         self.steps = self.since = 0
 
@@ -58,13 +73,15 @@ class Controller:
         sample = partial(device.take_sample, restart=PLACEMENT not in jobs)
         self.slots = SlotsAhead(deployment, holdings, planner, sample) if SLOTS in jobs else None
         self.tables = DecodeTables(holdings, planner, deployment.costs) if TABLE in jobs else None
-        self.rebalancer = Rebalancer(deployment, holdings, planner, device, observer) if PLACEMENT in jobs else None
+        parts = deployment, holdings, planner, device, observer
+        self.eplb = EplbSchedule(*parts, plan_baseline) if PLACEMENT in jobs else None
+        self._costs = CostFitter(planner, times) if times else None
 
         # The steps in each phase's open window, and those at which it closes.
         self._open = dict.fromkeys(PHASES, 0)
         self._window = {PREFILL: 1, DECODE: 1 if deployment.plans_decode else FIRST_WINDOW}
-        # The requests for a mode and the weight updates that this rank has had, and the updates that all have had.
-        self._requests = self._updates = self._shared_updates = 0
+        # The weight updates that this rank has had, and those that all have had.
+        self._updates = self._shared_updates = 0
         self._vote: Callable[[], Sequence[int]] | None = None
         self._mixed_weights = False
 
@@ -72,8 +89,17 @@ class Controller:
         """Enter the launch's mode. Call it once the device can be told of that."""
         self._enter_mode()
 
-    def ask(self, mode: str) -> None:
-        self.asked, self._requests = mode, self._requests + 1
+    def use(self, measured: Measured) -> None:
+        """Plan with these costs from now on, but for those that the launch has given."""
+        self.deployment = deployment = self.deployment.using(measured)
+        if self.slots:
+            self.slots.model = deployment.time_model
+        if self.tables:
+            self.tables.costs = deployment.costs
+        if self.eplb:
+            self.eplb.rebalancer.policy = deployment.rebalance_policy()
+        self._device.costs_changed(deployment.costs)
+        self._observer.times.fitted(measured, deployment.ranks)
 
     def weights_changed(self) -> None:
         """Take note that this rank's weights are about to be updated."""
@@ -90,20 +116,24 @@ class Controller:
         """Whether `exact` plans the batch that is running."""
         deployment = self.deployment
         planned = self.phase == PREFILL or (self.phase == DECODE and deployment.plans_decode)
-        return planned and deployment.config.plans_batches and self.mode == ON and not self._mixed_weights
+        return planned and deployment.config.plans_batches and self.serving == ON and not self._mixed_weights
 
     @property
     def fills_shared_slots(self) -> bool:
         """Whether the step that is running uses shared slots, and so must fill them layer by layer."""
         config = self.deployment.config
-        return self.phase == PREFILL and config.shares_slots and not config.plans_batches and self.mode == ON
+        return self.phase == PREFILL and config.shares_slots and not config.plans_batches and self.serving == ON
 
     def before_step(self, phase: str) -> None:
-        if (mode := self._agree_on_mode()) != self.mode:
-            # So that no window, and no figure, has steps of two modes.
-            self._close_window(DECODE)
-            self.mode, self.since = mode, self.steps
+        mode, trial = self.requests.take(self._heard_by_all())
+        # Asking for `off` again also stops the moves back from a trial.
+        if mode and (mode != self.mode or mode == OFF or self.trial):
+            self.mode, self.since = mode, self.steps if mode != self.mode else self.since
             self._enter_mode()
+        if trial:
+            self._begin_trial(trial)
+        if self.trial and not self.trial.before_step(phase):
+            self._end_trial()
         self._follow_updates()
         self.phase, self.steps = phase, self.steps + 1
 
@@ -117,25 +147,25 @@ class Controller:
         if counted:
             self._count(phase)
         self._planner.after_step()
-        if self.mode != ON:
-            return
-        if self.rebalancer:
-            self.rebalancer.count(counted)
-            if self.rebalancer.due:
+        if self.eplb:
+            self.eplb.count(counted)
+            if self.eplb.due:
                 self._close_window(DECODE)
-            self.rebalancer.after_step()
-        if self.slots:
+            self.eplb.after_step()
+        if self.slots and self.serving == ON:
             self.slots.after_step()
         self._send_experts(phase)
-        if self.tables:
+        if self.tables and self.serving == ON:
             self.tables.after_step(phase)
+        if self._costs and self._costs.after_step():
+            self.use(self._costs.measured)
 
     def pass_over(self, window: Window) -> None:
         """Take in steps that are not run one by one. A replay does so with the part of a load that it leaves out."""
         self.steps += window.steps
         self._observe(window)
-        if self.rebalancer:
-            self.rebalancer.count(window.steps)
+        if self.eplb:
+            self.eplb.count(window.steps)
 
     def _count(self, phase: str) -> None:
         self._device.count(phase)
@@ -149,15 +179,12 @@ class Controller:
     def _close_window(self, phase: str) -> None:
         if steps := self._open[phase]:
             window, self._open[phase] = Window(phase, steps, self._device.close_window(phase)), 0
-            if self.mode == ON:
-                self._observe(window)
+            self._observe(window)
 
     def _observe(self, window: Window) -> None:
-        for part in (self.slots, self.tables):
+        for part in (self.slots, self.tables, self.eplb):
             if part:
                 part.observe(window)
-        if self.rebalancer:
-            self.rebalancer.history.add(window)
 
     def _send_experts(self, phase: str) -> None:
         if self.slots and self.slots.has_copies and self._weights_agree():
@@ -166,8 +193,8 @@ class Controller:
             self._observer.prefetched(copies=sum(map(len, copies.values())))
             if self.tables:
                 self.tables.rows_changed()
-        rebalancer = self.rebalancer
-        if rebalancer and rebalancer.moving and self._weights_agree() and len(layers := rebalancer.move()):
+        migrator = self.eplb and self.eplb.migrator
+        if migrator and migrator.moving and self._weights_agree() and len(layers := migrator.move(phase)):
             self._experts_moved(layers)
 
     def _experts_moved(self, layers: np.ndarray) -> None:
@@ -176,21 +203,46 @@ class Controller:
         if self.tables:
             self.tables.rows_changed()
 
-    def _enter_mode(self) -> None:
-        self.holdings.pause(self.mode != ON)
-        for part in (self.slots, self.rebalancer):
-            if part:
-                part.cancel()
+    def _enter_mode(self, refit: bool = True) -> None:
+        """refit: a side that takes over first plans for the recent load, unless a trial has just done so."""
+        side, tried, self.trial = BASELINE if self.mode == SHADOW else self.mode, self.trial, None
+        # So that no window, and no figure, has steps of two modes.
+        self._close_window(DECODE)
+        if side != self.serving or side == OFF or tried:
+            self._serve(side, refit and not (tried and tried.planned))
         self._device.mode_changed(self.mode)
 
-    def _agree_on_mode(self) -> str:
-        """Return the last mode that every rank had heard of a step ago, and post this step's vote."""
+    def _serve(self, side: str, refit: bool = False) -> None:
+        self._close_window(DECODE)
+        self.serving = side
+        self.holdings.pause(side != ON)
+        if self.slots:
+            self.slots.cancel()
+        if self.eplb:
+            self.eplb.serve(side, bool(self.trial), refit)
+
+    def _begin_trial(self, request: TrialRequest) -> None:
+        assert self._times
+        if not self.trial:
+            self._before_trial = self.holdings.placements.copy()
+        parts = self.eplb, self._serve, self._times, self._ranks
+        self.trial = Trial(request, self.steps, self.deployment.interval, *parts)
+        self._serve(ON if self.mode == ON else BASELINE)
+        self._device.mode_changed(TRIAL)
+
+    def _end_trial(self) -> None:
+        assert self.trial
+        self.trial.request.ended = True
+        self._enter_mode(refit=False)
+        if self.eplb and self.mode == OFF:
+            self.eplb.restore(self._before_trial)
+
+    def _heard_by_all(self) -> int:
+        """Return how many requests every rank had heard of a step ago, and post this step's vote."""
         if not self.deployment.local_control:
-            return self.asked
-        # Requests arrive in order, so the lowest vote is for the last one that every rank has had.
-        request = self._requests * len(MODES) + MODES.index(self.asked)
-        last, self._vote = self._vote, self._ranks.vote([-request, self._updates, -self._updates])
-        return MODES[-last()[0] % len(MODES)] if last else self.mode
+            return self.requests.heard
+        last, self._vote = self._vote, self._ranks.vote([-self.requests.heard, self._updates, -self._updates])
+        return -last()[0] if last else 0
 
     def _weights_agree(self) -> bool:
         """Whether all ranks began this step with the same weights. No expert may travel between two that did not."""
@@ -205,8 +257,8 @@ class Controller:
         if updated and self._weights_agree():
             self._shared_updates = self._updates
             self._empty_slots()
-            if self.rebalancer:
-                self.rebalancer.weights_updated()
+            if self.eplb:
+                self.eplb.migrator.weights_updated()
             self._device.weights_updated()
         elif self._mixed_weights:
             self._empty_slots()

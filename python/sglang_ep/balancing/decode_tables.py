@@ -23,12 +23,12 @@ _HALF_LIFE, _WINDOWS = 32, 16
 class DecodeTables:
     """Plans the table again after each decode window, and as soon as a row that it may use has another expert.
 
-    steps: those served by a table. plans: the tables taken up.
+    steps: those served by a table. plans: the tables taken up. costs: for the next plan.
     """
 
     def __init__(self, holdings: Holdings, planner: Planner, costs: Costs) -> None:
         self._holdings, self._planner = holdings, planner
-        self._costs = costs.read, costs.carrying if costs.crossing else 0
+        self.costs = costs
         self._windows: deque[Window] = deque(maxlen=_WINDOWS)
         self._pending: tuple[PendingPlan, LogicalIds] | None = None
         self._outdated = False
@@ -49,7 +49,7 @@ class DecodeTables:
             self._pending = None
         if self._outdated and not self._pending:
             windows, held = tuple(self._windows), self._holdings.decode_rows()
-            self._pending = self._planner.start(TABLE, partial(self._plan, windows, held), windows), held
+            self._pending = self._planner.start(TABLE, partial(self._plan, self.costs, windows, held), windows), held
             self._outdated = False
 
     def _take_up(self, plan: PendingPlan, held: LogicalIds) -> None:
@@ -61,13 +61,16 @@ class DecodeTables:
         self._holdings.set_turns(unchanged, RowIds(plan.arrays[0][unchanged]))
         self.plans += 1
 
-    def _plan(self, windows: tuple[Window, ...], held: LogicalIds, layers: np.ndarray) -> tuple[np.ndarray]:
+    def _plan(
+        self, costs: Costs, windows: tuple[Window, ...], held: LogicalIds, layers: np.ndarray
+    ) -> tuple[np.ndarray]:
         steps, own = np.array([window.steps for window in windows]), held[layers]
         weights = np.diff(0.5 ** (np.append(steps[::-1].cumsum()[::-1], 0) / _HALF_LIFE))
         loads = np.stack([window.routes_a_step(layers) for window in windows])
         weights = (weights[:, None] * windows_since_change(loads))[..., None]
         load = (loads * weights).sum(axis=0) / weights.sum(axis=0)
-        table = plan_table(load, own, self._holdings.rows.ranks, *self._costs)
+        carrying = costs.carrying if costs.crossing else 0
+        table = plan_table(load, own, self._holdings.rows.ranks, costs.read, carrying, costs.slowness)
         if (own[np.arange(len(table))[:, None, None], table] != np.arange(table.shape[1])[:, None]).any():
             raise ValueError("the table sends a route to a row that holds another expert")
         return (table,)

@@ -1,11 +1,12 @@
 """All that the controller must know of a server, and the planners that follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sglang_ep.balancing.moonep.batch_planner import BatchPlanner
 from sglang_ep.balancing.windows import PREFILL
 from sglang_ep.config import EpConfig
 from sglang_ep.planning.cost.crossings import NO_LINKS, Links
+from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.slots.policy import SlotPolicy
@@ -53,7 +54,19 @@ class Deployment:
         joint = config.plan.balanced and not config.plans_batches and self.prefills and links.once_in_prefill
         if not (joint and self.costs.crossing and 0 < links.unit < self.ranks):
             return None
-        return TimeModel(self.ranks, links.unit, self.costs.crossing, self.shared)
+        return TimeModel(self.ranks, links.unit, self.costs.crossing, self.shared, self.costs.slowness)
+
+    def using(self, measured: Measured) -> "Deployment":
+        """Put what has been measured in place of the estimates. A flag that is given wins."""
+        config, costs = self.config, self.costs
+        # A launch in which crossings have no price has chosen its kernels for that.
+        if measured.crossing and costs.crossing and config.ep_crossing_cost is None:
+            costs = costs._replace(crossing=measured.crossing)
+        if measured.move and config.eplb_move_cost is None:
+            costs = costs._replace(move=measured.move)
+        if config.ep_rank_speeds == "measured":
+            costs = costs._replace(slowness=measured.slowness)
+        return replace(self, costs=costs)
 
     def read_cost(self, phase: str) -> float:
         return self.prefill_read if phase == PREFILL else self.costs.read
@@ -87,4 +100,5 @@ class Deployment:
             split=self.config.plan.balanced,
             far=self.costs.far,
             time_model=self.time_model,
+            slowness=self.costs.slowness,
         )

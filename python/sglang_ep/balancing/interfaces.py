@@ -6,10 +6,15 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from sglang_ep.planning.cost.measured import Measured
+from sglang_ep.planning.cost.model import Costs
+
 # By layer, a list of copies as `planning/transfers.py` has them.
 Transfers = dict[int, np.ndarray]
 # By layer, all ranks' sampled tokens, [tokens, top_k] with -1 for none. A rank gets only the layers that it plans.
 Sample = Future[dict[int, np.ndarray]]
+# SGLang's own EPLB algorithm: from a load, [parts, layers, experts], to a placement, [layers, slots].
+PlanBaseline = Callable[[np.ndarray], np.ndarray]
 
 
 class Device(Protocol):
@@ -35,10 +40,31 @@ class Device(Protocol):
 
     def discard_staged(self) -> None: ...
 
-    def mode_changed(self, mode: str) -> None: ...
+    def mode_changed(self, mode: str) -> None:
+        """mode: TRIAL while one runs."""
+
+    def baseline_changed(self, placements: np.ndarray) -> None:
+        """Take note of the placement that SGLang's EPLB would have by now, [layers, slots]."""
+
+    def costs_changed(self, costs: Costs) -> None: ...
 
     def weights_updated(self) -> None:
         """Take note that every rank has new weights, and that the prefetch slots have been emptied."""
+
+
+class Times(Protocol):
+    """What the device has timed. Every rank gets the same calls."""
+
+    def take_fit(self) -> Callable[[Measured], Measured] | None:
+        """Return what fits the costs anew, off the serving thread, if enough steps have been timed since the last."""
+
+    def begin_trial(self, number: int) -> None: ...
+
+    def end_pair(self) -> None:
+        """Take note that a trial has run one more block on each side."""
+
+    def is_sure(self) -> bool:
+        """Say whether the trial has learnt enough. One rank may know that before the others."""
 
 
 class Share(NamedTuple):

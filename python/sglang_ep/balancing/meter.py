@@ -11,7 +11,9 @@ from sglang_ep.balancing.ranks import RankSum
 from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.telemetry.observer import Balance, Observer
 from sglang_ep.balancing.windows import DECODE, LONGEST_WINDOW, PHASES, PREFILL
-from sglang_ep.kernels.balance import BY_RANK
+from sglang_ep.kernels.balance import AS_COMPUTED, AS_ROUTED, BY_RANK
+
+_STAGES = 3
 
 
 class BalanceMeter:
@@ -37,25 +39,30 @@ class BalanceMeter:
         self._rows, self._rank_sum, self._observer = rows, rank_sum, observer
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         # Each step's loads are kept apart, since every layer of every step waits for its own busiest rank.
-        # A step has the ranks' loads as routed, as computed, and in each prefetch slot.
-        step = 2 + rows.prefetch, shape[0], rows.ranks
+        # A step has the ranks' loads as routed, as computed, as the baseline, and in each prefetch slot.
+        step = _STAGES + rows.prefetch, shape[0], rows.ranks
         self._loads = {PREFILL: zeros((1, *step)), DECODE: zeros((LONGEST_WINDOW, *step))}
         self._by_expert = {phase: zeros(shape) for phase in PHASES}
         self._crossings = {phase: zeros((shape[0], BY_RANK)) for phase in PHASES}
         self._steps = dict.fromkeys(PHASES, 0)
 
-    def add(self, counts: StepCounts, phase: str) -> None:
+    def add(self, counts: StepCounts, baseline: torch.Tensor | None, phase: str) -> None:
+        """baseline: [layers, slots] where it would have sent the routes, or None if it has served the step."""
         loads = self._loads[phase][self._steps[phase]]
-        routed, computed = (by_row.view(len(by_row), self._rows.ranks, -1) for by_row in counts[1:3])
-        torch.sum(routed, dim=2, dtype=torch.int32, out=loads[0])
-        torch.sum(computed, dim=2, dtype=torch.int32, out=loads[1])
+        stages = counts.routed, counts.computed, counts.computed if baseline is None else baseline
+        by_rank = [by_row.view(len(by_row), self._rows.ranks, -1) for by_row in stages]
+        for by_row, total in zip(by_rank, loads, strict=False):
+            torch.sum(by_row, dim=2, dtype=torch.int32, out=total)
         if self._rows.prefetch:
-            loads[2:] = computed[..., self._rows.placed :].permute(2, 0, 1)
+            loads[_STAGES:] = by_rank[1][..., self._rows.placed :].permute(2, 0, 1)
         if counts.traffic is not None and self._home is not None:
-            loads[0, :, self._home] += counts.traffic[:, BY_RANK:].sum(dim=1)
+            # Only the balancer sends the shared expert elsewhere.
+            loads[:_STAGES:2, :, self._home] += counts.traffic[:, BY_RANK:].sum(dim=1)
             loads[1] += counts.traffic[:, BY_RANK:]
         if counts.traffic is not None and self._crosses:
             self._crossings[phase] += counts.traffic[:, :BY_RANK]
+            if baseline is None:
+                self._crossings[phase][:, AS_ROUTED] = self._crossings[phase][:, AS_COMPUTED]
         self._by_expert[phase] += counts.by_expert
         self._steps[phase] += 1
 
@@ -69,9 +76,9 @@ class BalanceMeter:
         return routes
 
     def _summed(self, phase: str, loads: np.ndarray, by_expert: np.ndarray, crossings: np.ndarray) -> np.ndarray:
-        routed, computed = loads[:, :2].max(axis=3).sum(axis=(0, 2)).tolist()
+        peaks = loads[:, :_STAGES].max(axis=3).sum(axis=(0, 2)).tolist()
         routes = int((by_expert if self._home is None else loads[:, 1]).sum())
-        balance = Balance(len(loads), routes / self._rows.ranks, routed, computed, *crossings.sum(axis=0).tolist())
+        balance = Balance(len(loads), routes / self._rows.ranks, *peaks, *crossings.sum(axis=0).tolist())
         self._observer.measured(phase, balance)
-        self._observer.slots_used(int(np.count_nonzero(loads[:, 2:])), int(loads[:, 2:].sum()))
+        self._observer.slots_used(int(np.count_nonzero(loads[:, _STAGES:])), int(loads[:, _STAGES:].sum()))
         return by_expert

@@ -12,7 +12,7 @@ from sglang_ep.balancing.interfaces import Ranks, Share, Shares
 from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.windows import Window
 
-SLOTS, TABLE, PLACEMENT = "slots", "table", "placement"
+SLOTS, TABLE, PLACEMENT, SGLANGS, COSTS = "slots", "table", "placement", "baseline", "costs"
 # Is given some layers' numbers, and returns arrays that have a row for each.
 PlanLayers = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 
@@ -21,11 +21,13 @@ PlanLayers = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 class PendingPlan:
     """A plan that has been asked for. It becomes `ready` on every rank at the same step.
 
-    arrays: then has a row for every layer, unless `fault` says why not. seconds: the slowest rank's planning time.
+    arrays: are there then, unless `fault` says why not. by_layer: each has a row for every layer.
+    seconds: the slowest rank's planning time.
     """
 
     job: str
     shares: Shares
+    by_layer: bool = True
     ready: bool = False
     arrays: tuple[np.ndarray, ...] = ()
     fault: str = ""
@@ -33,7 +35,7 @@ class PendingPlan:
 
 
 class Planner:
-    """Runs the plans of the slots, the table and the placement. The n-th of R ranks plans every R-th layer from n."""
+    """Runs every kind of plan, off the serving thread. The n-th of R ranks plans every R-th layer from n."""
 
     def __init__(self, ranks: Ranks, observer: Observer, size: int, layers: int) -> None:
         """Deal out the layers. size: the number of ranks."""
@@ -46,6 +48,12 @@ class Planner:
         """Ask for a plan, which begins once the windows are summed. `plan` must not read state that changes."""
         shares = [partial(_plan_share, plan, layers, windows) for layers in self._layers]
         self._running.append(pending := PendingPlan(job, self._ranks.plan(job, shares)))
+        return pending
+
+    def start_whole(self, job: str, plan: Callable[[], tuple[np.ndarray, ...]]) -> PendingPlan:
+        """Ask for a plan that the first rank makes alone."""
+        share = partial(_plan_share, lambda _: plan(), self._layers[0], ())
+        self._running.append(pending := PendingPlan(job, self._ranks.plan(job, [share]), by_layer=False))
         return pending
 
     def after_step(self) -> None:
@@ -71,7 +79,7 @@ class Planner:
         if faults := [f"on rank {rank}, {share.fault}" for rank, share in enumerate(shares) if share.fault]:
             pending.fault = faults[0]
             return
-        order = np.argsort(np.concatenate(self._layers))
+        order = np.argsort(np.concatenate(self._layers)) if pending.by_layer else slice(None)
         pending.arrays = tuple(np.concatenate(parts)[order] for parts in zip(*(s.arrays for s in shares), strict=True))
         self._observer.planned(pending.job, pending.seconds)
 

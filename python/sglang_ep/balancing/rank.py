@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from sglang_ep.balancing.controller import Controller, jobs_of
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.migration import staging_rows
 from sglang_ep.balancing.holdings import Holdings, slot_use_of
-from sglang_ep.balancing.interfaces import Sample, Transfers
+from sglang_ep.balancing.interfaces import PlanBaseline, Sample, Transfers
 from sglang_ep.balancing.meter import BalanceMeter
 from sglang_ep.balancing.moonep.exact import ExactSlots
 from sglang_ep.balancing.moonep.paged_weights import PagedWeights
@@ -22,16 +22,22 @@ from sglang_ep.balancing.moonep.peer_copies import PeerCopier
 from sglang_ep.balancing.moonep.peer_weights import PeerWeights
 from sglang_ep.balancing.moonep.shared_slots import SharedSlots
 from sglang_ep.balancing.mover import Mover, TensorsOf
+from sglang_ep.balancing.plain_dispatch import PlainDispatch
+from sglang_ep.balancing.planner import COSTS, SGLANGS
 from sglang_ep.balancing.ranks import GlooRanks, NewGroup, RankSum
 from sglang_ep.balancing.replay.shadow import Shadow
 from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.timing.timer import StepTimer
+from sglang_ep.balancing.timing.times import RankTimes
 from sglang_ep.balancing.windows import PREFILL
-from sglang_ep.config import SHADOW
+from sglang_ep.config import ON, SHADOW
 from sglang_ep.distributed.pages import pages_for
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Source
+from sglang_ep.kernels.clock import clock_for
 from sglang_ep.planning.cost.crossings import NO_LINKS
+from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.dispatch.joint_choice import crossing_price
 
 
@@ -40,7 +46,7 @@ class Experts(NamedTuple):
 
     placements: [layers, slots] at the start. layers: those whose tensors this rank has, in order.
     switched: is told of a layer's new placement, [slots], once its experts are there.
-    top_k: of the tokens to sample, or 0 for none.
+    top_k: of the tokens to sample, or 0 for none. timed: the layers that call the timer, or None for no timer.
     """
 
     placements: np.ndarray
@@ -49,6 +55,7 @@ class Experts(NamedTuple):
     device: torch.device
     switched: Callable[[int, np.ndarray], None] = lambda *_: None
     top_k: int = 0
+    timed: Sequence[int] | None = None
 
 
 class Rank:
@@ -66,13 +73,15 @@ class Rank:
         observer: Observer,
         *,
         same_tokens: bool = False,
-        has_all_to_all: bool = True,
+        static: bool = True,
+        plan_baseline: PlanBaseline | None = None,
     ) -> None:
         """Build the parts, and enter the launch's mode.
 
         transport: of the expert-parallel ranks. same_tokens: every rank routes every token.
+        static: the baseline's dispatch is that, and otherwise `dynamic`. plan_baseline: under `incremental`.
         """
-        config, (placements, layers, tensors_of, device, _, top_k) = deployment.config, experts
+        config, (placements, layers, tensors_of, device, _, top_k, timed) = deployment.config, experts
         self.deployment, self.observer, self.experts, self._transport = deployment, observer, experts, transport
         self.rows = rows = Rows(deployment.ranks, placements.shape[1] // deployment.ranks, config.prefetch_slots)
         self._same_tokens = same_tokens
@@ -83,7 +92,7 @@ class Rank:
             source = Source(own, deployment.node_size, crossing=crossing, shared=deployment.shared)
             # `exact` sends the routes elsewhere after the kernels have counted their crossings.
             links = NO_LINKS if config.plans_batches else deployment.links
-            static_rank = transport.rank if has_all_to_all else None
+            static_rank = transport.rank if static else None
             self.balancer = Balancer(
                 placements, rows, source, static_rank, device, slot_use_of(config), top_k=top_k, links=links
             )
@@ -95,7 +104,16 @@ class Rank:
             home=transport.rank if deployment.shared else None,
             crosses=bool(self.balancer and links.unit),
         )
-        self.ranks = GlooRanks(new_group, jobs_of(deployment, holdings))
+        self._baseline: PlainDispatch | None = None
+        if plan_baseline:
+            self._baseline = PlainDispatch(placements, rows.ranks, deployment.nodes, transport.rank, static, device)
+            self.baseline_changed(placements)
+        self.times: RankTimes | None = None
+        if timed is not None and (stamp := clock_for(device)):
+            steps = StepTimer(deployment, (len(placements), timed), transport.rank, stamp, self.rank_sum, device)
+            self.times = RankTimes(steps, stamp, self.rank_sum, device, observer.times)
+        others = [job for job, wanted in ((SGLANGS, plan_baseline), (COSTS, self.times)) if wanted]
+        self.ranks = GlooRanks(new_group, jobs_of(deployment, holdings) + others)
 
         staged = staging_rows(rows.placed, config.eplb_max_moves_per_step) * config.plan.incremental
         self.mover = Mover(transport, tensors_of, rows.placed, staged)
@@ -122,14 +140,22 @@ class Rank:
 
         self._shadow: Shadow | None = None
         self._counts: StepCounts | None = None
-        self.controller = Controller(deployment, holdings, self, self.ranks, observer)
+        self.controller = Controller(deployment, holdings, self, self.ranks, observer, plan_baseline, self.times)
         self.controller.start()
 
     # The step, as the server runs it.
 
-    def before_step(self, phase: str, tokens: int = 0, share: float = 0) -> None:
-        """Begin a step. tokens: those that this rank will route. share: their part of all ranks', if it is known."""
-        self.controller.before_step(phase)
+    def before_step(self, phase: str, tokens: int = 0, share: float = 0, size: tuple[int, int] = (0, 0)) -> None:
+        """Begin a step. tokens: those that this rank will route. share: their part of all ranks', if it is known.
+
+        size: as `RankTimes` takes it.
+        """
+        controller = self.controller
+        controller.before_step(phase)
+        if self.times:
+            self.times.before_step(
+                phase, controller.serving, controller.trial.stage if controller.trial else None, size
+            )
         self._counts = None
         if self.balancer:
             self.balancer.clear_counts()
@@ -175,6 +201,8 @@ class Rank:
         if self.exact:
             self.exact.report(self.observer)
         self.controller.after_step(counted=self.step_counts() is not None)
+        if self.times:
+            self.times.after_step(self._counts)
 
     def weights_changed(self) -> None:
         """Get ready for an update, which may replace any tensor and outdates every copy of an expert."""
@@ -185,6 +213,8 @@ class Rank:
     @contextmanager
     def writing_homes(self) -> Iterator[None]:
         """Keep the peers from reading this rank's experts while the block queues writes to them."""
+        if self.times and self.times.trial:
+            self.times.trial.leave_out()
         if self.copier:
             self.copier.join_all()
             self._transport.fence(self.experts.device)
@@ -196,7 +226,10 @@ class Rank:
 
     def count(self, phase: str) -> None:
         assert self._counts
-        self._meter.add(self._counts, phase)
+        baseline = None
+        if self.controller.serving == ON:
+            baseline = self._baseline.routes(self._counts.by_expert) if self._baseline else self._counts.routed
+        self._meter.add(self._counts, baseline, phase)
         if self._shadow:
             self._shadow.add(self._counts.by_expert, phase)
 
@@ -213,7 +246,8 @@ class Rank:
         self.mover.fill_slots(copies)
 
     def stage(self, moves: Transfers) -> None:
-        self.mover.stage(moves)
+        with self.times.steps.moving(moves) if self.times else nullcontext():
+            self.mover.stage(moves)
 
     def switch(self, layers: np.ndarray, placements: np.ndarray) -> None:
         with self.writing_homes():
@@ -227,6 +261,8 @@ class Rank:
     def mode_changed(self, mode: str) -> None:
         # After the sums under way, which belong to the mode before.
         self.rank_sum.afterwards(partial(self.observer.mode_changed, mode))
+        if self.times:
+            self.times.steps.restart()
         if self._shadow:
             self._shadow.stop()
         self._shadow = None
@@ -234,6 +270,17 @@ class Rank:
             placements, replays = self.holdings.placements.copy(), self.ranks.group.rank() == 0
             by_source = bool(self.balancer) and not self._same_tokens
             self._shadow = Shadow(self.deployment, placements, self.rank_sum, self.observer, by_source, replays)
+
+    def baseline_changed(self, placements: np.ndarray) -> None:
+        assert self._baseline
+        self._baseline.place(np.arange(len(placements)), placements)
+        if self.balancer:
+            self.balancer.compare_with(self._baseline)
+
+    def costs_changed(self, costs: Costs) -> None:
+        self.deployment = self.controller.deployment
+        if self.balancer:
+            self.balancer.set_costs(costs)
 
     def weights_updated(self) -> None:
         if self.exact:

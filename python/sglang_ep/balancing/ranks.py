@@ -33,6 +33,7 @@ class RankSum:
         # By default, a thread that waits for a CUDA event spins.
         self._new_event = partial(module.Event, blocking=True) if device.type == "cuda" else module.Event
         self._group, self._thread = group, ThreadPoolExecutor(1, "ep-counts", module.set_device, (device,))
+        self.ranks, self.is_first = group.size(), group.rank() == 0
         self._last: tuple[torch.Event, Future[Any]] | None = None
         # When each sum that is under way was asked for.
         self._late, self._asked_at, self._warned_at = late, deque[float](), 0.0

@@ -26,7 +26,7 @@ def warm_up_for(deployment: Deployment, holdings: Holdings) -> None:
         (PLACEMENT in jobs, warm_up_placement),
         (PLACEMENT in jobs, warm_up_expected_routes),
         (TABLE in jobs and deployment.links.unit, warm_up_nearer),
-        (deployment.time_model and {SLOTS, PLACEMENT} & set(jobs), warm_up_traffic),
+        (PLACEMENT in jobs or (deployment.time_model and SLOTS in jobs), warm_up_traffic),
         (config.plans_batches, warm_up_batches),
         (config.prefetch_slots or config.plan.incremental, warm_up_transfers),
     ):

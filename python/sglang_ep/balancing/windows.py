@@ -10,6 +10,8 @@ PREFILL, DECODE = PHASES = ("prefill", "decode")
 FIRST_WINDOW = 4
 # They grow to the first length, or only to the second if the prefetch slots must follow them.
 LONGEST_WINDOW, WINDOW_FOR_SLOTS = 32, 8
+# Where ranks must agree on a length of time, they count steps, and a prefill as so many.
+LENGTHS = {PREFILL: 8, DECODE: 1}
 
 
 class Window(NamedTuple):

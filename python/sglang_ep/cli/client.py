@@ -1,5 +1,8 @@
 """Talk to an SGLang server."""
 
+import re
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import requests
@@ -8,6 +11,12 @@ from sglang_ep.cli.terminal import CommandError
 
 # Seconds to connect, and to wait for an answer.
 _TIMEOUTS = (10, 1800)
+# A server that hangs must not hold up the others of a fleet for long.
+_TIMEOUTS_TO_ASK = (10, 60)
+
+
+class NoSuchRouteError(CommandError):
+    """The answer was a 404."""
 
 
 class Client:
@@ -20,26 +29,45 @@ class Client:
         self._api_key, self._admin_api_key = api_key, admin_api_key
 
     def server_info(self) -> dict[str, Any]:
-        info = self._json(self._request("GET", "/server_info"))
+        refusal = f"{self.url}: it is not an SGLang server; behind a router, name one of its workers"
+        try:
+            info = self._json(self._request("GET", "/server_info"))
+        except NoSuchRouteError:
+            raise NoSuchRouteError(refusal) from None
         if not isinstance(info, dict) or "model_path" not in info:
-            raise CommandError(f"{self.url}: it is not an SGLang server; behind a router, name one of its workers")
+            raise NoSuchRouteError(refusal)
         return info
+
+    def servers(self) -> list["Client"]:
+        """Return this server, or its workers if it is SGLang's router. They are given the same keys."""
+        with suppress(NoSuchRouteError):
+            self.server_info()
+            return [self]
+        try:
+            # A router that knows of DP lists each rank of a server, as URL@RANK.
+            listed = self._json(self._request("GET", "/workers"))["workers"]
+            urls = sorted({re.sub(r"@\d+$", "", worker["url"]) for worker in listed})
+        except (NoSuchRouteError, KeyError, TypeError):
+            raise CommandError(f"{self.url}: it is neither an SGLang server nor SGLang's router") from None
+        if not urls:
+            raise CommandError(f"{self.url}: it is a router that has no workers")
+        return [Client(url, self._api_key, self._admin_api_key) for url in urls]
 
     def ep_status(self, info: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """What each DP replica says under `sglang_ep`, in order. Only the first has a shadow's figures."""
         states = (info or self.server_info()).get("internal_states") or [{}]
-        if not all("sglang_ep" in state for state in states):
+        if not all("replica" in state.get("sglang_ep", ()) for state in states):
             raise CommandError(
                 f"{self.url}: it does not run an MoE model under this sglang-ep or a later one. A launch with none of "
                 "our flags is plain SGLang; --enable-expert-distribution-metrics is the least that changes that"
             )
-        return sorted((state["sglang_ep"] for state in states), key=lambda status: status["rank"])
+        return sorted((state["sglang_ep"] for state in states), key=itemgetter("rank", "replica"))
 
     def post(self, route: str) -> bytes:
         """For a control route."""
         return self._request("POST", route, control=True).content
 
-    def set_state(self, **values: int) -> list[bool]:
+    def set_state(self, **values: float) -> list[bool]:
         """Whether each DP replica took them."""
         return list(
             self._json(self._request("POST", "/set_internal_state", control=True, json={"server_args": values}))
@@ -54,7 +82,8 @@ class Client:
         key = (control and self._admin_api_key) or self._api_key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            response = requests.request(method, self.url + route, headers=headers, timeout=_TIMEOUTS, **options)
+            timeouts = _TIMEOUTS_TO_ASK if method == "GET" else _TIMEOUTS
+            response = requests.request(method, self.url + route, headers=headers, timeout=timeouts, **options)
         except requests.Timeout:
             raise CommandError(f"{self.url}: it did not answer {route} in time") from None
         except requests.ConnectionError:
@@ -69,7 +98,7 @@ class Client:
             option = "--admin-api-key, or with --api-key if it has only that" if control else "--api-key"
             raise CommandError(f"{self.url}: it refused {route}; give its key with {option}")
         if not response.ok:
-            raise CommandError(
+            raise (NoSuchRouteError if response.status_code == 404 else CommandError)(
                 f"{self.url}: {route} failed with {response.status_code}: {' '.join(response.text.split())[:400]}"
             )
         return response

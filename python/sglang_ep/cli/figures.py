@@ -1,9 +1,6 @@
 """The report's pictures, as SVG data URLs. No text from a user's file goes into them."""
 
-import base64
-import io
 from operator import itemgetter
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -11,12 +8,11 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from sglang_ep.cli.pages import STYLE, WIDTH, as_url
 from sglang_ep.cli.terminal import Result
 from sglang_ep.simulator.methods import METHODS
 from sglang_ep.simulator.scoring import Score
 
-_STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "sglang-ep", "font.size": 9, "axes.edgecolor": "#888"}
-_WIDTH = 11.5
 _MOST_POINTS, _MOST_LABELLED = 1000, 8
 # The colours run from 1/n to n times the mean, for the least of these that covers nearly all cells.
 _SPANS = (1.1, 1.25, 1.5, 2, 4, 8, 16)
@@ -37,7 +33,7 @@ def over_mean(loads: np.ndarray) -> np.ndarray:
 def draw_all(totals: np.ndarray, placement: np.ndarray, before: Score, after: Score) -> dict[str, str]:
     """totals: [layers, experts]; placement: [layers, slots], the one after."""
     replicas = np.stack([np.bincount(row, minlength=totals.shape[1]) for row in placement])
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         by_expert = over_mean(totals)
         pictures = {
             "ranks": _heat_maps("Rank", {"Before": over_mean(before.by_rank), "After": over_mean(after.by_rank)}),
@@ -52,8 +48,8 @@ def draw_all(totals: np.ndarray, placement: np.ndarray, before: Score, after: Sc
 
 def gain_for_memory(layout: Result) -> str:
     """layout: one of `simulate`'s. A setting that does not fit is hollow."""
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((_WIDTH, 2.9))
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((WIDTH, 2.9))
         axes = figure.add_axes((0.065, 0.17, 0.7, 0.79))
         axes.axhline(1, color="#888", linewidth=0.8)
         for method, (colour, marker, line) in _SERIES.items():
@@ -72,7 +68,7 @@ def gain_for_memory(layout: Result) -> str:
         axes.margins(y=0.12)
         axes.grid(color="#e4e4e4")
         axes.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, labelspacing=1)
-        return _as_url(figure)
+        return as_url(figure)
 
 
 def links(unit: str, before: np.ndarray, after: np.ndarray) -> str:
@@ -80,8 +76,8 @@ def links(unit: str, before: np.ndarray, after: np.ndarray) -> str:
     own = np.eye(len(before), dtype=np.bool_)
     shares = {title: np.where(own, np.nan, sent * 100) for title, sent in (("Before", before), ("After", after))}
     highest = max(np.nan_to_num(values).max() for values in shares.values()) or 1
-    with matplotlib.rc_context(_STYLE):
-        figure, colours = Figure((_WIDTH, 3.1)), matplotlib.colormaps["Oranges"].with_extremes(bad="#ccc")
+    with matplotlib.rc_context(STYLE):
+        figure, colours = Figure((WIDTH, 3.1)), matplotlib.colormaps["Oranges"].with_extremes(bad="#ccc")
         for left, (title, values) in zip((0.045, 0.49), shares.items(), strict=True):
             axes = figure.add_axes((left, 0.14, 0.405, 0.77))
             axes.set(title=title, xlabel=f"To {unit.lower()}")
@@ -94,14 +90,14 @@ def links(unit: str, before: np.ndarray, after: np.ndarray) -> str:
                 axes.text(target, source, f"{share:.0f}%", ha="center", va="center", color=colour)
         figure.axes[0].set_ylabel(f"From {unit.lower()}")
         figure.colorbar(image, figure.add_axes((0.91, 0.14, 0.013, 0.77)), label="Part of the sender's tokens, in %")
-        return _as_url(figure)
+        return as_url(figure)
 
 
 def _heat_maps(column: str, ratios: dict[str, np.ndarray]) -> str:
     """ratios: [layers, columns] of each title, on one scale."""
     reach = max(np.nanquantile(values, 0.995) for values in ratios.values())
     span = next((span for span in _SPANS if span >= reach), _SPANS[-1])
-    figure, scale = Figure((_WIDTH, 3.1)), Normalize(-np.log(span), np.log(span))
+    figure, scale = Figure((WIDTH, 3.1)), Normalize(-np.log(span), np.log(span))
     colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad="#ccc")
     for left, (title, values) in zip((0.045, 0.49), ratios.items(), strict=True):
         axes = figure.add_axes((left, 0.14, 0.405, 0.77))
@@ -113,11 +109,11 @@ def _heat_maps(column: str, ratios: dict[str, np.ndarray]) -> str:
     bar = figure.colorbar(image, figure.add_axes((0.91, 0.14, 0.013, 0.77)), label="Load over the layer's mean")
     ticks = span ** np.linspace(-1, 1, 5)
     bar.set_ticks(np.log(ticks).tolist(), labels=[f"{tick:.2f}" for tick in ticks])
-    return _as_url(figure)
+    return as_url(figure)
 
 
 def _over_time(before: Score, after: Score) -> str:
-    figure = Figure((_WIDTH, 2))
+    figure = Figure((WIDTH, 2))
     axes = figure.add_axes((0.055, 0.22, 0.84, 0.74))
     starts = np.arange(0, len(before.mean), -(-len(before.mean) // _MOST_POINTS))
     for score, label, colour in ((before, "Before", "#b2182b"), (after, "After", "#2166ac")):
@@ -127,10 +123,4 @@ def _over_time(before: Score, after: Score) -> str:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(color="#e4e4e4")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    return _as_url(figure)
-
-
-def _as_url(figure: Figure) -> str:
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    return as_url(figure)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from sglang_ep.cli.terminal import CommandError, show
-from sglang_ep.config import CHOICES, MODES
+from sglang_ep.config import CHOICES, LONGEST_TRIAL, MODES
 from sglang_ep.formats.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
 from sglang_ep.simulator.errors import InputError
 
@@ -34,6 +34,7 @@ _COUNT, _SPARE = click.IntRange(1, MOST_SLOTS), click.IntRange(0, MOST_SLOTS)
 _POSITIVE, _SHARE = _Finite(0, 1e9, min_open=True), _Finite(0.01, 1)
 
 _load = click.argument("load", type=_PATH)
+_urls = click.argument("urls", metavar="URL...", nargs=-1, required=True)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _groups = click.option("--groups", type=_COUNT, help="Keep each of this many expert groups within one node.")
 _nodes = click.option("--nodes", type=_COUNT, default=1, help="The nodes that the ranks span.")
@@ -63,7 +64,11 @@ _crossing_cost = click.option(
 _DEPLOYMENT = (
     _model,
     _crossing_cost,
-    click.option("--gpu", metavar="NAME|PATH", help="h100, h200, cpu, or a file of fit-costs.  [default: h100]"),
+    click.option(
+        "--gpu",
+        metavar="NAME|PATH",
+        help="h100, h200, cpu, or a file of fit-costs.  [default: h100, as LOAD's costs scale it]",
+    ),
     click.option(
         "--phase",
         type=click.Choice(["prefill", "decode"]),
@@ -96,6 +101,7 @@ def commands() -> None:
     """See an MoE model's imbalance, learn what will pay, plan it, and check it.
 
     LOAD is a dump of SGLang, vllm-ascend or TensorRT-LLM, or a .npy, .npz or CSV file, of up to 4 GiB.
+    URL... is one server, several, or SGLang's router, whose workers are then found.
     """
 
 
@@ -135,11 +141,11 @@ def plan(**options: Any) -> None:
     "--ranks",
     metavar="N,N,...",
     callback=_rank_counts,
-    help="The rank counts to try.  [default: 8, or the fewest that fit]",
+    help="The rank counts to try.  [default: as recorded, or 8, or the fewest that fit]",
 )
 @_deployment
 @click.option("--redundant", type=_SPARE, help="Try only this many, rounded up to divide by the ranks.")
-@click.option("--ranks-per-node", type=_COUNT, default=8, help="Prefetch copies stay within a node.")
+@click.option("--ranks-per-node", type=_COUNT, help="Prefetch copies stay within a node.  [default: as recorded, or 8]")
 @_groups
 @click.option("--prefetch-slots", type=_SPARE, help="Try only this many on a rank, under moonep.")
 @click.option("--moonep-plan", type=click.Choice(CHOICES["moonep_plan"]), default="ahead", help="As the server's flag.")
@@ -171,7 +177,7 @@ def simulate(**options: Any) -> None:
     help="Expert-parallel ranks.  [default: the placement's; with none, 8 or the fewest that fit]",
 )
 @_deployment
-@click.option("--ranks-per-node", type=_COUNT, default=8, help="Between nodes, a token crosses once to each.")
+@click.option("--ranks-per-node", type=_COUNT, help="A token crosses once to each node.  [default: as recorded, or 8]")
 @_redundant
 @_current
 @_step_tokens
@@ -185,7 +191,7 @@ def report(**options: Any) -> None:
 
 
 @commands.command()
-@click.argument("url")
+@_urls
 @click.option("--seconds", type=_Finite(0, 1e6, min_open=True), default=60, help="How long to record.")
 @click.option(
     "-o", "--output", type=_PATH, help="A .pt, .json or .npz file.  [default: load.pt, or load.npz without torch]"
@@ -196,7 +202,7 @@ def report(**options: Any) -> None:
 @_admin_api_key
 @_json
 def record(**options: Any) -> None:
-    """Take a running server's load, without disturbing its EPLB."""
+    """Take a running server's load, without disturbing its EPLB. Of several, each gets a file named for it."""
     _run("record", **options)
 
 
@@ -224,26 +230,48 @@ def verify(**options: Any) -> None:
 
 
 @commands.command()
-@click.argument("url")
-@click.argument("mode", type=click.Choice(MODES[::-1], case_sensitive=False), required=False)
+@click.argument("words", metavar=f"URL... [{'|'.join(MODES)}]", nargs=-1, required=True)
 @_api_key
 @_admin_api_key
 @_json
-def mode(**options: Any) -> None:
-    """Show or set a running server's mode.
+def mode(words: tuple[str, ...], **options: Any) -> None:
+    """Show or set running servers' mode.
 
-    off splits, copies and moves nothing. shadow serves as off does, and reports the balance that on would have had.
+    baseline serves as SGLang's EPLB would. shadow does too, and reports the balance that on would have had.
+    off stops every split, copy and move at once.
     """
-    _run("mode", **options)
+    # A misspelt mode must not be taken for a host, and be sent the keys.
+    if len(words) == 1 or set(words[-1]) & set(":/."):
+        _run("mode", urls=words, mode=None, **options)
+    else:
+        _run("mode", urls=words[:-1], mode=click.Choice(MODES, case_sensitive=False)(words[-1]), **options)
 
 
 @commands.command()
-@click.argument("url")
+@_urls
 @_api_key
 @_json
 def status(**options: Any) -> None:
-    """Show a running server's mode, balance, memory, last rebalance and options."""
+    """Show a running server's mode, balance, time, costs, memory and options; or a row for each of several."""
     _run("status", **options)
+
+
+@commands.command()
+@_urls
+@click.option(
+    "--seconds", type=_Finite(0, LONGEST_TRIAL, min_open=True), default=600, help="The most that it may take."
+)
+@click.option("--keep-faster", is_flag=True, help="Leave the faster side on, if the trial can tell which that is.")
+@click.option("-o", "--output", type=_PATH, help="Write a page with plots to this file.")
+@_api_key
+@_admin_api_key
+@_json
+def trial(**options: Any) -> None:
+    """Measure the gain over SGLang's EPLB, on a running server's live traffic.
+
+    The server alternates the two, stops once it is sure, and returns to its mode even if this command is killed.
+    """
+    _run("trial", **options)
 
 
 @commands.command()

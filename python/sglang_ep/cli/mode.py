@@ -1,12 +1,19 @@
 """`sglang-ep mode`"""
 
+from collections.abc import Sequence
+
 from sglang_ep.cli.client import Client
+from sglang_ep.cli.fleet import Fleet, one_by_one
 from sglang_ep.cli.terminal import CommandError, Lines, Result
-from sglang_ep.config import MODES, SHADOW
+from sglang_ep.config import BASELINE, MODES, OFF, SHADOW
 
 
-def run(*, url: str, mode: str | None, api_key: str | None, admin_api_key: str | None) -> Result:
-    client = Client(url, api_key, admin_api_key)
+def run(*, urls: Sequence[str], mode: str | None, api_key: str | None, admin_api_key: str | None) -> Result:
+    fleet = Fleet(urls, api_key, admin_api_key)
+    return fleet.result(fleet.each(lambda client: set_mode(client, mode)))
+
+
+def set_mode(client: Client, mode: str | None) -> Result:
     before = after = client.ep_status()
     if mode == SHADOW and not before[0]["measures"]:
         raise CommandError(f"{client.url}: its launch has nothing of ours to switch on, and so nothing to shadow")
@@ -26,6 +33,10 @@ def run(*, url: str, mode: str | None, api_key: str | None, admin_api_key: str |
 
 
 def describe(result: Result) -> Lines:
+    return one_by_one(result, _describe)
+
+
+def _describe(result: Result) -> Lines:
     if not result["ok"]:
         yield f"Its replicas differ: {', '.join(result['by_replica'])}. Set the mode again."
     elif result["previous"] == result["mode"]:
@@ -33,3 +44,5 @@ def describe(result: Result) -> Lines:
     else:
         when = "" if result["in_effect"] else ", from the next step"
         yield f"{result['mode']} (was {result['previous']}){when}. A restart goes back to the launch's --ep-mode."
+        if result["mode"] == OFF:
+            yield f"No expert moves now, so the balance may be poor. `{BASELINE}` serves as SGLang's EPLB does."

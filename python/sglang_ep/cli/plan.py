@@ -83,10 +83,6 @@ def run(
         )
     basis = "step by step" if len(steps) > 1 else "on totals, which look more even than their steps were, and"
     remarks.append(f"Scored {basis} on the load that it was fitted on; `sglang-ep simulate` scores on other traffic.")
-    dispatch = (
-        " --ep-dispatch-algorithm balanced" * bool((by_time and redundant) or shared) + " --enable-waterfill" * shared
-    )
-    dispatch *= engine == "sglang"
     return {
         "load": source.summary(),
         "ranks": ranks,
@@ -101,19 +97,21 @@ def run(
         "slots": slots * int(source.is_moe.sum()),
         "format": engine,
         "output": output and str(output),
-        "flags": output and _flags(engine, output.absolute(), ranks, redundant, nodes) + dispatch,
+        "flags": output and _flags(engine, output.absolute(), ranks, redundant, nodes, by_time, shared),
         "notes": remarks,
     }
 
 
-def _flags(engine: str, output: Path, ranks: int, redundant: int, nodes: int) -> str:
+def _flags(engine: str, output: Path, ranks: int, redundant: int, nodes: int, by_time: bool, shared: bool) -> str:
     if engine == "vllm-ascend":
         config = {"expert_map_path": str(output)}
         return shlex.join(["--enable-expert-parallel", "--additional-config", json.dumps(config)])
     if engine == "tensorrt-llm":
         return f"--ep_size {ranks}, and in its YAML options moe_config: {{load_balancer: {json.dumps(str(output))}}}"
     layout = f"--tp-size {ranks} --ep-size {ranks}" + (f" --nnodes {nodes}" if nodes > 1 else "")
-    return f"{layout} --ep-num-redundant-experts {redundant} --init-expert-location {shlex.quote(str(output))}"
+    placed = f"--ep-num-redundant-experts {redundant} --init-expert-location {shlex.quote(str(output))}"
+    dispatch = f" --ep-dispatch-algorithm {BALANCED}" * bool((by_time and redundant) or shared)
+    return f"{layout} {placed}{dispatch}{' --enable-waterfill' * shared}"
 
 
 def describe(result: Result) -> Lines:

@@ -2,7 +2,10 @@
 
 import io
 import os
+import re
+import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from sglang_ep.cli.client import Client
+from sglang_ep.cli.fleet import Fleet, one_by_one
 from sglang_ep.cli.loads import describe_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
 from sglang_ep.config import INCREMENTAL_ALGORITHMS, LOAD_ROUTE
+from sglang_ep.formats.costs import FIGURES, RecordedCosts
 from sglang_ep.formats.dumps import BY_RANK_MODES, PATTERN, DumpError, Dumps, MissingDumpError
 from sglang_ep.formats.faults import naming
 from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
@@ -66,7 +71,7 @@ class _Recorder:
 
 def run(
     *,
-    url: str,
+    urls: Sequence[str],
     seconds: float,
     output: Path | None,
     dump_dir: Path | None,
@@ -76,32 +81,64 @@ def run(
 ) -> Result:
     output = output or Path("load.pt" if find_spec("torch") else "load.npz")
     check_output(output, LOAD_SUFFIXES)
-    client = Client(url, api_key, admin_api_key)
+    if dump_dir and not dump_dir.is_dir():
+        raise CommandError(f"--dump-dir {dump_dir} is not a folder")
+    fleet = Fleet(urls, api_key, admin_api_key)
+    outputs = {url: output if fleet.alone else _named_for(output, url) for url in fleet.urls}
+    if len(set(outputs.values())) < len(outputs):
+        raise CommandError("two of the URLs are so alike that their files would have one name; record them apart")
+    recorders = fleet.each(lambda client: _prepare(client, outputs[client.url], dump_dir, allow_reset))
+    fleet.each(lambda client: client.post("/start_expert_distribution_record"))
+    try:
+        _wait(seconds)
+    finally:
+        fleet.each(lambda client: recorders[client.url].stays_on or client.post("/stop_expert_distribution_record"))
+
+    # Servers may dump to one folder, where only the time tells their files apart.
+    one_at_a_time = threading.Lock()
+
+    def save(client: Client) -> Result:
+        with one_at_a_time:
+            return _save(client, recorders[client.url], outputs[client.url], dump_dir) | {"seconds": seconds}
+
+    with progress("Dumping"):
+        return fleet.result(fleet.each(save))
+
+
+def _named_for(output: Path, url: str) -> Path:
+    return output.with_stem(f"{output.stem}.{re.sub(r'[^A-Za-z0-9.-]+', '_', url.partition('://')[2])}")
+
+
+def _prepare(client: Client, output: Path, dump_dir: Path | None, allow_reset: bool) -> _Recorder:
+    check_output(output, LOAD_SUFFIXES)
     recorder = _Recorder.of(client.server_info(), client.url)
     if recorder.shared and not allow_reset:
         raise CommandError(
             f"{client.url}: it runs SGLang's own recorder, where recording discards the counts that EPLB has gathered. "
             "Give --allow-reset, which shortens one rebalance's window, or launch with --eplb-algorithm incremental"
         )
-    if dump_dir and not dump_dir.is_dir():
-        raise CommandError(f"--dump-dir {dump_dir} is not a folder")
-    over_http = recorder.sends_dump and not dump_dir
-    if not over_http and not find_spec("torch"):
+    if (dump_dir or not recorder.sends_dump) and not find_spec("torch"):
         raise CommandError(
             "the server's dump is a .pt file, which needs PyTorch: `pip install torch`. A server that is launched with "
             "one of our flags, such as --enable-expert-distribution-metrics, sends it over HTTP instead"
         )
+    return recorder
 
-    client.post("/start_expert_distribution_record")
-    try:
-        _wait(seconds)
-    finally:
-        if not recorder.stays_on:
-            client.post("/stop_expert_distribution_record")
-    with progress("Dumping"):
-        trace, dumps = _fetch(client) if over_http else _read(client, recorder, dump_dir or recorder.folder)
-        write_load(output, trace.counts, trace.sample)
 
+def _costs(client: Client) -> RecordedCosts | None:
+    status = client.server_info().get("sglang_ep", {})
+    if not (costs := status.get("costs")) or not (
+        any(costs[name] for name in FIGURES) or set(costs["slowness"]) != {1}
+    ):
+        return None
+    figures = [costs[name] for name in FIGURES]
+    return RecordedCosts(np.array(figures, np.float64), np.array(costs["slowness"], np.float64), status["nodes"])
+
+
+def _save(client: Client, recorder: _Recorder, output: Path, dump_dir: Path | None) -> Result:
+    over_http = recorder.sends_dump and not dump_dir
+    trace, dumps = _fetch(client) if over_http else _read(client, recorder, dump_dir or recorder.folder)
+    write_load(output, trace.counts, trace.sample, costs := _costs(client))
     remarks = [f"The server's own dump stays in {', '.join(dumps)}."]
     if trace.sample is not None:
         remarks.append(
@@ -113,6 +150,8 @@ def run(
             "It has no sample of tokens, so its crossings will be a guess. A server sends one under balanced or "
             "moonep, if it has an --admin-api-key."
         )
+    if costs:
+        remarks.append("It has the costs that the server has measured, which `simulate` and `report` use.")
     if len(trace.steps) == recorder.ring:
         remarks.append(
             f"The recorder's ring is full, so these are the last {recorder.ring} steps, in an order that may wrap. "
@@ -120,7 +159,7 @@ def run(
         )
     if recorder.shared:
         remarks.append("EPLB's counts were reset, and its recorder is still on. Steps before a rebalance are missing.")
-    return {"load": Load(output, trace).summary(), "url": client.url, "seconds": seconds, "notes": remarks}
+    return {"load": Load(output, trace).summary(), "url": client.url, "notes": remarks}
 
 
 def _wait(seconds: float) -> None:
@@ -154,5 +193,9 @@ def _read(client: Client, recorder: _Recorder, folder: Path) -> tuple[Trace, lis
 
 
 def describe(result: Result) -> Lines:
+    return one_by_one(result, _describe)
+
+
+def _describe(result: Result) -> Lines:
     yield from notes(result)
     yield f"Wrote {describe_load(result['load'])}"

@@ -1,22 +1,22 @@
 """`sglang-ep report`"""
 
-from importlib.resources import files
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from sglang_ep.cli import figures, simulate_text
 from sglang_ep.cli.loads import describe_load, open_load
+from sglang_ep.cli.pages import write_html
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress
 from sglang_ep.config import BALANCED
 from sglang_ep.formats.placement import in_order
-from sglang_ep.formats.writing import check_output, replacing
+from sglang_ep.formats.writing import check_output
+from sglang_ep.planning.cost.model import overlap_hides_links
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
-from sglang_ep.simulator.compare import check_size, compare, nodes_of
+from sglang_ep.simulator.compare import check_size, compare, nodes_of, usual_ranks
 from sglang_ep.simulator.crossings import STATIC
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
@@ -55,12 +55,14 @@ def run(
     if not (ranks := ranks or next((each.ranks for each in given if each.ranks), None)):
         if given:
             raise CommandError(f"{placement or current} does not say how many ranks it is for: give --ranks")
-        ranks = hardware.fewest_ranks()
-        remarks.append(f"No file says how many ranks there are, so {ranks} were assumed (--ranks).")
+        ranks = usual_ranks(hardware)
+        if not hardware.recorded:
+            remarks.append(f"No file says how many ranks there are, so {ranks} were assumed (--ranks).")
     check_size(source, ranks, None)
     before = source.placement(current, ranks, None if placement else redundant).rows if current else None
-    nodes = nodes_of(ranks, options["ranks_per_node"])
-    cost = checked_crossing_cost(options["crossing_cost"], nodes)
+    nodes = nodes_of(ranks, options["ranks_per_node"], hardware)
+    hidden = options["crossing_cost"] is None and options["batch_overlap"] and overlap_hides_links(nodes)
+    cost = 0 if hidden else checked_crossing_cost(options["crossing_cost"], nodes)
     if placement:
         after = source.placement(placement, ranks, redundant).rows
     else:
@@ -104,9 +106,9 @@ def run(
         }
         pictures = figures.draw_all(source.totals, after, *scores)
         by_link = (np.mean([each.by_link for each in layers], axis=0) for layers in sent)
-        page = _page(result, pictures | {"links": figures.links("Node" if nodes > 1 else "Rank", *by_link)})
-    with replacing(output) as file:
-        file.write(page.encode(errors="replace"))
+        pictures["links"] = figures.links("Node" if nodes > 1 else "Rank", *by_link)
+        shown = {"text": simulate_text, "draw_gain": figures.gain_for_memory, "title": describe_load(source.summary())}
+        write_html(output, "report.html.jinja", result=result, pictures=pictures, **shown)
     return result
 
 
@@ -154,18 +156,6 @@ def _worst(source: Load, placement: np.ndarray, before: Score, after: Score) -> 
             for layer, expert in highest(by_expert)
         ],
     }
-
-
-def _page(result: Result, pictures: dict[str, str]) -> str:
-    template = files("sglang_ep.cli").joinpath("report.html.jinja").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(template).render(
-        result=result,
-        pictures=pictures,
-        text=simulate_text,
-        draw_gain=figures.gain_for_memory,
-        title=describe_load(result["load"]),
-    )
 
 
 def describe(result: Result) -> Lines:

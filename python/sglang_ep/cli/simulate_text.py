@@ -42,7 +42,11 @@ def describe(result: Result) -> Lines:
 
 def heading(layout: Result) -> str:
     ranks, tokens = layout["ranks"], layout["tokens_per_rank"]
-    return f"{ranks} ranks, {ranks // layout['nodes']} a node: {layout['phase']}, {tokens:,} tokens a rank in a step"
+    measured = ", with the server's measured costs" * bool(layout["measured_costs"])
+    return (
+        f"{ranks} ranks, {ranks // layout['nodes']} a node: {layout['phase']}, {tokens:,} tokens a rank in a step"
+        + measured
+    )
 
 
 def cells(layout: Result, overlap: bool) -> list[tuple[str, ...]]:

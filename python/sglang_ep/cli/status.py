@@ -1,9 +1,12 @@
 """`sglang-ep status`"""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from sglang_ep.cli.client import Client
-from sglang_ep.cli.terminal import Lines, Result, table
+from sglang_ep.cli.fleet import Fleet, answered, failures
+from sglang_ep.cli.terminal import Lined, Lines, Result, table
+from sglang_ep.cli.time_text import baseline_of, describe_costs, in_short, slow_ranks, time_table, verdicts
 from sglang_ep.config import ON, SHADOW, flag
 
 _MEMORY = {
@@ -14,19 +17,56 @@ _MEMORY = {
 }
 
 
-def run(*, url: str, api_key: str | None) -> Result:
-    client = Client(url, api_key)
+def run(*, urls: Sequence[str], api_key: str | None) -> Result:
+    fleet = Fleet(urls, api_key)
+    return fleet.result(fleet.each(_status))
+
+
+def _status(client: Client) -> Result:
     info = client.server_info()
     first, *_ = client.ep_status(info)
     return {"url": client.url, "model": info["model_path"], "sglang": info.get("version"), **first}
 
 
 def describe(result: Result) -> Lines:
+    if "servers" not in result:
+        yield from _describe(result)
+        return
+    titles = "Server", "Mode", "Phase", "Balance", "Baseline's", "Step, ms", "Waiting", "Links", "Trial", "Slow ranks"
+    yield table(titles, map(_row, answered(result)), text_columns=3)
+    yield from failures(result)
+
+
+def _row(server: Result) -> tuple[str, ...]:
+    """A server that has had both phases has a line for each."""
+    lines: list[tuple[str, ...]] = []
+    for phase, balance in server["balancedness"].items():
+        if balance["computed"] is not None:
+            time, tried = (server["time"] or {}).get(phase), (server["trial"] or {}).get(phase)
+            times = (f"{time['step_ms']:,.1f}", f"{time['waiting']:.0%}", f"{time['links']:.0%}") if time else ("",) * 3
+            lines.append(
+                (phase, _figure(balance["computed"], 3), _figure(balance["baseline"], 3), *times, in_short(tried))
+            )
+    cells = zip(*lines or [("idle", *[""] * 6)], strict=True)
+    slow = ", ".join(map(str, slow_ranks(server["costs"])))
+    mode = "trial" if (server["trial"] or {}).get("running") else server["mode"]
+    return server["url"].removeprefix("http://"), mode, *map(Lined, cells), slow
+
+
+def _figure(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def _describe(result: Result) -> Lines:
     since = result["mode_since_step"]
     yield f"{result['url']}: {result['model']}, on SGLang {result['sglang']} with sglang-ep {result['version']}"
     when = "from the next step" if since is None else f"for the last {result['steps'] - since:,} steps"
-    yield f"Mode: {result['mode']}, {when}"
+    yield f"Mode: {result['mode']}, {when}" + ". Experts are on their way to a new placement." * result["moving"]
+    yield from _trial(result["trial"])
     yield from _balance(result)
+    if any((result["time"] or {}).values()):
+        yield time_table("Time of late", {phase.capitalize(): parts for phase, parts in result["time"].items()})
+    yield from describe_costs(result["costs"], result["options"])
     taken = [f"{size / 2**20:,.1f} MiB of {_MEMORY[use]}" for use, size in result["memory_bytes"].items() if size]
     yield f"Memory on each rank: {', '.join(taken) or 'none'}"
     yield from _rebalances(result)
@@ -40,28 +80,38 @@ def _balance(result: Result) -> Lines:
     if not result["measures"]:
         yield "The balance is not measured: launch with --enable-expert-distribution-metrics."
         return
-    stages = {"routed": "As routed", "computed": "As computed"}
+    stages = {"baseline": "Baseline", "computed": "As served"}
     if result["mode"] == SHADOW:
         stages["shadow"] = f"If {ON} (estimate)"
     rows = (
-        (phase.capitalize(), *("no steps yet" if values[stage] is None else f"{values[stage]:.3f}" for stage in stages))
+        (phase.capitalize(), *(_figure(values[stage], 3) for stage in stages))
         for phase, values in result["balancedness"].items()
     )
     yield table(("Balancedness of late (1 is perfect)", *stages.values()), rows)
-    if counted := {phase: by for phase, by in result.get("crossings", {}).items() if by["routed"] is not None}:
-        rows = ((phase.capitalize(), f"{by['routed']:.2f}", f"{by['computed']:.2f}") for phase, by in counted.items())
-        yield table(("Crossings a token, in a layer", "As routed", "As computed"), rows)
-        if result["mode"] == SHADOW and result["options"]["ep_crossing_cost"]:
-            yield f"The estimate is for even routes alone. When {ON}, some balance may be given up for fewer crossings."
+    if counted := {phase: by for phase, by in result["crossings"].items() if by["computed"] is not None}:
+        rows = ((phase.capitalize(), *(_figure(by[stage], 2) for stage in by)) for phase, by in counted.items())
+        yield table(("Crossings a token, in a layer", "Baseline", "As served"), rows)
+    yield f"The baseline is {baseline_of(result['options'])}."
+    if result["mode"] == SHADOW:
+        yield "The estimate is for even routes alone: some balance may be given up for fewer crossings."
+        yield f"`sglang-ep trial` measures what {ON} gains in time."
+
+
+def _trial(trial: Result | None) -> Lines:
+    if trial and trial["running"]:
+        yield "A trial is running, so the figures below are of both sides together."
+    if trial and trial.get("pairs"):
+        yield from (f"{'This' if trial['running'] else 'Last'} trial: {line}" for line in verdicts(trial))
 
 
 def _rebalances(result: Result) -> Lines:
     last, skip = result["last_rebalance"], result["last_skipped_rebalance"]
     if last:
         planned = f", for a balancedness of {last['before']:.3f} -> {last['after']:.3f}" if last["before"] else ""
-        if last.get("speed_up"):
+        whose = ", by SGLang's algorithm" * last["by_sglang"]
+        if last["speed_up"]:
             planned += f", and routes and crossings an estimated {last['speed_up']:.3f}x as quick"
-        yield f"Last rebalance: {_when(last['time'])}, {last['moves']:,} moves{planned}"
+        yield f"Last rebalance: {_when(last['time'])}, {last['moves']:,} moves{planned}{whose}"
     else:
         yield f"Last rebalance: none{'' if result['options']['enable_eplb'] else ', since EPLB is off'}"
     if skip and (not last or skip["time"] > last["time"]):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from sglang_ep.formats.arrays import first, narrowed
+from sglang_ep.formats.costs import RecordedCosts
 from sglang_ep.formats.faults import require_model, require_room
 
 _LARGEST_COUNT = 2**53
@@ -30,6 +31,7 @@ class Trace:
     doubts: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     sample: np.ndarray | None = None
+    costs: RecordedCosts | None = None
 
     def tokens(self, layer: int) -> np.ndarray | None:
         """Return a layer's tokens, [tokens, top_k], if the file has any."""

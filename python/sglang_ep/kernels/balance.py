@@ -21,10 +21,11 @@ class LayerTables(NamedTuple):
     bins: [experts] where the split counts an expert's routes: k for the k-th expert that several ranks hold, and for
     any other, n + the rank that holds it.
     replicas: [n, ranks] the row in which each rank has the k-th such expert, or -1.
-    offers: int16, from `offer_rows`. state: [2] the joint choice's `Setting.state`, and the layer's number.
-    plain: [experts] the rank that plain dispatch would send a route to.
+    offers: int16, from `offer_rows`. shares: float32, from `rank_shares`.
+    state: [3] PAUSED or the joint choice's `Setting.state`, the layer's number, and `Setting.crossing`.
+    plain: [experts] the rank that the baseline would send a route to.
     counts: [rows] the routes sent to each row. The kernels add to it.
-    traffic: [3 + ranks] likewise the tokens, their crossings as routed and as computed, and each rank's shared experts.
+    traffic: [3 + ranks] likewise the tokens, their crossings by `plain` and as computed, and each one's shared experts.
     sample: int16 [n, top_k] some tokens' ids, -1 for none. It may have no rows.
     step: int64 [1], from `step_word`. All layers have the same.
     """
@@ -33,6 +34,7 @@ class LayerTables(NamedTuple):
     bins: torch.Tensor
     replicas: torch.Tensor
     offers: torch.Tensor
+    shares: torch.Tensor
     state: torch.Tensor
     plain: torch.Tensor
     counts: torch.Tensor
@@ -67,7 +69,8 @@ class Source(NamedTuple):
 
     rank: -1 if every rank has the same tokens, and so must make the same choices.
     unit: the ranks in one; 0 counts no crossings. once: a token crosses once to a unit, and not once for each route.
-    crossing: its price, from `crossing_price`. shared: the shared experts that the kernels give a rank.
+    crossing: its price, from `crossing_price`, which the kernels read from the tables.
+    shared: the shared experts that the kernels give a rank.
     """
 
     rank: int
@@ -89,7 +92,10 @@ class Rewritten(NamedTuple):
 
 
 class BalanceKernels(Protocol):
-    """ids: [tokens, top_k], whose rows may be strided. An id that is no routed expert's is passed on, uncounted."""
+    """ids: [tokens, top_k], whose rows may be strided. An id that is no routed expert's is passed on, uncounted.
+
+    While a layer is paused, all three do what `look_up` does.
+    """
 
     def look_up(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
         """Each route takes the row of its token's turn. Ranks start at different turns. Shared experts stay here."""

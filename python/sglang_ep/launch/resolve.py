@@ -19,6 +19,7 @@ from sglang_ep.planning.cost.model import overlap_hides_links
 logger = logging.getLogger(__name__)
 
 _V4_WINDOW_RATIO, _V4_LEAST_WINDOW_TOKENS = 0.1, 8192
+_INCREMENTAL_OPTIONS = ("eplb_max_moves_per_step", "eplb_move_cost", "ep_baseline_algorithm")
 
 Declared = dict[str, object]
 
@@ -138,7 +139,9 @@ def _warn_of_idle_flags(launch: Launch) -> None:
         logger.warning("--ep-crossing-cost does nothing without an all-to-all backend, and balanced or moonep")
     if config.plans_batches and launch.args.enable_waterfill:
         logger.warning("Under --moonep-plan exact the shared expert stays on its token's rank")
-    for name in () if plan.incremental else config.given("eplb_max_moves_per_step", "eplb_move_cost"):
+    if config.given("ep_baseline_dispatch") and not plan.balanced:
+        logger.warning("--ep-baseline-dispatch does nothing without balanced or moonep")
+    for name in () if plan.incremental else config.given(*_INCREMENTAL_OPTIONS):
         logger.warning("%s does nothing without --enable-eplb --eplb-algorithm incremental", flag(name))
 
 

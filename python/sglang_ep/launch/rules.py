@@ -76,6 +76,11 @@ TABLE = (
         set_to("ep_dispatch_algorithm", "lp", why="its solvers are built for one placement"),
         *switched_on("elastic_ep_backend"),
     ], who="--eplb-algorithm incremental"),
+    Scope("`balanced` and `moonep`", Stage.FLAGS, lambda x: x.plan.balanced, [
+        when("`--ep-baseline-dispatch static` with no all-to-all backend",
+             lambda x: x.config.ep_baseline_dispatch == "static" and not x.all_to_all,
+             "needs --moe-a2a-backend for --ep-baseline-dispatch static, as SGLang's own static dispatch does"),
+    ]),
     Scope("`moonep`", Stage.FLAGS, lambda x: x.plan.moonep, [
         *switched_on("enable_two_batch_overlap", "enable_single_batch_overlap",
                      why="it plans and dispatches a batch as a whole"),
@@ -239,6 +244,11 @@ TABLE = (
              and (not x.layout.num_groups or x.layout.num_groups % x.args.nnodes),
              f"cannot run --eplb-algorithm {HIERARCHICAL}, which needs the model's expert groups "
              "(`n_group`: {layout.num_groups}) to divide among --nnodes {args.nnodes}; use incremental"),
+        when("A hierarchical `--ep-baseline-algorithm` with such groups",
+             lambda x: x.config.ep_baseline_algorithm.endswith("hierarchical")
+             and (not x.layout.num_groups or x.layout.num_groups % x.args.nnodes),
+             "cannot run --ep-baseline-algorithm {config.ep_baseline_algorithm}, which needs the model's expert groups "
+             "(`n_group`: {layout.num_groups}) to divide among --nnodes {args.nnodes}"),
         divides(_ATTENTION_RANKS, "the {} heads of `num_attention_heads`",
                 lambda x: (x.attention_ranks, x.model.num_attention_heads)),
         divides(_ATTENTION_RANKS, "the {} heads of `num_key_value_heads`", checks.kv_head_sizes),

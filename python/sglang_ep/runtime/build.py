@@ -5,6 +5,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import mode
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.holdings import SlotUse
+from sglang_ep.balancing.interfaces import PlanBaseline
 from sglang_ep.balancing.mover import TensorsOf
 from sglang_ep.balancing.rank import Experts, Rank
 from sglang_ep.balancing.telemetry.metrics import Metrics
@@ -27,8 +29,10 @@ from sglang_ep.layers.moe.layout import follow_slots, live_placements
 from sglang_ep.planning.cost.backends import links_of
 from sglang_ep.planning.cost.crossings import Links
 from sglang_ep.planning.cost.model import CPU_COSTS, gpu_costs, overlap_hides_links
+from sglang_ep.runtime.baseline import baseline_dispatch
 from sglang_ep.runtime.dispatch_hooks import hook_dispatcher
 from sglang_ep.runtime.maps import switch_layer
+from sglang_ep.runtime.timing_hooks import time_layer
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +44,12 @@ def log_once(message: str, *args: object) -> None:
 
 
 def build_rank(
-    model_config: ModelConfig, layers: dict[int, FusedMoE], tensors_of: TensorsOf, same_tokens: bool
+    model: torch.nn.Module,
+    model_config: ModelConfig,
+    layers: dict[int, FusedMoE],
+    tensors_of: TensorsOf,
+    same_tokens: bool,
+    plan_baseline: PlanBaseline | None,
 ) -> Rank:
     """Build it, join it to SGLang's layers and maps, and log what it takes. Every rank calls this at the same time."""
     parallel, metadata = get_parallel(), get_global_expert_location_metadata()
@@ -52,6 +61,11 @@ def build_rank(
     switch = partial(switch_layer, metadata, rank=parallel.moe_ep_rank, nodes=deployment.nodes)
     timeout = timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)
 
+    # These are found in any model file, whether or not we could move their experts.
+    timed = {
+        each.layer_id: each for each in model.modules() if isinstance(each, FusedMoE) and each.uses_expert_location
+    }
+
     def new_group(_: str) -> dist.ProcessGroup:
         # With nothing to measure, no other thread has collectives, and SGLang's own group will do.
         return (
@@ -60,18 +74,30 @@ def build_rank(
 
     rank = Rank(
         deployment,
-        Experts(live_placements(), sorted(layers), tensors_of, device, switch, top_k),
+        Experts(
+            live_placements(),
+            sorted(layers),
+            tensors_of,
+            device,
+            switch,
+            top_k,
+            sorted(timed) if config.measures else None,
+        ),
         Transport(parallel.moe_ep_group.device_group, timeout),
         new_group,
         _make_observer(config),
         same_tokens=same_tokens,
-        has_all_to_all=not get_moe_a2a_backend().is_none(),
+        static=baseline_dispatch(config) == "static",
+        plan_baseline=plan_baseline,
     )
     if config.plan.moonep:
         follow_slots(metadata, rank.holdings.prefetched)
     if config.plans_batches or config.shares_slots:
         for layer in layers.values():
             hook_dispatcher(layer, rank)
+    if rank.times:
+        for layer in timed.values():
+            time_layer(layer, rank.times.steps)
     if config.plan.incremental:
         # SGLang's first maps choose among replicas in another way than the one that the rebalancer judges by.
         for index, placement in enumerate(rank.holdings.placements):
@@ -86,7 +112,11 @@ def _describe_deployment(
 ) -> Deployment:
     parallel, moe, on_cpu = get_parallel(), get_exec().moe, device.type == "cpu"
     nodes = min(max(parallel.nnodes // parallel.pp_size, 1), ranks)
-    given = {"copy": config.moonep_copy_cost, "move": config.eplb_move_cost, "crossing": config.ep_crossing_cost}
+    given: dict[str, Any] = {
+        "copy": config.moonep_copy_cost,
+        "move": config.eplb_move_cost,
+        "crossing": config.ep_crossing_cost,
+    }
     costs = CPU_COSTS._replace(crossing=gpu_costs(nodes).crossing) if on_cpu else gpu_costs(nodes)
     if get_exec().overlap.enable_two_batch_overlap and not on_cpu and overlap_hides_links(nodes):
         costs = costs._replace(crossing=0)

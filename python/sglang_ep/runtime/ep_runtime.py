@@ -17,6 +17,7 @@ from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time
 from sglang_ep.layers.moe.expert_tensors import expert_tensors
 from sglang_ep.layers.moe.layout import placed_layers, placed_rows
 from sglang_ep.models import MODEL_FILES
+from sglang_ep.runtime.baseline import SglangsPlanner
 from sglang_ep.runtime.build import build_rank, log_once
 from sglang_ep.runtime.maps import logical_counts
 from sglang_ep.runtime.startup_check import check_layers
@@ -48,7 +49,9 @@ class EpRuntime:
         if unlisted:
             # SGLang reads only the keys: the `runtime` patch gives it the tensors of the moment.
             vars(model)[_LISTED] = dict.fromkeys(self.layers)
-        self.rank = build_rank(model_config, self.layers, self.tensors_of, self.same_tokens)
+        baseline = SglangsPlanner(self.config, model_config) if plan.incremental else None
+        self.baseline_algorithm = baseline and baseline.algorithm.name
+        self.rank = build_rank(model, model_config, self.layers, self.tensors_of, self.same_tokens, baseline)
         self.controller, self.balancer, self.observer = self.rank.controller, self.rank.balancer, self.rank.observer
         with one_compiler_at_a_time():
             self._compile()
@@ -57,21 +60,35 @@ class EpRuntime:
     def runs_our_file(self) -> bool:
         return type(self._model).__module__ in MODEL_FILES.values()
 
-    def before_step(self, own_tokens: int, prefill: bool, by_replica: Sequence[int] | None = None) -> None:
+    @property
+    def why_no_trial(self) -> str | None:
+        if not self.config.measures:
+            return "its launch has nothing of ours to switch on"
+        if get_parallel().pp_size > 1:
+            return "a pipeline's stages do not share their steps (--pp-size)"
+        return None if self.rank.times else "only NVIDIA GPUs and the CPU platform are timed"
+
+    def before_step(
+        self, own_tokens: int, prefill: bool, by_replica: Sequence[int] | None = None, context: int = 0
+    ) -> None:
         """Begin a step.
 
         own_tokens: the real tokens of this rank's DP replica. prefill: whether any rank has any.
-        by_replica: each DP replica's tokens, if they are known.
+        by_replica: each DP replica's tokens, if they are known. context: the length of this one's requests together.
         """
-        controller, mode, parallel = self.controller, self.controller.mode, get_parallel()
+        controller, parallel = self.controller, get_parallel()
+        mode, trial = controller.mode, controller.trial
         self._follow_placement()
         routed = own_tokens if self.same_tokens else -(-own_tokens // parallel.attn_tp_size)
         share = routed / max(sum(by_replica), 1) if by_replica and len(by_replica) > 1 else 0
-        self.rank.before_step(PREFILL if prefill else DECODE, routed, share)
+        size = (0, 0) if parallel.attn_tp_rank else (own_tokens, context)
+        self.rank.before_step(PREFILL if prefill else DECODE, routed, share, size)
+        if bool(controller.trial) != bool(trial):
+            log_once("sglang-ep's trial has %s at step %d", "ended" if trial else "begun", controller.steps - 1)
         if controller.mode != mode:
             log_once("sglang-ep's mode is %s from step %d", controller.mode, controller.since)
         if self._own_tokens is not None:
-            self._own_tokens.fill_(own_tokens if parallel.attn_tp_rank == 0 else 0)
+            self._own_tokens.fill_(size[0])
 
     def tokens(self, live: torch.Tensor | None, total: int, by_replica: Sequence[int] | None) -> Tokens:
         """Say which of a router's `total` tokens count. by_replica: each DP replica's part, None if all are equal."""

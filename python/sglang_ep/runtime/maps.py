@@ -8,7 +8,7 @@ import torch
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 
 from sglang_ep import compat
-from sglang_ep.balancing.balancer import to_device
+from sglang_ep.balancing.tables import to_device
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 
 

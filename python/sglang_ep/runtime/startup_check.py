@@ -69,7 +69,7 @@ class LayerCheck:
         self._require("in a replica", self.placement[replicas], self.rows.of_slots(PlacedSlots(replicas)))
         if self.rows.prefetch:
             self._try_slots()
-        if self.rank.controller.rebalancer:
+        if self.rank.controller.eplb:
             self._try_move()
 
     def _try_slots(self) -> None:

@@ -5,26 +5,50 @@ from importlib.metadata import version
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 from sglang_ep.config import BALANCED, MOONEP
+from sglang_ep.runtime.baseline import baseline_dispatch
 from sglang_ep.runtime.ep_runtime import EpRuntime
 
 
 def status_of(runtime: EpRuntime) -> dict[str, object]:
     controller, observer = runtime.controller, runtime.observer
+    asked, measured, deployment = controller.requests.mode, observer.times.measured, controller.deployment
     return {
         "version": version("sglang-ep"),
         "rank": get_parallel().tp_rank,
-        "mode": controller.asked,
+        "replica": get_parallel().dp_rank or 0,
+        "mode": asked,
         # A mode that is asked for takes effect with the next step, which an idle server has not run.
-        "mode_since_step": controller.since if controller.asked == controller.mode else None,
+        "mode_since_step": controller.since if asked == controller.mode else None,
         "steps": controller.steps,
         "measures": runtime.config.measures,
         "options": _options(runtime),
         "balancedness": observer.balancedness(),
         "crossings": observer.crossings(),
+        "time": dict(observer.times.parts) if runtime.rank.times else None,
+        "costs": measured._asdict() | {"slowness": list(measured.slowness or [1.0] * deployment.ranks)},
+        "nodes": deployment.nodes,
+        "moving": bool(controller.eplb and not controller.eplb.settled),
+        "trial": _trial(runtime),
+        "why_no_trial": runtime.why_no_trial,
         "memory_bytes": dict(observer.memory),
         "last_rebalance": observer.last_rebalance,
         "last_skipped_rebalance": observer.last_skip,
         "late_jobs": dict(observer.late_jobs),
+    }
+
+
+def _trial(runtime: EpRuntime) -> dict[str, object] | None:
+    """The last that was asked for. Only the first rank has its figures, and only once it has begun."""
+    controller, figures = runtime.controller, runtime.observer.times.trial
+    if not (request := controller.requests.trial):
+        return None
+    trial = controller.trial if controller.trial and controller.trial.request is request else None
+    return {
+        "number": request.number,
+        "running": request.running,
+        "stage": trial and trial.stage,
+        "serving": trial and controller.serving,
+        **(figures if figures and figures["number"] == request.number else {}),
     }
 
 
@@ -51,6 +75,11 @@ def _options(runtime: EpRuntime) -> dict[str, object]:
         options |= {"eplb_algorithm": moe.eplb_algorithm, "eplb_rebalance_num_iterations": deployment.interval}
     if plan.incremental:
         options |= {"eplb_max_moves_per_step": config.eplb_max_moves_per_step, "eplb_move_cost": deployment.costs.move}
+        options["ep_baseline_algorithm"] = runtime.baseline_algorithm
+    if plan.balanced:
+        options["ep_baseline_dispatch"] = baseline_dispatch(config)
+    if plan.balanced or plan.incremental:
+        options["ep_rank_speeds"] = config.ep_rank_speeds
     if config.eplb_save_placement:
         options["eplb_save_placement"] = config.eplb_save_placement
     return options | {"enable_metrics": get_server_args().enable_metrics}

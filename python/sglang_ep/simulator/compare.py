@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from sglang_ep.balancing.windows import DECODE, PREFILL
+from sglang_ep.planning.cost.timings import NODE_SIZE
 from sglang_ep.simulator.advice import advise
 from sglang_ep.simulator.carrying import LAYERS
 from sglang_ep.simulator.errors import InputError
@@ -29,7 +30,7 @@ def compare(
     batch_overlap: bool,
     redundant: int | None = None,
     prefetch_slots: int | None = None,
-    ranks_per_node: int = 8,
+    ranks_per_node: int | None = None,
     groups: int | None = None,
     rebalance_interval: int = 1000,
     eplb_dispatch: str = "static",
@@ -38,9 +39,9 @@ def compare(
 ) -> Result:
     """Return `simulate`'s result, whose options these are. advance: is told of each further part of 1 that is done."""
     setups, remarks, top_k = [], list(traffic.notes), hardware.costs(PREFILL, 1).top_k
-    for count in ranks or [hardware.fewest_ranks()]:
+    for count in ranks or [usual_ranks(hardware)]:
         check_size(source, count, redundant)
-        nodes = nodes_of(count, ranks_per_node)
+        nodes = nodes_of(count, ranks_per_node, hardware)
         spare, kept = (
             usual_redundant(source.experts, count, redundant),
             groups if groups and groups % nodes == 0 else None,
@@ -80,6 +81,7 @@ def compare(
                 "tokens_per_rank": timeline.tokens,
                 "steps_scored": len(timeline.scored),
                 "cost_model": asdict(comparison.costs[DECODE if timeline.phase == DECODE else PREFILL]),
+                "measured_costs": setup.measured and setup.measured._asdict(),
                 "sweep": rows,
                 "advice": advise(rows, baseline, comparison),
             }
@@ -88,6 +90,11 @@ def compare(
             remarks.append(
                 f"On {setup.ranks} ranks, {len(timeline.scored)} of the steps are scored, in runs (--max-steps)."
             )
+    if recorded := hardware.recorded:
+        used = "scale the times there" if any(setup.measured for setup in setups) else "do not hold for this layout"
+        remarks.append(
+            f"The costs that the server measured on {len(recorded.slowness)} ranks in {recorded.nodes} node(s) {used}."
+        )
     if len(cases) > len(setups):
         remarks.append("The load does not show whether it is prefill's or decode's, so both are shown (--phase).")
     counted = any(row["crossings_per_token"] is not None for layout in layouts for row in layout["sweep"])
@@ -112,9 +119,16 @@ def compare(
     }
 
 
-def nodes_of(ranks: int, ranks_per_node: int) -> int:
-    """Return the fewest equal nodes that hold the ranks."""
-    return next(nodes for nodes in range(-(-ranks // ranks_per_node), ranks + 1) if ranks % nodes == 0)
+def usual_ranks(hardware: Hardware) -> int:
+    return len(hardware.recorded.slowness) if hardware.recorded else hardware.fewest_ranks()
+
+
+def nodes_of(ranks: int, ranks_per_node: int | None, hardware: Hardware) -> int:
+    """Return the fewest equal nodes that hold the ranks. By default they are the recorded server's, or of eight."""
+    if not ranks_per_node and (recorded := hardware.recorded) and len(recorded.slowness) == ranks:
+        return recorded.nodes
+    fewest = -(-ranks // (ranks_per_node or NODE_SIZE))
+    return next(nodes for nodes in range(fewest, ranks + 1) if ranks % nodes == 0)
 
 
 def check_size(source: Load, ranks: int, redundant: int | None) -> None:

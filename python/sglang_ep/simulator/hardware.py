@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sglang_ep.formats.containers import read_content
+from sglang_ep.formats.costs import RecordedCosts
 from sglang_ep.formats.faults import naming
 from sglang_ep.planning.cost import timings
 from sglang_ep.planning.cost.model import GRANITE_ON_CPU, CostModel
@@ -29,12 +30,14 @@ class Hardware:
     """A model on a kind of GPU.
 
     gpu: None for the CPU platform. known: the model is the load's, and not only a stand-in for an expert's size.
+    recorded: the costs in the load's file, unless the user has named a GPU.
     """
 
     model: ModelShape
     gpu: Timings | None
     known: bool
     mem_fraction: float
+    recorded: RecordedCosts | None = None
 
     @classmethod
     def choose(
@@ -55,7 +58,8 @@ class Hardware:
             )
         if gpu == CPU and shape != MODELS["granite"]:
             raise InputError("--gpu cpu has times only for --model granite")
-        return cls(shape, None if gpu == CPU else _gpu(gpu or "h100"), bool(model or fitting), mem_fraction)
+        times = None if gpu == CPU else _gpu(gpu or "h100")
+        return cls(shape, times, bool(model or fitting), mem_fraction, None if gpu else load.trace.costs)
 
     @property
     def gpu_name(self) -> str:

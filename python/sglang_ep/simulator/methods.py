@@ -12,7 +12,8 @@ from sglang_ep.balancing.replay.replay import Replay, Work
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.config import BALANCED, EpConfig, Plan
 from sglang_ep.formats.placement import in_order
-from sglang_ep.planning.cost.model import CostModel, Costs, overlap_hides_links
+from sglang_ep.planning.cost.measured import Measured
+from sglang_ep.planning.cost.model import CostModel, Costs, as_measured, overlap_hides_links
 from sglang_ep.planning.cost.planning_time import planning_seconds
 from sglang_ep.planning.dispatch.plain import replica_numbers
 from sglang_ep.planning.exact.moonep_rule import moonep_rule
@@ -78,6 +79,13 @@ class Setup:
     crossing_cost: float | None = None
     overlaps: bool = False
 
+    @property
+    def measured(self) -> Measured | None:
+        """The recorded costs, which hold only for the server's own layout."""
+        recorded = self.hardware.recorded
+        fits = recorded and (len(recorded.slowness), recorded.nodes) == (self.ranks, self.nodes)
+        return Measured.of(recorded.figures, recorded.slowness) if recorded and fits else None
+
 
 class Comparison:
     """Scores settings on one number of ranks, and one timeline."""
@@ -86,6 +94,10 @@ class Comparison:
         self._traffic, self.timeline, self.setup = traffic, timeline, setup
         self.layers, self.experts = timeline.scored[0].shape
         self.costs: dict[str, CostModel] = {phase: setup.hardware.costs(phase, setup.nodes) for phase in PHASES}
+        if setup.measured:
+            self.costs[PREFILL], self.costs[DECODE] = as_measured(
+                self.costs[PREFILL], self.costs[DECODE], setup.measured
+            )
         self._is_prefill = np.array([timeline.phase_of(step) == PREFILL for step in timeline.scored])
         self._rebalanced: dict[tuple[str, int, bool], list[Rebalanced]] = {}
 

@@ -33,7 +33,7 @@ class Decoder:
     """Two layers, so that each rank plans one. Expert 0 is on both ranks; 1 and 2 are on one each."""
 
     def __init__(self, same_tokens=False):
-        self.rank = build([[0, 1, 0, 2]] * 2, True, same_tokens=same_tokens, has_all_to_all=False)
+        self.rank = build([[0, 1, 0, 2]] * 2, True, same_tokens=same_tokens, static=False)
         self.balancer, self.tables, self.plans = self.rank.balancer, self.rank.controller.tables, []
 
     def run(self, steps, busy=1, patient=True):
@@ -135,6 +135,6 @@ def test_each_layer_is_planned_by_one_rank_and_all_serve_that_table(world):
 
 
 def test_each_step_is_scored_by_its_own_busiest_rank_in_its_own_phase(world):
-    prefill, decode = Balance(1, 5, 10, 5), Balance(4, 20, 40, 40)
+    prefill, decode = Balance(1, 5, 10, 5, 10), Balance(4, 20, 40, 40, 40)
     for rank in world:
         assert rank["measured"] == ([("prefill", prefill), ("decode", decode)], {"prefill": prefill, "decode": decode})

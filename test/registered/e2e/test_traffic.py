@@ -68,7 +68,7 @@ def test_tokens_equal_transformers_while_the_crossings_are_cut(server, setup, ch
     # A crossing costs a route here, and is paid where that takes more off the busiest rank.
     routes = oracle.model.config.num_experts_per_tok + oracle.model.config.n_shared_experts
     times = {stage: routes / status["balancedness"]["prefill"][stage] + own for stage, own in crossings.items()}
-    assert times["computed"] < times["routed"]
+    assert times["computed"] < times["baseline"]
     assert exported["crossings_per_token:prefill:computed"] == pytest.approx(crossings["computed"])
     assert (status["options"]["enable_waterfill"], status["options"]["ep_crossing_cost"]) == (True, 1)
     assert "Crossings a token" in run("status", server.url).out

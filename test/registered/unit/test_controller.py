@@ -96,17 +96,17 @@ def test_a_rebalance_comes_after_its_interval_and_the_next_interval_after_it():
     assert first(later, lambda work: work.after) == 11
 
 
-@pytest.mark.parametrize("mode", ["off", "shadow"])
+@pytest.mark.parametrize("mode", ["off", "shadow", "baseline"])
 @pytest.mark.parametrize("steps", range(1, 12))
 def test_from_any_step_another_mode_stops_every_copy_and_move_and_on_resumes(mode, steps):
     replay = server(EVERYTHING, layers=6, options={"eplb_max_moves_per_step": 1}, interval=3)
     serve(replay, steps)
-    replay.controller.ask(mode)
+    replay.controller.requests.ask_mode(mode)
     held = replay.holdings.held.copy()
     assert not any(work.after for work in serve(replay, 20, hot=(7, 9)))
     assert (replay.controller.mode, replay.controller.since, replay.holdings.paused) == (mode, steps, True)
     assert np.array_equal(replay.holdings.held, held)
-    replay.controller.ask("on")
+    replay.controller.requests.ask_mode("on")
     assert balancedness(serve(replay, 40, hot=(7, 9))[-1].routes) > 0.95
 
 

@@ -1,1 +1,1 @@
-"""Incremental EPLB: when to give experts new homes, and in which order to move them."""
+"""Incremental EPLB, and SGLang's as its baseline: when to give experts new homes, and in which order to move them."""

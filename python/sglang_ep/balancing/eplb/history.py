@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.balancing.windows import Window
+from sglang_ep.balancing.windows import LENGTHS, Window
 
 # One interval's windows are added into this many parts, which still show how the load drifts.
 _PARTS = 8
 # A load that did not repay a rebalance is remembered for this many steps, in this many parts, in case it lasts.
-_MEMORY_STEPS, _MEMORY_PARTS = 1000, 16
+MEMORY_STEPS, _MEMORY_PARTS = 1000, 16
 
 
 class Part(NamedTuple):
@@ -38,27 +38,58 @@ class LoadHistory:
 
     def __init__(self, layers: int, experts: int, interval: int) -> None:
         self._none = Part(0, np.zeros((layers, experts), np.int64))
-        self._steps_each = -(-interval // _PARTS)
+        self._interval = interval
         self._earlier: list[Part] = []
-        self._latest: list[Part] = []
+        self._latest: tuple[Part, ...] = ()
 
     def add(self, window: Window) -> None:
-        if not self._latest or self._latest[-1].steps >= self._steps_each:
-            self._latest.append(self._none)
-        self._latest[-1] = self._latest[-1].plus(Part(window.steps, self._none.routes, (window,)))
+        self._latest = _with(self._latest, window, self._none, self._interval)
 
     def take(self) -> tuple[Part, ...]:
         """Return the parts since the last call, and before them as many earlier ones as are remembered."""
-        parts, least = self._earlier + self._latest, len(self._latest)
-        while len(parts) > least and sum(part.steps for part in parts) > _MEMORY_STEPS:
+        parts, least = [*self._earlier, *self._latest], len(self._latest)
+        while len(parts) > least and sum(part.steps for part in parts) > MEMORY_STEPS:
             del parts[0]
         while len(parts) > _MEMORY_PARTS:
             lengths = np.array([part.steps for part in parts])
             index = int((lengths[:-1] + lengths[1:]).argmin())
             parts[index : index + 2] = [parts[index].plus(parts[index + 1])]
-        self._earlier, self._latest = parts, []
+        self._earlier, self._latest = parts, ()
         return tuple(parts) or (self._none,)
 
     def forget(self) -> None:
         """Drop all that `take` has returned."""
         self._earlier = []
+
+
+class RecentLoad:
+    """About the last interval's load, whichever side has served it.
+
+    length: of all steps since the start, as `LENGTHS` counts them.
+    """
+
+    def __init__(self, layers: int, experts: int, interval: int) -> None:
+        self._none, self._interval = Part(0, np.zeros((layers, experts), np.int64)), interval
+        self.parts: tuple[Part, ...] = ()
+        self.length = 0
+
+    @property
+    def steps(self) -> int:
+        return sum(part.steps for part in self.parts)
+
+    def add(self, window: Window) -> None:
+        self.length += window.steps * LENGTHS[window.phase]
+        self.parts = _with(self.parts, window, self._none, self._interval)
+        while self.steps - self.parts[0].steps >= self._interval:
+            self.parts = self.parts[1:]
+
+
+def windows_of(parts: tuple[Part, ...]) -> list[Window]:
+    return [window for part in parts for window in part.windows]
+
+
+def _with(parts: tuple[Part, ...], window: Window, none: Part, interval: int) -> tuple[Part, ...]:
+    """Add a window to the last part, or to a new one if that is full."""
+    if not parts or parts[-1].steps * _PARTS >= interval:
+        parts = (*parts, none)
+    return (*parts[:-1], parts[-1].plus(Part(window.steps, none.routes, (window,))))

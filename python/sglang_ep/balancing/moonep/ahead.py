@@ -15,7 +15,7 @@ from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.windows import DECODE, PREFILL, Window
 from sglang_ep.planning.change import windows_since_change
 from sglang_ep.planning.slots.plan import TRIAL_STEPS
-from sglang_ep.planning.traffic.layer_traffic import shuffled
+from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled
 from sglang_ep.planning.traffic.slots import LEAST_TOKENS, slots_by_time
 from sglang_ep.planning.transfers import TARGET, TARGET_ROW, within_budget
 
@@ -34,13 +34,15 @@ class SlotsAhead:
     """Plans the slots, and says which copies to make after each step.
 
     Shared slots need none then, since every prefill step fills them again: for those, a plan only changes the holdings.
+
+    model: for the next plan, if it is to be by time.
     """
 
     def __init__(
         self, deployment: Deployment, holdings: Holdings, planner: Planner, take_sample: Callable[[], Sample]
     ) -> None:
         self._holdings, self._planner, self._policy = holdings, planner, deployment.slot_policy()
-        self._model, self._take_sample = deployment.time_model, take_sample
+        self.model, self._take_sample = deployment.time_model, take_sample
         self._sample: Sample | None = None
         self._prefills = self._sampled_at = 0
         self._windows: deque[Window] = deque(maxlen=TRIAL_STEPS)
@@ -66,7 +68,7 @@ class SlotsAhead:
             self._pending = None
         if self._has_news and self._since_plan >= PLAN_INTERVAL and not self._pending and not self.has_copies:
             windows, horizons = tuple(self._windows), self._unchanged.clip(1, _LONGEST_HORIZON)
-            plan = partial(self._plan, windows, self._holdings.held.copy(), horizons, self._recent_sample())
+            plan = partial(self._plan, self.model, windows, self._holdings.held.copy(), horizons, self._recent_sample())
             self._pending, self._since_plan, self._has_news = self._planner.start(SLOTS, plan, windows), 0, False
 
     def next_copies(self, phase: str) -> Transfers:
@@ -94,7 +96,7 @@ class SlotsAhead:
 
     def _recent_sample(self) -> Sample | None:
         """Take another whenever the prefill steps have doubled, and at least every so many."""
-        if self._model and self._prefills > self._sampled_at + min(self._sampled_at, _PREFILLS_A_SAMPLE):
+        if self.model and self._prefills > self._sampled_at + min(self._sampled_at, _PREFILLS_A_SAMPLE):
             self._sample, self._sampled_at = self._take_sample(), self._prefills
         return self._sample
 
@@ -122,6 +124,7 @@ class SlotsAhead:
 
     def _plan(
         self,
+        model: TimeModel | None,
         windows: tuple[Window, ...],
         held: np.ndarray,
         horizons: np.ndarray,
@@ -137,9 +140,9 @@ class SlotsAhead:
             planned.append(self._policy.plan(load[recent], held[layer, :, :placed], held[layer, :, placed:], horizon))
             routes = load.sum(axis=1) * steps * recent
             # Decode gains little from fewer crossings.
-            if self._model and sample and routes[prefills].sum() > routes.sum() / 2:
+            if model and sample and routes[prefills].sum() > routes.sum() / 2:
                 tokens = shuffled(sample.result().get(layer, np.empty((0, 0))))
                 if len(tokens) >= LEAST_TOKENS:
                     given = load[recent & prefills].mean(axis=0), tokens, held[layer], planned[-1], horizon
-                    planned[-1] = slots_by_time(self._policy, self._model, *given)
+                    planned[-1] = slots_by_time(self._policy, model, *given)
         return (np.stack(planned),)

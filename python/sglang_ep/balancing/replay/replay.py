@@ -9,12 +9,13 @@ import numpy as np
 from sglang_ep.balancing.controller import Controller
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.holdings import Holdings, slot_use_of
-from sglang_ep.balancing.interfaces import Sample, Transfers
+from sglang_ep.balancing.interfaces import PlanBaseline, Sample, Times, Transfers
 from sglang_ep.balancing.replay.local_ranks import LocalRanks, PlanSteps
-from sglang_ep.balancing.rows import LogicalIds, Rows
+from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, Rows
 from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.windows import PHASES, PREFILL, Window, summed
 from sglang_ep.config import ON
+from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.dispatch.expected_routes import by_local_split, by_turns
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.replica_table import TURNS
@@ -37,19 +38,27 @@ class Work(NamedTuple):
 
 
 class Replay:
-    """A server with no device and no weights, whose mode is `on`. It is its controller's `Device`.
+    """A server with no device and no weights, which starts in `on`. It is its controller's `Device`.
 
     tokens: by layer, what its sample would hold now. Without any, it plans from the counts alone.
     """
 
-    def __init__(self, deployment: Deployment, placement: np.ndarray, plan_steps: PlanSteps) -> None:
-        """Build the controller. placement: [layers, slots] to start from."""
+    def __init__(
+        self,
+        deployment: Deployment,
+        placement: np.ndarray,
+        plan_steps: PlanSteps,
+        plan_baseline: PlanBaseline | None = None,
+        times: Times | None = None,
+    ) -> None:
+        """Build the controller, which takes the last two. placement: [layers, slots] to start from."""
         config, layers = replace(deployment.config, ep_mode=ON), len(placement)
         self._deployment = deployment = replace(deployment, config=config, local_control=False)
         rows = Rows(deployment.ranks, placement.shape[1] // deployment.ranks, config.prefetch_slots)
         self.holdings = Holdings.of(placement, rows, deployment.node_size, slot_use_of(config))
         self._ranks, self.observer = LocalRanks(plan_steps), Observer()
-        self.controller = Controller(deployment, self.holdings, self, self._ranks, self.observer)
+        self.controller = Controller(deployment, self.holdings, self, self._ranks, self.observer, plan_baseline, times)
+        self.controller.start()
         self._batches = [deployment.batch_planner() for _ in range(layers * config.plans_batches)]
         self._windows = {phase: np.zeros((layers, self.holdings.experts), np.int64) for phase in PHASES}
         self.tokens: dict[int, np.ndarray] = {}
@@ -82,18 +91,21 @@ class Replay:
 
     def _dispatch(self, counts: np.ndarray, phase: str) -> np.ndarray:
         """Send the routes where the kernels would. Returns [layers, ranks, width]."""
-        deployment, holdings, seed = self._deployment, self.holdings, self.controller.steps
-        if not deployment.config.plan.balanced:
-            by_row = by_turns(self._routes, *self._plain_dispatch(), holdings.rows.total, seed)
+        deployment, holdings, seed = self.controller.deployment, self.holdings, self.controller.steps
+        if not deployment.config.plan.balanced or holdings.paused:
+            slots, turns = self._plain_dispatch()
+            by_row = by_turns(
+                self._routes, holdings.rows.of_slots(PlacedSlots(slots)), turns, holdings.rows.total, seed
+            )
         elif phase == PREFILL and holdings.can_split:
             each = zip(counts.swapaxes(0, 1), holdings.split_rows(np.arange(len(holdings.held))), strict=True)
-            by_row = np.stack([by_local_split(own, held, deployment.node_size) for own, held in each])
+            by_row = np.stack([by_local_split(*own, deployment.node_size, deployment.costs.slowness) for own in each])
         else:
             by_row = by_turns(self._routes, holdings.turns, np.array(TURNS), holdings.rows.total, seed)
         return by_row.reshape(holdings.held.shape)
 
     def _plain_dispatch(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows that SGLang's own dispatch chooses among, as `by_turns` takes them."""
+        """Return the slots that SGLang's own dispatch chooses among, as `by_turns` takes them."""
         deployment, placements = self._deployment, self.holdings.placements
         if np.array_equal(placements, self._plain_for):
             return self._plain
@@ -149,10 +161,14 @@ class Replay:
         self._after += self._link_time(moves)
 
     def switch(self, layers: np.ndarray, placements: np.ndarray) -> None:
-        """Do nothing, as the methods below do: a replay has no weights, and no other mode."""
+        """Do nothing, as the methods below do: a replay has no weights and no kernels."""
 
     def discard_staged(self) -> None: ...
 
     def mode_changed(self, mode: str) -> None: ...
+
+    def baseline_changed(self, placements: np.ndarray) -> None: ...
+
+    def costs_changed(self, costs: Costs) -> None: ...
 
     def weights_updated(self) -> None: ...

@@ -3,10 +3,10 @@
 from functools import partial
 
 from sglang_ep.balancing.windows import PHASES
-from sglang_ep.config import MODES
+from sglang_ep.config import MODES, TRIAL
 
 SKIP_REASONS = ("balanced", "not_worth_it", "no_load", "failed")
-JOBS = ("counts", "slots", "table", "placement", "save", "shadow")
+JOBS = ("counts", "slots", "table", "placement", "baseline", "costs", "save", "shadow")
 
 
 class Metrics:
@@ -21,6 +21,10 @@ class Metrics:
         self.crossings = gauge(
             "sglang_ep_crossings_per_token", "Slow links that a token crosses in a layer, of late.", ["phase", "stage"]
         )
+        self.step_share = gauge("sglang_ep_step_share", "Each part's share of a step, of late.", ["phase", "part"])
+        self.slowness = gauge("sglang_ep_rank_slowness", "A rank's time for its load over a typical one's.", ["rank"])
+        self.costs = gauge("sglang_ep_cost_seconds", "What a route, a crossing and a move take.", ["of"])
+        self.trial = gauge("sglang_ep_trial", "The last trial's speed-up, and its interval.", ["phase", "figure"])
         self.mode = gauge("sglang_ep_mode", "1 for the mode that is in effect.", ["mode"])
         self.memory = gauge("sglang_ep_memory_bytes", "Device memory that balancing takes on each rank.", ["use"])
         self.steps = Counter("sglang_ep_steps", "Steps whose balance has been measured.", ["phase"])
@@ -34,11 +38,11 @@ class Metrics:
         self.skipped = Counter("sglang_ep_skipped_rebalances", "Rebalances not carried out.", ["reason"])
         # An alert cannot see the first increase of a series that did not exist before.
         for metric, labels in (
-            (self.planner, ("step", "slots", "table", "placement")),
+            (self.planner, ("step", "slots", "table", "placement", "baseline", "costs")),
             (self.skipped, SKIP_REASONS),
             (self.late, JOBS),
             (self.steps, PHASES),
-            (self.mode, MODES),
+            (self.mode, (*MODES, TRIAL)),
         ):
             for label in labels:
                 metric.labels(label)

@@ -9,12 +9,13 @@ import numpy as np
 
 from sglang_ep.balancing.telemetry.metrics import Metrics
 from sglang_ep.balancing.telemetry.placement_file import PlacementFile
+from sglang_ep.balancing.telemetry.times import TimeFigures
 from sglang_ep.balancing.windows import PHASES
-from sglang_ep.config import MODES
+from sglang_ep.config import MODES, OFF, TRIAL
 
 logger = logging.getLogger(__name__)
 
-STAGES = ("routed", "computed", "shadow")
+STAGES, _CROSSING_STAGES = ("baseline", "routed", "computed", "shadow"), ("baseline", "computed")
 # The figures follow about the last fifty steps.
 _DECAY = 0.98
 
@@ -23,6 +24,7 @@ _DECAY = 0.98
 class Balance:
     """Routes, summed over layers and steps. `mean_load / peak_as_routed` is the balancedness of plain dispatch.
 
+    as_baseline: under SGLang's EPLB, with its own placement.
     tokens: counted once in each layer, if their crossings are.
     """
 
@@ -30,8 +32,9 @@ class Balance:
     mean_load: float = 0.0
     peak_as_routed: int = 0
     peak_as_computed: int = 0
+    peak_as_baseline: int = 0
     tokens: int = 0
-    crossings_as_routed: int = 0
+    crossings_as_baseline: int = 0
     crossings_as_computed: int = 0
 
     def __add__(self, other: "Balance") -> "Balance":
@@ -49,19 +52,21 @@ class PrefetchTotals:
 
 @dataclass
 class Rebalance:
-    """One of `incremental`'s rebalances. before, after: the balancedness that it was planned for.
+    """A rebalance by our mover. before, after: the balancedness that it was planned for.
 
     speed_up: the layers' estimated gain in the time of their routes and crossings, if it was planned by that.
+    started: by `time.perf_counter`. by_sglang: it is the baseline's.
     steps: those in which it moved experts. longest_step: the most seconds that the host spent on that in one.
     """
 
     before: float = 0.0
     after: float = 0.0
     speed_up: float | None = None
+    started: float = 0.0
+    planner_seconds: float = 0.0
+    by_sglang: bool = False
     moves: int = 0
     steps: int = 0
-    seconds: float = 0.0
-    planner_seconds: float = 0.0
     longest_step: float = 0.0
 
 
@@ -79,6 +84,7 @@ class Observer:
         """
         self.metrics, self._slots_last = metrics, slots_last
         self._log = logger.info if logs else logger.debug
+        self.times = TimeFigures(metrics, self._log)
         self.file: PlacementFile | None = None
         self.totals, self.slots = dict.fromkeys(PHASES, Balance()), PrefetchTotals()
         self.memory: dict[str, int] = {}
@@ -88,15 +94,18 @@ class Observer:
         self.late_jobs: dict[str, int] = {}
         # The mean load and the peak, by stage and phase.
         self._recent: dict[tuple[str, str], np.ndarray] = {}
-        # The tokens, and their crossings as routed and as computed, by phase.
+        # The tokens, and their crossings as the baseline and as computed, by phase.
         self._crossed: dict[str, np.ndarray] = {}
-        self._moves = 0
+        self._moves, self._mode = 0, ""
 
     def crossings(self) -> dict[str, dict[str, float | None]]:
         """Give a token's recent crossings in a layer, by phase and stage. None where they have not been counted."""
         recent = {phase: self._crossed.get(phase, np.zeros(3)) for phase in PHASES}
         return {
-            phase: {stage: float(each / tokens) if tokens else None for stage, each in zip(STAGES, by, strict=False)}
+            phase: {
+                stage: float(each / tokens) if tokens and self._shows(stage) else None
+                for stage, each in zip(_CROSSING_STAGES, by, strict=True)
+            }
             for phase, (tokens, *by) in recent.items()
         }
 
@@ -106,10 +115,12 @@ class Observer:
 
     def measured(self, phase: str, window: Balance) -> None:
         self.totals[phase] += window
+        if self._shows("baseline"):
+            self._add("baseline", phase, window.steps, window.mean_load, window.peak_as_baseline)
         self._add("routed", phase, window.steps, window.mean_load, window.peak_as_routed)
         self._add("computed", phase, window.steps, window.mean_load, window.peak_as_computed)
         if window.tokens:
-            counts = window.tokens, window.crossings_as_routed, window.crossings_as_computed
+            counts = window.tokens, window.crossings_as_baseline, window.crossings_as_computed
             self._crossed[phase] = self._crossed.get(phase, np.zeros(3)) * _DECAY**window.steps + counts
             self._export_crossings(phase)
         if self.metrics:
@@ -119,14 +130,15 @@ class Observer:
         self._add("shadow", phase, steps, mean_load, peak)
 
     def mode_changed(self, mode: str) -> None:
-        earlier, self._recent = self._recent, {}
+        earlier, self._recent, self._mode = self._recent, {}, mode
+        self.times.restart()
         for stage, phase in list(earlier):
             self._export(stage, phase)
         for phase in list(self._crossed):
             del self._crossed[phase]
             self._export_crossings(phase)
         if self.metrics:
-            for each in MODES:
+            for each in (*MODES, TRIAL):
                 self.metrics.mode.labels(each).set(each == mode)
 
     def takes(self, use: str, nbytes: int) -> None:
@@ -177,21 +189,30 @@ class Observer:
     def rebalanced(self, record: Rebalance | None = None) -> None:
         """Take note that a rebalance has ended. record: None for one of SGLang's own."""
         figures = {name: getattr(record, name, None) for name in ("before", "after", "speed_up", "steps")}
+        figures["by_sglang"] = not record or record.by_sglang
         self.last_rebalance, self._moves = {"time": time.time(), "moves": self._moves, **figures}, 0
         if self.metrics:
             self.metrics.rebalances.inc()
         if record:
+            seconds, remark = time.perf_counter() - record.started, ". It is the baseline's" * record.by_sglang
+            if record.speed_up:
+                remark = f". Routes and crossings are an estimated {record.speed_up:.3f}x as quick"
             self._log(
                 "EPLB rebalance end: balancedness %.3f -> %.3f, %d moves, %.1f MB, %.3f s "
                 "(planned in %.0f ms; moved in %d steps, of at most %.0f ms)%s",
-                *(record.before, record.after, record.moves, record.moves * self.expert_bytes / 1e6, record.seconds),
+                *(record.before, record.after, record.moves, record.moves * self.expert_bytes / 1e6, seconds),
                 *(record.planner_seconds * 1e3, record.steps, record.longest_step * 1e3),
-                f". Routes and crossings are an estimated {record.speed_up:.3f}x as quick" if record.speed_up else "",
+                remark,
             )
 
-    def gave_up(self, moves: int) -> None:
+    def moves_ended(self, given_up: bool = False) -> None:
+        if given_up:
+            self._log("EPLB rebalance given up after %d moves, since the mode has changed", self._moves)
         self._moves = 0
-        self._log("EPLB rebalance given up after %d moves, since balancing has been switched off", moves)
+
+    def _shows(self, stage: str) -> bool:
+        """Nothing is planned while the mode is off, and so there is no baseline."""
+        return stage != "baseline" or self._mode != OFF
 
     def _add(self, stage: str, phase: str, steps: int, mean_load: float, peak: float) -> None:
         self._recent[stage, phase] = self._recent.get((stage, phase), np.zeros(2)) * _DECAY**steps + (mean_load, peak)

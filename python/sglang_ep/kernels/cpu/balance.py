@@ -16,7 +16,7 @@ from sglang_ep.kernels.balance import (
     Source,
     Tokens,
 )
-from sglang_ep.planning.dispatch.joint_choice import Setting, choose_rows
+from sglang_ep.planning.dispatch.joint_choice import PAUSED, Setting, choose_rows
 from sglang_ep.planning.dispatch.local_split import share_out
 
 
@@ -26,15 +26,21 @@ def look_up(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Sour
 
 
 def split(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
-    experts, arrays = _live_ids(ids, tokens), (table.numpy() for table in tables[:3])
+    if tables.state.numpy()[0] == PAUSED:
+        return look_up(ids, tables, tokens, source)
+    experts, arrays = _live_ids(ids, tokens), (table.numpy() for table in (*tables[:3], tables.shares))
     return _finish(ids, experts, _split(experts, *arrays, source.rank, source.node_size), tables, tokens, source)
 
 
 def choose(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
+    state, _, crossing = tables.state.tolist()
+    if state == PAUSED:
+        return look_up(ids, tables, tokens, source)
     experts, ranks = _live_ids(ids, tokens), tables.replicas.shape[1]
-    layout = source.rank, ranks, len(tables.counts) // ranks, source.unit, source.crossing, source.shared
-    setting = Setting(*layout, int(tables.state.numpy()[0]), int(tables.step) >> 24 & 511)
-    return _finish(ids, experts, choose_rows(experts, tables.offers.numpy(), setting), tables, tokens, source)
+    layout = source.rank, ranks, len(tables.counts) // ranks, source.unit, crossing, source.shared
+    setting = Setting(*layout, state, int(tables.step) >> 24 & 511)
+    chosen = choose_rows(experts, tables.offers.numpy(), tables.shares.numpy(), setting)
+    return _finish(ids, experts, chosen, tables, tokens, source)
 
 
 def _live_ids(ids: torch.Tensor, tokens: Tokens) -> np.ndarray:
@@ -51,7 +57,7 @@ def _finish(
     """chosen: as `choose_rows` returns it."""
     first, ranks = tokens.first_counted, tables.replicas.shape[1]
     own = slice(0, None) if tokens.counted is None else slice(first, first + int(tokens.counted))
-    _, _, _, _, state, plain, counts, traffic, sample, step = (table.numpy() for table in tables)
+    state, plain, counts, traffic, sample, step = (table.numpy() for table in tables[5:])
     _count(experts[own], chosen[own], plain, counts, traffic, max(source.rank, 0), *source[2:4], source.shared)
     _sample(experts[own], chosen[own], sample, step[0], state[1])
 
@@ -76,14 +82,20 @@ def _look_up(ids: np.ndarray, turns: np.ndarray, source: int) -> np.ndarray:
 
 @cached()
 def _split(
-    ids: np.ndarray, turns: np.ndarray, bins: np.ndarray, replicas: np.ndarray, source: int, node_size: int
+    ids: np.ndarray,
+    turns: np.ndarray,
+    bins: np.ndarray,
+    replicas: np.ndarray,
+    shares: np.ndarray,
+    source: int,
+    node_size: int,
 ) -> np.ndarray:
     shared, ranks = replicas.shape
     routes, next_rank = np.zeros(shared + ranks, np.int64), np.zeros(shared, np.int64)
     for expert in ids.ravel():
         if 0 <= expert < len(bins):
             routes[bins[expert]] += 1
-    quotas = share_out(routes[:shared], routes[shared:], replicas >= 0, source, node_size)
+    quotas = share_out(routes[:shared], routes[shared:], replicas >= 0, shares, source, node_size)
     rows = np.full((len(ids), ids.shape[1] + 1), -1, np.int32)
     for token in range(len(ids)):
         for route, expert in enumerate(ids[token]):

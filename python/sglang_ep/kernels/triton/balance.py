@@ -15,7 +15,7 @@ import triton.language as tl
 from sglang_ep.kernels.balance import LayerTables, Rewritten, Source, Tokens
 from sglang_ep.kernels.triton.joint_choice import choose_jointly
 from sglang_ep.kernels.triton.local_split import count_routes, split_routes
-from sglang_ep.kernels.triton.tokens import Sizes, is_routed, kernel, load_experts, record, store_rows
+from sglang_ep.kernels.triton.tokens import Sizes, kernel, load_experts, record, row_in_turn, store_rows
 from sglang_ep.planning.dispatch.joint_choice import ROUNDS, SPAN
 
 _LOOK_UP_TOKENS = 32
@@ -46,7 +46,7 @@ def split(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source
     partial = torch.empty((programs, height + width), dtype=torch.int32, device=ids.device)
     count_routes[(programs,)](*arguments[:4], result.rows, tables.bins, span, partial, *blocks, num_warps=warps)
     split_routes[(programs,)](
-        *arguments, *tables[:3], span, partial, programs, *blocks, _MOST_PROGRAMS, num_warps=warps
+        *arguments, *tables[:3], tables.shares, span, partial, programs, *blocks, _MOST_PROGRAMS, num_warps=warps
     )
     return result
 
@@ -59,7 +59,7 @@ def choose(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Sourc
     scratch = torch.empty((programs, 4, bins), dtype=torch.int16, device=ids.device)
     for last_round in (0, ROUNDS) if programs > 1 else (ROUNDS,):
         choose_jointly[(programs,)](
-            *(*arguments, tables.offers, source.crossing, scratch, programs, last_round),
+            *(*arguments, tables.turns, tables.offers, tables.shares, scratch, programs, last_round),
             *(sizes, triton.next_power_of_2(ranks), bins),
             num_warps=SPAN // 32,
         )
@@ -74,7 +74,7 @@ def _prepare(
     result = Rewritten(ids.new_empty(ids.shape), ids.new_empty(count, top_k + source.shared) if source.shared else None)
     layer = *tables.turns.shape, ranks, len(tables.counts) // ranks, len(tables.sample)
     sizes = Sizes.of(top_k, *layer, source.node_size, source.unit, source.once, source.shared)
-    return result, (ids, count, ids.stride(0), *tokens, source.rank, *result, *tables[4:]), sizes
+    return result, (ids, count, ids.stride(0), *tokens, source.rank, *result, *tables[5:]), sizes
 
 
 @kernel
@@ -87,8 +87,7 @@ def _look_up(
     token, source = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.maximum(source, 0)
     experts, chosen, home = load_experts(ids, token, token < tokens, stride, live, SIZES), (), token * 0 + source
     for route in tl.static_range(SIZES.top_k):
-        entry = turns + experts[route] * SIZES.turns + (token + source) % SIZES.turns
-        chosen += (tl.load(entry, is_routed(experts[route], SIZES), other=0),)
+        chosen += (row_in_turn(turns, experts[route], token, source, token < tokens, SIZES),)
     store_rows(rows, with_shared, token, token < tokens, experts, chosen, home, SIZES)
     record(
         token, experts, chosen, home, source, first_counted, counted, state, plain, counts, traffic, sample, step, SIZES

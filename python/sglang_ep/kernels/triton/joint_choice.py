@@ -10,7 +10,7 @@ of replicas.
 import triton
 import triton.language as tl
 
-from sglang_ep.kernels.triton.tokens import has_route, is_routed, kernel, load_experts, record, store_rows
+from sglang_ep.kernels.triton.tokens import has_route, is_routed, kernel, load_experts, record, row_in_turn, store_rows
 from sglang_ep.planning.dispatch import joint_choice as twin
 
 _OFFERED, _OFFERS, _ROUNDS, _SPAN = map(tl.constexpr, (twin.OFFERED, twin.OFFERS, twin.ROUNDS, twin.SPAN))
@@ -27,8 +27,8 @@ def choose_jointly(
     ids: tl.tensor, tokens: tl.tensor, stride: tl.tensor, live: tl.tensor, first_counted: tl.tensor,
     counted: tl.tensor, source: tl.tensor, rows: tl.tensor, with_shared: tl.tensor,
     state: tl.tensor, plain: tl.tensor, counts: tl.tensor, traffic: tl.tensor, sample: tl.tensor, step: tl.tensor,
-    offers: tl.tensor, crossing: tl.tensor, scratch: tl.tensor, programs: tl.tensor, last_round: tl.tensor,
-    SIZES: tl.constexpr, LANES: tl.constexpr, BINS: tl.constexpr,
+    turns: tl.tensor, offers: tl.tensor, shares: tl.tensor, scratch: tl.tensor, programs: tl.tensor,
+    last_round: tl.tensor, SIZES: tl.constexpr, LANES: tl.constexpr, BINS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run the rounds up to `last_round`, but for round 0 if an earlier launch has. LANES: at least the ranks.
 
@@ -42,7 +42,8 @@ def choose_jointly(
     rank, whole = tl.where(is_rank, rank, 0), rank * 0 + SIZES.ranks + UNITS
     bins = rank, rank // SIZES.unit + SIZES.ranks, whole, whole + 1, whole + 2
     experts = load_experts(ids, token, token < tokens, stride, live, SIZES)
-    routed, layer_state = has_route(experts, SIZES), tl.load(state)
+    routed, layer_state, crossing = has_route(experts, SIZES), tl.load(state), tl.load(state + 2)
+    paused, share = layer_state == _PAUSED, tl.load(shares + rank)
 
     seed = (token + source * 65537 + 1).to(tl.uint32) * _MIX0
     seed = (seed ^ seed >> 15) * _MIX1
@@ -59,11 +60,14 @@ def choose_jointly(
     )
     rank_step, last, other_load, other_arrivals = price, price, price, price
     rank_scale, link_scale = price.to(tl.float32), price.to(tl.float32)
-    chosen, shared_rank = experts, tl.zeros_like(token)
+    # While it is paused no round runs, and these stand.
+    chosen, shared_rank = (), tl.zeros_like(token) + source
+    for route in tl.static_range(SIZES.top_k):
+        chosen += (row_in_turn(turns, experts[route], token, source, paused, SIZES),)
     # One program does not need an earlier launch to know the whole batch.
     resumes = (programs > 1) & (last_round > 0)
     others = _others_totals(scratch, program, tl.where(resumes, programs, 0), bins, BINS)
-    for done in range(resumes.to(tl.int32), last_round + 1):
+    for done in range(resumes.to(tl.int32), tl.where(paused, 0, last_round + 1)):
         if done > 0:
             own = ()
             for index in tl.static_range(len(bins)):
@@ -72,7 +76,8 @@ def choose_jointly(
             if done == 1:
                 other_load, other_arrivals = others[0] + own[0] - load, others[1] + own[1] - arrivals
                 routes, with_choice = others[2] + own[2], others[4] + own[4]
-                rank_scale, link_scale = _scale(SIZES.ranks, routes), _scale(UNITS, others[3] + own[3])
+                rank_scale = tl.div_rn(_scale(SIZES.ranks, routes), share)
+                link_scale = _scale(UNITS, others[3] + own[3])
                 rank_step = tl.minimum(routes * _RANK_STEP // tl.maximum(with_choice, 1), _LARGEST_RANK_STEP)
             excess = _excess(other_load + load, rank_scale)
             rank_step = tl.where(done > 1, rank_step * tl.where(excess * last > 0, _GROWTH, 5) // 10, rank_step)
@@ -94,7 +99,6 @@ def choose_jointly(
             tl.debug_barrier()
 
     if last_round > 0:
-        shared_rank = tl.where(layer_state == _PAUSED, source, shared_rank)
         record(
             token, experts, chosen, shared_rank, source, first_counted, counted,
             state, plain, counts, traffic, sample, step, SIZES,

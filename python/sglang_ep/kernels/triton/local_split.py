@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from sglang_ep.kernels.triton.tokens import is_routed, kernel, load_experts, record
-from sglang_ep.planning.dispatch import local_split
+from sglang_ep.planning.dispatch import joint_choice, local_split
 
 _ROUNDS, _UNITS = tl.constexpr(local_split.ROUNDS), tl.constexpr(local_split.UNITS)
 _SHARE_UNITS = tl.constexpr(local_split.SHARE_UNITS)
 _PARTS, _NEARER = tl.constexpr(local_split.PARTS), tl.constexpr(local_split.NEARER)
-_RECORDED_AT_ONCE = tl.constexpr(128)
+_RECORDED_AT_ONCE, _PAUSED = tl.constexpr(128), tl.constexpr(joint_choice.PAUSED)
 
 
 @triton.jit
@@ -51,9 +51,9 @@ def split_routes(
     ids: tl.tensor, tokens: tl.tensor, stride: tl.tensor, live: tl.tensor, first_counted: tl.tensor,
     counted: tl.tensor, source: tl.tensor, rows: tl.tensor, with_shared: tl.tensor,
     state: tl.tensor, plain: tl.tensor, counts: tl.tensor, traffic: tl.tensor, sample: tl.tensor, step: tl.tensor,
-    turns: tl.tensor, bins: tl.tensor, replicas: tl.tensor, span: tl.tensor, partial: tl.tensor, programs: tl.tensor,
-    SIZES: tl.constexpr, SHARED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
-    PROGRAMS: tl.constexpr,
+    turns: tl.tensor, bins: tl.tensor, replicas: tl.tensor, shares: tl.tensor, span: tl.tensor, partial: tl.tensor,
+    programs: tl.tensor, SIZES: tl.constexpr, SHARED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     RANKS: tl.constexpr = SIZES.ranks
     program, index, rank = tl.program_id(0), tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
@@ -64,8 +64,9 @@ def split_routes(
     exists = (index[:, None] < SHARED) & (rank[None, :] < RANKS)
     holds = tl.load(replicas + index[:, None] * RANKS + rank[None, :], exists, other=-1) >= 0
 
-    shares = _share_out(by_expert, fixed, holds, RANKS)
-    quotas = _round(by_expert, shares, holds, index[:, None], rank[None, :], source, RANKS, SIZES.node_size)
+    paused = tl.load(state) == _PAUSED
+    parts = _share_out(by_expert, fixed, holds, tl.load(shares + rank, rank < RANKS, other=1), paused, RANKS)
+    quotas = _round(by_expert, parts, holds, index[:, None], rank[None, :], source, RANKS, SIZES.node_size)
     # Where each rank's part of an expert's routes ends, counted from the start of this span.
     ends = tl.cumsum(quotas, axis=1) - before[:, None]
 
@@ -79,7 +80,8 @@ def split_routes(
         earlier = tl.load(rows + route, is_shared, other=0).to(tl.int32)
         own_ends = tl.gather(ends, tl.broadcast_to(tl.where(is_shared, own, 0)[:, None], (CHUNK, WIDTH)), 0)
         target = tl.sum((own_ends <= earlier[:, None]).to(tl.int32), axis=1)
-        entry = tl.where(is_shared, replicas + own * RANKS + target, turns + expert * SIZES.turns)
+        turn = tl.where(paused, (route // SIZES.top_k + tl.maximum(source, 0)) % SIZES.turns, 0)
+        entry = tl.where(is_shared, replicas + own * RANKS + target, turns + expert * SIZES.turns + turn)
         row = tl.load(entry, routed, other=0)
         # Several threads may read one entry of `rows`, and all must have done so before it is overwritten.
         tl.debug_barrier()
@@ -98,13 +100,15 @@ def split_routes(
 
 
 @triton.jit
-def _share_out(routes: tl.tensor, fixed: tl.tensor, holds: tl.tensor, RANKS: tl.constexpr) -> tl.tensor:
+def _share_out(
+    routes: tl.tensor, fixed: tl.tensor, holds: tl.tensor, by_rank: tl.tensor, paused: tl.tensor, RANKS: tl.constexpr
+) -> tl.tensor:
     """`local_split.share_out`, up to its rounding. Triton's plain division and square root are not exact."""
     unit = tl.div_rn(_UNITS * 1.0, tl.maximum(tl.sum(routes) + tl.sum(fixed), 1).to(tl.float32))
     fixed_units, units = (fixed.to(tl.float32) * unit).to(tl.int32), routes.to(tl.float32) * unit
-    mean = tl.full(fixed.shape, _UNITS // RANKS, tl.float32)
+    mean = tl.full(fixed.shape, _UNITS // RANKS, tl.float32) * by_rank
     shares, weights = tl.zeros(holds.shape, tl.int32), tl.full(fixed.shape, 1, tl.float32)
-    for _ in range(_ROUNDS + 1):
+    for _ in range(tl.where(paused, 0, _ROUNDS + 1)):
         weighted = tl.where(holds, (shares + 1).to(tl.float32) * weights[None, :], 0.0)
         highest = tl.maximum(tl.max(weighted, axis=1), 2.0**-100)
         shares = (weighted * tl.div_rn(tl.full(units.shape, _SHARE_UNITS, tl.float32), highest)[:, None]).to(tl.int32)

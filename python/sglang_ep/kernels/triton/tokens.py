@@ -18,9 +18,10 @@ _SAMPLE_STRIDE, _LAYER_OFFSET = tl.constexpr(balance.SAMPLE_STRIDE), tl.constexp
 # Sizes that change with the batch, and addresses that change with the layer, are not specialised on. So no batch has to
 # wait for the compiler.
 kernel = triton.jit(
-    do_not_specialize=["tokens", "stride", "first_counted", "source", "span", "programs", "crossing", "last_round"],
+    do_not_specialize=["tokens", "stride", "first_counted", "source", "span", "programs", "last_round"],
     do_not_specialize_on_alignment=[
-        *("ids", "live", "counted", "turns", "bins", "replicas", "state", "plain", "counts", "traffic", "sample")
+        *("ids", "live", "counted", "turns", "bins", "replicas", "shares"),
+        *("state", "plain", "counts", "traffic", "sample"),
     ],
 )
 
@@ -70,6 +71,14 @@ def has_route(experts: tl.tuple, SIZES: tl.constexpr) -> tl.tensor:
     for route in tl.static_range(1, SIZES.top_k):
         found |= is_routed(experts[route], SIZES)
     return found
+
+
+@triton.jit
+def row_in_turn(
+    turns: tl.tensor, expert: tl.tensor, token: tl.tensor, source: tl.tensor, wanted: tl.tensor, SIZES: tl.constexpr
+) -> tl.tensor:
+    entry = turns + expert * SIZES.turns + (token + tl.maximum(source, 0)) % SIZES.turns
+    return tl.load(entry, wanted & is_routed(expert, SIZES), other=0)
 
 
 @triton.jit

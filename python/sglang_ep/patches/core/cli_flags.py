@@ -14,8 +14,14 @@ from sglang_ep.config import BALANCED, CHOICES, INCREMENTAL_ALGORITHMS, MOONEP, 
 from sglang_ep.patches import hooks
 
 _HELP = {
-    "ep_mode": "off: split, copy and move nothing. shadow: as off, and report the balance that on would have had. "
-    "`sglang-ep mode` changes it while the server runs. Default: %(default)s.",
+    "ep_mode": "baseline: serve as SGLang's EPLB would. shadow: as baseline, and report the balance that on would have "
+    "had. off: split, copy and move nothing. `sglang-ep mode` changes it while the server runs. Default: %(default)s.",
+    "ep_baseline_algorithm": "Under incremental EPLB, the --eplb-algorithm that it has replaced, which the baseline "
+    "plans with. Default: %(default)s.",
+    "ep_baseline_dispatch": "Under balanced and moonep, the --ep-dispatch-algorithm that the baseline runs. auto: the "
+    "one that is given, or else SGLang's default. Default: %(default)s.",
+    "ep_rank_speeds": "measured: a rank that is slow for its load gets fewer routes. equal: it is only named. "
+    "Default: %(default)s.",
     "ep_model_files": "Whose model files run. auto: sglang-ep's on the CPU platform, where it has one; else SGLang's.",
     "moonep_prefetch_slots": "Spare expert rows on each rank, in each MoE layer, for copies of hot experts. "
     "Default: %(default)s.",
@@ -33,11 +39,12 @@ _HELP = {
     "run, and otherwise torch. Default: %(default)s.",
     "eplb_max_moves_per_step": "Under incremental EPLB, the most experts that one rank sends between two steps, and "
     "the most that it receives. Default: %(default)s.",
-    "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: 32 on a CPU; on "
-    "GPUs, about 850 on one node, and 9300 on several, where a move within a node costs an eleventh of it.",
+    "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: as measured. Until "
+    "then, 32 on a CPU; on GPUs, about 850 on one node, and 9300 on several, where a move within a node costs an "
+    "eleventh of it.",
     "ep_crossing_cost": "Under balanced and moonep, what one token on the busiest link costs, in routes. 0 evens out "
-    "the routes alone. Default: an estimate for H100s, of 1 on one node, 9.3 on two and 6.4 on four; but 0 "
-    "under two-batch overlap on up to four nodes of GPUs.",
+    "the routes alone. Default: as measured. Until then, an estimate for H100s, of 1 on one node, 9.3 on two and 6.4 "
+    "on four. But it stays 0 under two-batch overlap on up to four nodes of GPUs.",
     "eplb_save_placement": "Keep the live placement in this .json file, which --init-expert-location takes.",
     "enable_expert_distribution_metrics": "Log each step's balancedness, and measure it by phase under any placement "
     "or EPLB. With --enable-metrics, export it.",

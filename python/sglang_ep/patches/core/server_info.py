@@ -38,7 +38,7 @@ async def _keep_state(ask: Callable[..., Awaitable[list[dict]]], *args: object) 
     states = await ask(*args)
     if states and _KEY in states[0]:
         # They come in the order in which they answered.
-        first = min(states, key=lambda state: state[_KEY]["rank"])
+        first = min(states, key=lambda state: (state[_KEY]["rank"], state[_KEY]["replica"]))
         _live.update({key: first[key] for key in (_KEY, "ep_mode")})
     return states
 
@@ -58,7 +58,7 @@ def _add_state(reply: GetInternalStateReqOutput, *_: object) -> None:
     if not (runtime := EpRuntime.current):
         return
     runtime.rank.rank_sum.catch_up()
-    state[_KEY], state["ep_mode"] = status_of(runtime), runtime.controller.asked
+    state[_KEY], state["ep_mode"] = status_of(runtime), runtime.controller.requests.mode
     if runtime.config.measures:
         state["balance"] = {phase: asdict(balance) for phase, balance in runtime.observer.totals.items()}
     if runtime.balancer:

@@ -1,12 +1,13 @@
 """An estimate of the time that an MoE layer takes: its experts, dispatch and combine. It waits for its slowest rank."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from sglang_ep.planning.cost.crossings import even_crossings
+from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
 from sglang_ep.planning.cost.timings import GPUS, NODE_SIZE, POWERS, Experts, Timings
 
@@ -27,6 +28,7 @@ class CostModel:
     busiest rank, and node_link_us for each route of the mean rank in the busiest node.
     crossing_us: in prefill, what they take instead for each crossing on the busiest link, a rank, if those are known.
     copy_us: one expert arriving from the same node. move_us: from anywhere. plan_us: planning one batch on the host.
+    slowness: as `Measured` has it.
     """
 
     route_us: float
@@ -45,6 +47,7 @@ class CostModel:
     node_link_us: float = 0
     nodes: int = 1
     crossing_us: float = 0
+    slowness: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, gpu: Timings, model: ModelShape, phase: str, nodes: int) -> "CostModel":
@@ -85,7 +88,8 @@ class CostModel:
     def rank_time(self, routes: np.ndarray, active: np.ndarray) -> np.ndarray:
         """routes, active: [..., ranks] each rank's routes, and its experts that have any. Returns [..., ranks]."""
         experts = Experts(self.fixed_us, self.read_us, self.route_us, self.token_us, self.least_us)
-        return experts.time(routes, active, routes.sum(axis=-1, keepdims=True) / self.top_k, self.power)
+        time = experts.time(routes, active, routes.sum(axis=-1, keepdims=True) / self.top_k, self.power)
+        return time * self.slowness if self.slowness else time
 
     def link_time(self, routes: np.ndarray, crossings: float | None = None) -> np.ndarray:
         """routes: [..., ranks]. crossings: those on the busiest link, for each token of a rank. Returns [...]."""
@@ -112,6 +116,23 @@ class CostModel:
         return np.maximum(experts, 2 * self.link_time(routes / 2, crossings) - rest_us)
 
 
+def as_measured(prefill: CostModel, decode: CostModel, measured: Measured) -> tuple[CostModel, CostModel]:
+    """Scale the experts', the links' and the moves' times to a server's. One that is unknown scales as the experts'."""
+    by_phase = measured.prefill_route_us / prefill.route_us, measured.decode_route_us / decode.route_us
+    either = by_phase[0] or by_phase[1] or 1
+    links = measured.crossing * measured.route_us / prefill.crossing_us or either
+    moves = measured.move * measured.route_us / prefill.move_us or either
+
+    def scaled(model: CostModel, experts: float) -> CostModel:
+        factors = dict.fromkeys(("route_us", "read_us", "fixed_us", "token_us", "least_us"), experts or either)
+        factors |= dict.fromkeys(("layer_us", "rank_link_us", "node_link_us", "crossing_us"), links)
+        factors |= dict.fromkeys(("copy_us", "move_us"), moves)
+        times = {name: getattr(model, name) * factor for name, factor in factors.items()}
+        return replace(model, **times, slowness=measured.slowness)
+
+    return scaled(prefill, by_phase[0]), scaled(decode, by_phase[1])
+
+
 # One core a rank, as `benchmark.bench_cost_model` fitted it.
 GRANITE_ON_CPU = CostModel(
     route_us=39, read_us=0, copy_us=890, plan_us=360, layer_us=2250, expert_mb=3.1, top_k=8, move_us=890
@@ -124,7 +145,7 @@ class Costs(NamedTuple):
     read: an expert's weights, from memory, in decode. copy: into a prefetch slot, within a node.
     move: to a new home, over the slowest link that there is. far: how many times slower that is than one in a node.
     crossing: a token on the busiest link, a rank, in prefill. carrying: the part of a route's cost in decode that is
-    the links'.
+    the links'. slowness: as `rank_shares` takes it.
     """
 
     read: float
@@ -133,13 +154,14 @@ class Costs(NamedTuple):
     far: float = 1
     crossing: float = 0
     carrying: float = 0
+    slowness: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, prefill: CostModel, decode: CostModel) -> "Costs":
         weights = prefill.in_routes(prefill.copy_us), prefill.in_routes(prefill.move_us)
         read, copy, move = map(round, (decode.in_routes(decode.read_us), *weights))
         crossing, carrying = round(prefill.crossing_us / prefill.route_us, 1), decode.in_routes(decode.rank_link_us)
-        return cls(read, copy, move, prefill.move_us / prefill.copy_us, crossing, round(carrying, 2))
+        return cls(read, copy, move, prefill.move_us / prefill.copy_us, crossing, round(carrying, 2), prefill.slowness)
 
 
 def overlap_hides_links(nodes: int) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 from sglang_ep.jit.cache import cached
 from sglang_ep.jit.compiled import entry, next_random
+from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.dispatch.local_split import first_rows, share_out
 from sglang_ep.planning.dispatch.plain import static_targets
 from sglang_ep.planning.split import Ints
@@ -42,17 +43,18 @@ def _take_turns(counts: Ints, table: Ints, turns: Ints, state: int, by_row: Ints
                 by_row[layer, table[layer, expert, state * choices >> 31]] += 1
 
 
-def by_local_split(counts: Ints, held: Ints, node_size: int) -> Ints:
+def by_local_split(counts: Ints, held: Ints, node_size: int, slowness: tuple[float, ...] = ()) -> Ints:
     """Split each source's routes as the kernel would, and add them up by row.
 
     counts: [sources, experts] each rank's routes; or one row, if all ranks split the same. held: [ranks, width].
     Returns [ranks * width].
     """
-    return _add_splits(np.array(counts, np.int64, order="C"), np.array(held, np.int64, order="C"), node_size)
+    counts, held = (np.array(array, np.int64, order="C") for array in (counts, held))
+    return _add_splits(counts, held, rank_shares(len(held), slowness), node_size)
 
 
 @cached(nogil=True)
-def _add_splits(counts: Ints, held: Ints, node_size: int) -> Ints:
+def _add_splits(counts: Ints, held: Ints, by_rank: np.ndarray, node_size: int) -> Ints:
     (sources, experts), ranks = counts.shape, len(held)
     rows, by_row = first_rows(held, experts), np.zeros(held.size, np.int64)
     fixed, holds = np.zeros((sources, ranks), np.int64), np.zeros((experts, ranks), np.bool_)
@@ -72,7 +74,8 @@ def _add_splits(counts: Ints, held: Ints, node_size: int) -> Ints:
         if holders > 1:
             shared[count], count = expert, count + 1
     for source in range(sources):
-        shares = share_out(routes[source, :count], fixed[source], holds[:count], source - (sources == 1), node_size)
+        own = source - (sources == 1)
+        shares = share_out(routes[source, :count], fixed[source], holds[:count], by_rank, own, node_size)
         for index in range(count):
             for rank in range(ranks):
                 if holds[index, rank]:

@@ -33,7 +33,7 @@ DEAREST_CROSSING = 12
 # routes that have a choice. It grows by tenths while the excess keeps its sign, and otherwise halves.
 RANK_STEP, LARGEST_RANK_STEP, GROWTH = 32, 1600, 17
 LINK_STEP = 320
-# What a layer's choice has to work with.
+# What a layer's choice has to work with. While it is paused, the kernels take the table's rows instead.
 PAUSED, NO_REPLICAS, REPLICAS = range(3)
 # Odd numbers for hashing.
 MIX = (0x1E3779B1, 0x05EBCA6B, 0x2545F491, 0x2C1B3C6D)
@@ -44,7 +44,7 @@ class Setting(NamedTuple):
     """What the choice needs besides the routes.
 
     width: the rows of a rank. unit: the ranks in one. crossing: its price, in parts of a route.
-    shared: the shared experts, which go to one rank together. state: PAUSED, NO_REPLICAS or REPLICAS.
+    shared: the shared experts, which go to one rank together. state: NO_REPLICAS or REPLICAS.
     alone: of 256 tokens, how many the rounds leave with the real source, since it has more than the other ranks.
     """
 
@@ -94,8 +94,8 @@ def offer_rows(held: Ints, experts: int, source: int, node_size: int) -> np.ndar
 
 
 @cached(nogil=True, error_model="numpy")
-def choose_rows(ids: np.ndarray, offers: np.ndarray, setting: Setting) -> np.ndarray:
-    """Choose a row for each of one rank's routes. ids: int32 [tokens, top_k].
+def choose_rows(ids: np.ndarray, offers: np.ndarray, shares: np.ndarray, setting: Setting) -> np.ndarray:
+    """Choose a row for each of one rank's routes. ids: int32 [tokens, top_k]. shares: from `rank_shares`.
 
     Returns int32 [tokens, top_k + 1]. The last column has the shared expert's rank. It is -1 for a token that has no
     route, as is the row of an id that is no expert's.
@@ -123,8 +123,8 @@ def choose_rows(ids: np.ndarray, offers: np.ndarray, setting: Setting) -> np.nda
         for done in range(ROUNDS):
             for index in range(ranks + units):
                 load = whole[index] + (programs * (now[index] - first[program, index]) if done else 0)
-                excess = min(max(int(np.float32(load) * (rank_scale if index < ranks else link_scale)), 0), 2 * ROUTE)
-                excess -= ROUTE
+                scale = rank_scale / shares[index] if index < ranks else link_scale
+                excess = min(max(int(np.float32(load) * scale), 0), 2 * ROUTE) - ROUTE
                 if index >= ranks:
                     price = prices[index] + (link_step * excess >> 8)
                     prices[index] = min(max(price, setting.crossing // 4), 2 * setting.crossing)
@@ -226,7 +226,7 @@ def _choose_span(
                 price = prices[rank] + _blur(seed, rank)
                 price += 0 if visited & _bit(rank // unit) else prices[ranks + rank // unit]
                 best = min(best, price << 16 | rank)
-            rows[token, top_k] = rank = source if setting.state == PAUSED else best & 0xFFFF
+            rows[token, top_k] = rank = best & 0xFFFF
             visited |= _bit(rank // unit)
             totals[rank] += setting.shared
             totals[-1] += setting.shared

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from sglang_ep.jit.cache import cached
 from sglang_ep.planning.checks import whole_matrix, whole_number
+from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.split import EMPTY, Ints
 
 ROUNDS = 20
@@ -63,7 +64,8 @@ def split_over(routes: Ints, holds: np.ndarray, source: int = EMPTY, node_size: 
     """`split_routes` with no checks. holds: bool [experts, ranks]."""
     shared = holds.sum(axis=1) > 1
     split = routes[:, None] * (holds & ~shared[:, None])
-    split[shared] = share_out(routes[shared], split.sum(axis=0), holds[shared], source, node_size)
+    alike = rank_shares(holds.shape[1])
+    split[shared] = share_out(routes[shared], split.sum(axis=0), holds[shared], alike, source, node_size)
     return split
 
 
@@ -83,10 +85,13 @@ def first_rows(held: Ints, experts: int) -> Ints:
 
 
 @cached(nogil=True, error_model="numpy")
-def share_out(routes: Ints, fixed: Ints, holds: np.ndarray, source: int, node_size: int) -> Ints:
+def share_out(
+    routes: Ints, fixed: Ints, holds: np.ndarray, rank_shares: np.ndarray, source: int, node_size: int
+) -> Ints:
     """routes: [n] those of the experts that several ranks hold. holds: bool [n, ranks].
 
-    fixed: [ranks] the routes to all other experts. source: a rank, or -1 for none. Returns [n, ranks].
+    fixed: [ranks] the routes to all other experts. rank_shares: from the function of that name.
+    source: a rank, or -1 for none. Returns [n, ranks].
     """
     experts, ranks = holds.shape
     one, two = np.float32(1), np.float32(2)
@@ -98,7 +103,7 @@ def share_out(routes: Ints, fixed: Ints, holds: np.ndarray, source: int, node_si
     for done in range(ROUNDS + 1):
         for rank in range(ranks):
             if done:
-                ratio = min(mean / np.float32(loads[rank] + 1), two)
+                ratio = min(mean * rank_shares[rank] / np.float32(loads[rank] + 1), two)
                 # Part of the last round's weight is kept, which speeds up the ranks that few replicas link.
                 weights[rank] = ratio * ratio * np.sqrt(ratio * weights[rank])
             loads[rank] = int(np.float32(fixed[rank]) * unit)

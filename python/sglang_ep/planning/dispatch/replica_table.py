@@ -12,6 +12,7 @@ import numpy as np
 
 from sglang_ep.jit.cache import cached
 from sglang_ep.jit.compiled import lean, next_random
+from sglang_ep.planning.cost.speeds import rank_shares
 
 # Successive tokens take turns, so an expert's routes can be split in this many parts: evenly, over up to 6 replicas.
 TURNS = 60
@@ -21,7 +22,12 @@ _TRIALS_A_REPLICA = 150
 
 
 def plan_table(
-    load: np.ndarray, placements: np.ndarray, ranks: int, expert_cost: float, carrying: float = 0
+    load: np.ndarray,
+    placements: np.ndarray,
+    ranks: int,
+    expert_cost: float,
+    carrying: float = 0,
+    slowness: tuple[float, ...] = (),
 ) -> np.ndarray:
     """load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots], -1 for none.
 
@@ -33,7 +39,9 @@ def plan_table(
     load, placements = np.ascontiguousarray(load, np.float64), np.ascontiguousarray(placements, np.int64)
     # For each wait, the part of a route's cost and what a read costs in those.
     waits = [(1 - carrying, expert_cost / (1 - carrying)), (carrying, 0)][: 1 + bool(carrying)]
-    _plan(load, placements, ranks, np.array(waits, np.float64), table)
+    # A slow rank's links are as quick as any other's.
+    speeds = np.array([rank_shares(ranks, slowness), np.ones(ranks)], np.float64)
+    _plan(load, placements, speeds, np.array(waits, np.float64), table)
     return table
 
 
@@ -50,7 +58,7 @@ def _exponent(routes: float, expert_cost: float, softness: float) -> float:
 
 
 @cached(nogil=True)
-def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, waits: np.ndarray, table: np.ndarray) -> None:
+def _plan(load: np.ndarray, placements: np.ndarray, speeds: np.ndarray, waits: np.ndarray, table: np.ndarray) -> None:
     for layer in range(len(load)):
         placement = placements[layer]
         # Each expert's slots, as a ring.
@@ -67,7 +75,7 @@ def _plan(load: np.ndarray, placements: np.ndarray, ranks: int, waits: np.ndarra
         for slot in first:
             for _ in range(TURNS * (slot >= 0)):
                 turns[slot], slot = turns[slot] + 1, following[slot]
-        _anneal(load[layer], placement, following, turns, ranks, waits)
+        _anneal(load[layer], placement, following, turns, speeds, waits)
         for expert, slot in enumerate(first):
             if slot >= 0:
                 _deal_turns(slot, following, turns, table[layer, expert])
@@ -85,9 +93,15 @@ def _deal_turns(first: int, following: np.ndarray, turns: np.ndarray, entries: n
 
 @cached()
 def _anneal(
-    load: np.ndarray, placement: np.ndarray, following: np.ndarray, turns: np.ndarray, ranks: int, waits: np.ndarray
+    load: np.ndarray,
+    placement: np.ndarray,
+    following: np.ndarray,
+    turns: np.ndarray,
+    speeds: np.ndarray,
+    waits: np.ndarray,
 ) -> None:
-    """turns: [slots] each one's part of its expert's routes, which is changed to the best found."""
+    """turns: [slots] each one's part of its expert's routes, which ends as the best found. speeds: [waits, ranks]."""
+    ranks = speeds.shape[1]
     width = len(placement) // ranks
     exponents, terms = np.zeros((len(waits), ranks)), np.zeros((len(waits), ranks))
     softness, weights, tried = np.zeros(len(waits)), np.zeros(len(waits)), np.zeros((len(waits), 2))
@@ -100,7 +114,8 @@ def _anneal(
         # The softness at which the bound is tightest; but no term may underflow.
         softness[wait] = max(math.sqrt(variance / (2 * math.log(ranks + 1))), (load.max() + read) / 100, 1.0)
         for slot, expert in enumerate(placement):
-            exponents[wait, slot // width] += _exponent(load[expert] * turns[slot] / TURNS, read, softness[wait])
+            soft = softness[wait] * speeds[wait, slot // width]
+            exponents[wait, slot // width] += _exponent(load[expert] * turns[slot] / TURNS, read, soft)
         highest, weights[wait] = exponents[wait].max(), waits[wait, 0] * softness[wait]
         for rank in range(ranks):
             exponents[wait, rank] -= highest
@@ -129,9 +144,11 @@ def _anneal(
         for wait in range(len(waits)):
             read, soft = waits[wait, 1], softness[wait]
             tried[wait, 0] = exponents[wait, giver] - _rise(
-                routes * (turns[source] - moved), routes * moved, read, soft
+                routes * (turns[source] - moved), routes * moved, read, soft * speeds[wait, giver]
             )
-            tried[wait, 1] = exponents[wait, taker] + _rise(routes * turns[target], routes * moved, read, soft)
+            tried[wait, 1] = exponents[wait, taker] + _rise(
+                routes * turns[target], routes * moved, read, soft * speeds[wait, taker]
+            )
             total = math.exp(tried[wait, 0]) + math.exp(tried[wait, 1])
             for rank in range(ranks):
                 total += terms[wait, rank] if rank != giver and rank != taker else 0.0

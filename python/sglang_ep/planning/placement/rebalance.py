@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.dispatch.expected_routes import by_local_split
 from sglang_ep.planning.dispatch.plain import static_rank_loads
 from sglang_ep.planning.metrics import rank_loads
@@ -66,7 +67,7 @@ class RebalancePolicy:
     threshold: no rebalance above this balancedness.
     static: routes go where SGLang's `static` dispatch sends them, and are not shared evenly among replicas.
     split: they go where `balanced` sends them. time_model: to plan by, wherever there are tokens.
-    The rest are `plan_placement`'s.
+    slowness: as `rank_shares` takes it. The rest are `plan_placement`'s.
     """
 
     ranks: int
@@ -78,6 +79,7 @@ class RebalancePolicy:
     split: bool = False
     far: float = 1
     time_model: TimeModel | None = None
+    slowness: tuple[float, ...] = ()
 
     def plan(
         self, load: np.ndarray, current: np.ndarray, tokens: Sequence[np.ndarray] | None = None, frugal: bool = False
@@ -88,18 +90,29 @@ class RebalancePolicy:
         frugal: the traffic may soon change again, so a move has to gain much more than its cost.
         """
         found = self._by_counts(load, current)
-        if self.time_model is None or tokens is None:
+        if not self.slowness and (self.time_model is None or tokens is None):
             return found
         found = found._replace(placement=found.placement.copy())
         prices = MoveCosts(self.move_cost, self.far, self.nodes, self.groups, frugal)
-        for layer, sample in enumerate(map(shuffled, tokens)):
-            if len(sample) >= LEAST_TOKENS and (totals := load[:, layer].sum(axis=0)).sum() >= LEAST_TOKENS:
-                plan = rebalance_by_time(
-                    self.time_model, prices, totals, sample, current[layer], found.placement[layer]
-                )
-                found.placement[layer], found.gain[layer], found.cost[layer], found.time[layer] = plan[:4]
-                found.saved[layer], found.tokens[layer] = plan.saved, len(sample)
+        for layer, totals in enumerate(load.sum(axis=0)):
+            model, sample = self.time_model, shuffled(tokens[layer]) if tokens is not None else np.empty(0, np.int64)
+            if totals.sum() < LEAST_TOKENS:
+                continue
+            if model and len(sample) >= LEAST_TOKENS:
+                found.tokens[layer] = len(sample)
+            elif self.slowness:
+                model, sample = self._without_links(), np.zeros((LEAST_TOKENS, 1), np.int64)
+            else:
+                continue
+            plan = rebalance_by_time(model, prices, totals, sample, current[layer], found.placement[layer])
+            for column, value in zip(("placement", "gain", "cost", "time", "saved"), plan, strict=True):
+                getattr(found, column)[layer] = value
         return found._replace(after=self._peaks(load, found.placement))
+
+    def _without_links(self) -> TimeModel:
+        """Only the search by time knows of slow ranks. With all ranks in one unit, its tokens make no difference."""
+        model = TimeModel(self.ranks, self.ranks, 0, slowness=self.slowness)
+        return model if self.split else model._replace(evening=0)
 
     def _by_counts(self, load: np.ndarray, current: np.ndarray) -> Findings:
         mean, before = load.sum(axis=(0, 2)) / self.ranks, self._peaks(load, current)
@@ -150,7 +163,7 @@ class RebalancePolicy:
 
     def _peaks(self, load: np.ndarray, placement: np.ndarray) -> np.ndarray:
         """Sum the busiest rank's routes over the load's parts. Returns [layers]."""
-        return self._rank_loads(load, placement).max(axis=2).sum(axis=0)
+        return (self._rank_loads(load, placement) / rank_shares(self.ranks, self.slowness)).max(axis=2).sum(axis=0)
 
     def _splits(self, load: np.ndarray, placement: np.ndarray) -> bool:
         # Planning for the split saves moves, and where they are free, even shares leave it less to do.
@@ -160,7 +173,8 @@ class RebalancePolicy:
         if self._splits(load, placement):
             held = placement.reshape(len(placement), self.ranks, -1)
             by_row = [
-                [by_local_split(own[None], rows, 1) for own, rows in zip(part, held, strict=True)] for part in load
+                [by_local_split(own[None], rows, 1, self.slowness) for own, rows in zip(part, held, strict=True)]
+                for part in load
             ]
             return np.reshape(by_row, (len(load), *held.shape)).sum(axis=3)
         if self.static:

@@ -15,8 +15,6 @@ from sglang_ep.planning.split import Ints
 
 # Later traffic will differ, so a rank or a link that is within about this fraction of the busiest counts too.
 _RANK_SOFTNESS, _LINK_SOFTNESS = 0.05, 0.03
-# Of the routes that have a free choice, the part that is counted on to even out the ranks. The rest is in reserve.
-_EVENING = 0.7
 
 
 class Layer(NamedTuple):
@@ -24,6 +22,7 @@ class Layer(NamedTuple):
 
     chose: [experts + 1, words] the bits. weight: [experts + 1] routes a token. width: a rank's slots.
     unit: the ranks in one. price: of a crossing. shared: the shared experts that fill up the ranks.
+    evening: as `TimeModel` has it. shares: [ranks] from `rank_shares`.
     """
 
     chose: Ints
@@ -33,6 +32,8 @@ class Layer(NamedTuple):
     unit: int
     price: float
     shared: int
+    evening: float
+    shares: np.ndarray
 
 
 class Held(NamedTuple):
@@ -176,7 +177,7 @@ def _add_replicated(layer: Layer, held: Held, scratch: Scratch, expert: int) -> 
 
 @lean
 def rank_time(layer: Layer, held: Held, loads: np.ndarray) -> float:
-    """loads: [ranks] is left with their routes, before the shared expert fills them up."""
+    """loads: [ranks] is left with their times, before the shared expert fills them up."""
     ranks, width, top_k = len(loads), layer.width, 0.0
     for rank in range(ranks):
         load = 0.0
@@ -184,28 +185,29 @@ def rank_time(layer: Layer, held: Held, loads: np.ndarray) -> float:
             expert = held.expert[slot]
             load += held.fixed[slot]
             if held.free[expert] > 0:
-                load += held.free[expert] * (1 - _EVENING) / held.copies[expert]
-        loads[rank] = load * ranks
+                load += held.free[expert] * (1 - layer.evening) / held.copies[expert]
+        loads[rank] = load * ranks / layer.shares[rank]
     for expert in range(len(held.free)):
         top_k += layer.weight[expert]
         if held.free[expert] > 0:
-            _fill(held, expert, held.free[expert] * _EVENING * ranks, width, loads)
+            _fill(held, expert, held.free[expert] * layer.evening * ranks, width, layer.shares, loads)
     return _soft_maximum(loads, top_k + layer.shared if layer.shared else 0, _RANK_SOFTNESS * top_k)
 
 
 @lean
-def _fill(held: Held, expert: int, routes: float, width: int, loads: np.ndarray) -> None:
+def _fill(held: Held, expert: int, routes: float, width: int, shares: np.ndarray, loads: np.ndarray) -> None:
     """Raise the least loaded of an expert's holders to one level."""
     level, before = math.inf, len(loads) + 1
     while True:
-        total, below, slot, last = routes, 0, held.first[expert], -1
+        total, speed, below, slot, last = routes, 0.0, 0, held.first[expert], -1
         while slot >= 0:
-            if slot // width != last and loads[slot // width] <= level:
-                total, below = total + loads[slot // width], below + 1
-            slot, last = held.following[slot], slot // width
+            rank = slot // width
+            if rank != last and loads[rank] <= level:
+                total, speed, below = total + loads[rank] * shares[rank], speed + shares[rank], below + 1
+            slot, last = held.following[slot], rank
         if not 0 < below < before:
             break
-        level, before = total / below, below
+        level, before = total / speed, below
     slot = held.first[expert]
     while slot >= 0:
         loads[slot // width], slot = max(loads[slot // width], level), held.following[slot]

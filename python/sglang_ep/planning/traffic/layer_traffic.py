@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.split import EMPTY, Ints
 from sglang_ep.planning.traffic.anneal import Search, anneal
 from sglang_ep.planning.traffic.estimate import Layer, hold, layer_time
@@ -21,12 +22,16 @@ class TimeModel(NamedTuple):
     """What a layer's time depends on besides its traffic.
 
     unit: the ranks in one. price: of a crossing, in routes. shared: the shared experts that fill up the ranks.
+    slowness: as `rank_shares` takes it. evening: of the routes that have a free choice, the part that is counted on to
+    even out the ranks. The rest is in reserve.
     """
 
     ranks: int
     unit: int
     price: float
     shared: int = 0
+    slowness: tuple[float, ...] = ()
+    evening: float = 0.7
 
 
 class LayerTraffic:
@@ -77,8 +82,9 @@ class LayerTraffic:
         return np.where(best == experts, EMPTY, best)
 
     def _layer(self, slots: Ints) -> Layer:
-        ranks, unit, price, shared = self.model
-        return Layer(self._chose, self.tokens, self._weight, len(slots) // ranks, unit, float(price), shared)
+        ranks, unit, price, shared, slowness, evening = self.model
+        costs = float(price), shared, float(evening), rank_shares(ranks, slowness).astype(np.float64)
+        return Layer(self._chose, self.tokens, self._weight, len(slots) // ranks, unit, *costs)
 
 
 def shuffled(tokens: np.ndarray) -> Ints:

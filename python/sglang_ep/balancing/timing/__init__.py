@@ -1,0 +1,1 @@
+"""Time the steps on the device, and work out where the time goes."""

@@ -1,0 +1,1 @@
+"""A trial: serve live traffic as the baseline and as ours by turns, and compare the steps' times."""

@@ -1,0 +1,175 @@
+"""`sglang-ep trial`. Each server runs its own schedule, and this only starts it, watches and reports."""
+
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sglang_ep.balancing.windows import PHASES
+from sglang_ep.cli.client import Client
+from sglang_ep.cli.fleet import Fleet, one_by_one
+from sglang_ep.cli.mode import set_mode
+from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
+from sglang_ep.cli.time_text import baseline_of, describe_costs, in_short, time_table, verdicts
+from sglang_ep.config import BASELINE, ON
+from sglang_ep.formats.writing import check_output
+
+# Seconds between two looks at a server, and until one that has run no step is taken to be idle.
+_POLL, _IDLE = 1.0, 15.0
+# A phase that takes less of the time than this has no say in which side is the faster.
+_NEGLIGIBLE = 0.05
+_NOTHING = {"speed_up": None, "low": None, "high": None, "steps": 0, "pairs": 0, "seconds": 0.0}
+
+
+class _Watch:
+    """One server's trial. status: the latest of its first replica."""
+
+    def __init__(self, client: Client, seconds: float) -> None:
+        info = client.server_info()
+        self._client, self.model, (self.status, *_) = client, info["model_path"], client.ep_status(info)
+        self._disaggregated = info.get("disaggregation_mode") in PHASES
+        if why := self.status["why_no_trial"]:
+            raise CommandError(f"{client.url}: it cannot run a trial, since {why}")
+        last = self.status["trial"] or {"running": False, "number": 0}
+        if last["running"]:
+            raise CommandError(f"{client.url}: a trial is running there. Setting any mode ends it")
+        self._number, self._steps, self._mode = last["number"] + 1, self.status["steps"], self.status["mode"]
+        self._seconds, self._started, self.running = seconds, 0.0, False
+
+    def start(self) -> None:
+        self._started, self.running = time.monotonic(), True
+        if not all(self._client.set_state(ep_trial=self._seconds)):
+            raise CommandError(f"{self._client.url}: it did not start a trial; its log says why")
+
+    def look(self) -> None:
+        if not self.running:
+            return
+        self.status, *_ = self._client.ep_status()
+        self.took, trial = time.monotonic() - self._started, self.status["trial"]
+        if not trial or trial["number"] != self._number:
+            self.running = False
+            raise CommandError(f"{self._client.url}: it was restarted, or another trial has taken this one's place")
+        idle = self.status["steps"] == self._steps and (self.took > _IDLE or not trial["running"])
+        if idle or not trial["running"]:
+            self.stop()
+        if idle:
+            raise CommandError(f"{self._client.url}: it is idle, and a trial needs traffic. {self._how_to_load()}")
+
+    def stop(self) -> None:
+        """Its other DP replicas may still be running theirs."""
+        if self.running:
+            self.running = False
+            self._client.set_state(ep_trial=0)
+
+    def so_far(self) -> str:
+        trial = self.status["trial"] or {}
+        found = [f"{phase} {text}" for phase in PHASES if (text := in_short(trial.get(phase)))]
+        return ", ".join([trial.get("stage") or "waiting", f"{trial.get('pairs', 0)} pairs of blocks", *found])
+
+    def result(self, keep_faster: bool) -> Result:
+        status, trial, remarks = self.status, self.status["trial"], []
+        by_phase = {phase: trial.get(phase, _NOTHING) for phase in PHASES}
+        faster, mode = _faster(list(by_phase.values())), status["mode"]
+        if mode != self._mode:
+            remarks.append(f"The mode was set to {mode} meanwhile, which ended the trial.")
+        elif keep_faster and faster:
+            mode = set_mode(self._client, faster)["mode"]
+        if not any(found["speed_up"] for found in by_phase.values()):
+            remarks.append(f"It needs more --seconds, or more traffic. {self._how_to_load()}")
+        if status["options"].get("enable_waterfill"):
+            remarks.append("The baseline keeps the shared expert on its token's rank, and has no Waterfill.")
+        return {
+            "url": self._client.url,
+            "model": self.model,
+            "baseline": baseline_of(status["options"]),
+            **by_phase,
+            "sure": trial.get("sure", False),
+            "faster": faster,
+            "mode": mode,
+            "previous": self._mode,
+            "seconds": self.took,
+            "costs": status["costs"],
+            "options": status["options"],
+            "notes": remarks,
+        }
+
+    def _how_to_load(self) -> str:
+        url = "ROUTER_URL" if self._disaggregated else shlex.quote(self._client.url)
+        return (
+            "To send it some, with real text since the gain depends on the routes: python -m sglang.benchmark.serving "
+            f"--backend sglang --base-url {url} --dataset-name sharegpt --num-prompts 20000 --max-concurrency 256"
+        )
+
+
+def run(
+    *,
+    urls: Sequence[str],
+    seconds: float,
+    keep_faster: bool,
+    output: Path | None,
+    api_key: str | None,
+    admin_api_key: str | None,
+) -> Result:
+    if output:
+        check_output(output)
+    fleet = Fleet(urls, api_key, admin_api_key)
+    watches = fleet.each(lambda client: _Watch(client, seconds))
+    try:
+        live = fleet.each(lambda client: watches[client.url].start())
+        with progress("Trial", seconds, lines=True) as advance:
+            while running := [watches[url] for url in live if watches[url].running]:
+                advance(_POLL, f"Trial: {running[0].so_far()}" + f", on 1 of {len(running)}" * (len(running) > 1))
+                time.sleep(_POLL)
+                live = fleet.each(lambda client: watches[client.url].look())
+    except KeyboardInterrupt:
+        fleet.each(lambda client: watches[client.url].stop())
+        raise
+    result = fleet.result(fleet.each(lambda client: watches[client.url].result(keep_faster)))
+    if output:
+        # Matplotlib is slow to import.
+        from sglang_ep.cli.trial_page import write_page
+
+        write_page(output, result)
+    return result | {"output": output and str(output)}
+
+
+def _faster(phases: list[Result]) -> str | None:
+    """Return the side that takes less time for all the traffic, at either end of the intervals."""
+    total = sum(found["seconds"] for found in phases)
+    main = [found for found in phases if found["seconds"] > _NEGLIGIBLE * total]
+    if not main or not all(found["speed_up"] for found in main):
+        return None
+    least, most = (sum(found["seconds"] * (1 - 1 / found[end]) for found in main) for end in ("low", "high"))
+    return ON if least > 0 else BASELINE if most < 0 else None
+
+
+def describe(result: Result) -> Lines:
+    yield from one_by_one(result, _describe)
+    if result["output"]:
+        yield f"Wrote {result['output']}"
+
+
+def _describe(result: Result) -> Lines:
+    yield from summary(result)
+    sides = {BASELINE: "baseline", ON: "sglang-ep"}
+    rows = {
+        f"{phase.capitalize()}, {sides[side]}": parts
+        for phase in PHASES
+        for side, parts in result[phase].get("time", {}).items()
+    }
+    if any(rows.values()):
+        yield time_table("Time, in a sample of all sizes", rows)
+    yield from describe_costs(result["costs"], result["options"])
+    yield from notes(result)
+
+
+def summary(result: Result) -> Iterator[str]:
+    yield from list(verdicts(result)) or ["Cannot tell yet: no pair of blocks was finished."]
+    yield f"The baseline is {result['baseline']}. The trial took {result['seconds']:,.0f} s."
+    if result["mode"] != result["previous"]:
+        yield f"The mode is now {result['mode']} (was {result['previous']}). A restart goes back to --ep-mode."
+    elif result["faster"] and (result["faster"] == ON) != (result["mode"] == ON):
+        command = shlex.join(["sglang-ep", "mode", result["url"], result["faster"]])
+        yield f"The mode is still {result['mode']}. To keep the faster: {command}"
+    else:
+        yield f"The mode is still {result['mode']}."

@@ -3,9 +3,10 @@
     PYTHONPATH=test python -m benchmark.bench_trial rollout    # each mode's balance, beside SGLang's EPLB
     PYTHONPATH=test python -m benchmark.bench_trial same       # how often a trial of equal sides holds 1.00
     PYTHONPATH=test python -m benchmark.bench_trial links ROUTES.npz ...    # a trial, and then two launches
-    PYTHONPATH=test python -m benchmark.bench_trial slow       # one rank 30% slower; and what timing costs
+    PYTHONPATH=test python -m benchmark.bench_trial slow       # one rank 30% slower
+    PYTHONPATH=test python -m benchmark.bench_trial cost       # what timing adds to a step
 
-All but `links` run a small V4 on two ranks, whose hot experts start on the first. `links` is `bench_links`' setting.
+`links` is `bench_links`' setting. The other servers run a small V4 on two ranks, whose hot experts start on the first.
 """
 
 import argparse
@@ -14,7 +15,6 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,10 +25,12 @@ from benchmark import bench_links
 from benchmark.loads import read_requests
 from benchmark.throttled import serve_apart
 from devtools.forks import preload_sglang
+from devtools.ranks import run_ranks
 from devtools.server import ADMIN_KEY, DP_ATTENTION, Server, serve
 from devtools.traffic import in_the_background
 from support.command import result_of
 from support.replaying import prompts_of, skewed_routes, slow_down, write_replaying_model
+from support.timing_cost import timing_cost
 
 FLAGS = [*DP_ATTENTION, *["--moe-a2a-backend", "deepep", "--skip-tokenizer-init", "--disable-radix-cache"]]
 FLAGS += ["--max-total-tokens", "4096", "--enable-dp-lm-head"]
@@ -122,39 +124,66 @@ def _running(server: Server) -> Iterator[None]:
     os.killpg(server.process.pid, signal.SIGSTOP)
 
 
-def slow(model: str, rounds: int) -> None:
-    write_replaying_model(skewed_routes(), model)
+def _slow_and_logged() -> None:
+    """Prepare a server in which each rank also writes down its MoE layers' times, apart from our own timers."""
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+    slow_down(1, 1.3)
+    forward = FusedMoE.forward_impl
+
+    def logged(layer: FusedMoE, *args: object, **options: object) -> object:
+        started, result = time.perf_counter(), forward(layer, *args, **options)
+        with open(f"layers-{layer.moe_ep_rank}.txt", "a") as file:
+            print(time.perf_counter() - started, file=file)
+        return result
+
+    FusedMoE.forward_impl = logged
+
+
+def _moe_seconds(server: Server) -> float:
+    """Take the times since the last call. The rank that came last to a layer has waited only within it."""
+    files = sorted(server.folder.glob("layers-*.txt"))
+    times = np.array([np.loadtxt(file) for file in files])
+    for file in files:
+        file.unlink()
+    return float(times.min(axis=0).sum())
+
+
+def slow(model: str, batches: int) -> None:
+    write_replaying_model(skewed_routes(), model, 512, 1024)
     with ExitStack() as stack:
-        servers, prepare = {}, partial(slow_down, 1, 1.3)
+        servers, lengths = {}, (256, 256)
         for speeds in ("measured", "equal"):
             flags = [*FLAGS, *OURS, "--ep-rank-speeds", speeds]
-            servers[speeds] = server = stack.enter_context(serve(model, flags, forked=True, prepare=prepare))
+            servers[speeds] = server = stack.enter_context(serve(model, flags, forked=True, prepare=_slow_and_logged))
             with _running(server):
-                for seed in range(400):
-                    send(server, seed, (128, 128))
-                print(f"{speeds}: {status(server)['costs']}")
-        moe_ms, seconds = {name: [] for name in servers}, {name: [] for name in servers}
-        for index in range(rounds):
+                for seed in range(320):
+                    send(server, seed, lengths)
+                print(f"{speeds}: {status(server)['costs']}, {status(server)['time']['prefill']}")
+                _moe_seconds(server)
+        seconds = {name: [] for name in servers}
+        for index in range(batches):
             for name in np.roll(list(servers), index):
                 with _running(server := servers[name]):
-                    started = time.perf_counter()
-                    # So many steps replace the timed ones that `status` shows.
-                    for seed in range(128):
-                        send(server, 1000 + 128 * index + seed, (128, 128))
-                    seconds[name].append(time.perf_counter() - started)
-                    parts = status(server)["time"]["prefill"]
-                moe_ms[name].append(parts["step_ms"] * (1 - parts["other"]))
-                print(name, {part: round(value, 3) for part, value in parts.items()})
-    for what, times in (("The MoE layers, by the server's timers", moe_ms), ("Requests, by the client", seconds)):
-        each = np.divide(times["equal"], times["measured"])
-        print(f"{what}: {sum(times['equal']) / sum(times['measured']):.3f}x, and by round {each.round(2).tolist()}")
+                    send(server, 1000 + index, lengths)
+                    time.sleep(0.05)
+                    seconds[name].append(_moe_seconds(server))
+    ours, equal = map(np.array, seconds.values())
+    draws = np.random.default_rng(0).integers(batches, size=(2000, batches))
+    low, high = np.percentile(equal[draws].sum(axis=1) / ours[draws].sum(axis=1), [2.5, 97.5])
+    print(f"The MoE layers are {equal.sum() / ours.sum():.3f}x as fast ({low:.3f} to {high:.3f})")
+
+
+def cost() -> None:
+    for phase, (timing, layers) in run_ranks(2, timing_cost)[0].items():
+        print(f"{phase}: timing takes {timing * 1e6:.0f} us a step, {timing / layers:.2%} of the MoE layers' time")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["rollout", "same", "links", "slow"])
+    parser.add_argument("what", choices=["rollout", "same", "links", "slow", "cost"])
     parser.add_argument("routes", type=Path, nargs="*")
-    parser.add_argument("--times", type=int, help="trials of `same`, or rounds of `slow`")
+    parser.add_argument("--times", type=int, help="trials of `same`, or batches of `slow`")
     parser.add_argument("--seconds", type=float, help="the most that a trial may take")
     args = parser.parse_args()
     if (args.what == "links") != bool(args.routes):
@@ -165,7 +194,8 @@ def main() -> None:
             "rollout": lambda: rollout(model),
             "same": lambda: same(model, args.times or 20, args.seconds or 15),
             "links": lambda: links(model, args.routes, args.seconds or 600),
-            "slow": lambda: slow(model, args.times or 6),
+            "slow": lambda: slow(model, args.times or 150),
+            "cost": cost,
         }[args.what]()
 
 

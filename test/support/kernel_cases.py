@@ -9,6 +9,7 @@ from sglang_ep.balancing.balancer import Balancer
 from sglang_ep.balancing.rows import Rows
 from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.planning.cost.crossings import Links, unit_of
+from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.dispatch.joint_choice import crossing_price
 
 
@@ -29,6 +30,8 @@ class Case(NamedTuple):
     once: bool = True
     alone: float = 0
     paused: bool = False
+    dynamic: bool = False
+    slowness: tuple[float, ...] = ()
 
 
 CASES = {
@@ -40,6 +43,8 @@ CASES = {
     "the same tokens on every rank": Case(90, 4, 16, 4, 4, rank=-1, counted=(20, 33)),
     "every expert everywhere": Case(50, 2, 4, 3, 8, rank=2),
     "V3 on 32 ranks": Case(160, 8, 256, 32, 32, rank=13, nodes=4),
+    "a slow rank": Case(90, 4, 16, 3, 8, rank=-1, slowness=(1, 1.37, 1)),
+    "paused": Case(130, 4, 16, 4, 8, rank=-1, paused=True),
 }
 JOINT_CASES = {
     "joint, empty": Case(0, 8, 8, 2, 2, crossing=1, shared=1),
@@ -55,6 +60,8 @@ JOINT_CASES = {
     "joint, V3 on 32 ranks": Case(520, 8, 256, 32, 32, rank=13, nodes=4, crossing=6.4, shared=1),
     "joint, 72 units": Case(40, 4, 128, 72, 16, rank=70, crossing=1, shared=1),
     "joint, paused": Case(40, 4, 16, 4, 4, rank=1, crossing=1, shared=1, paused=True),
+    "joint, paused, dynamic": Case(300, 4, 16, 4, 8, rank=1, crossing=1, paused=True, dynamic=True),
+    "joint, a slow rank": Case(300, 4, 16, 4, 8, rank=1, crossing=1, shared=1, slowness=(1, 1, 1.37, 0.9)),
 }
 
 
@@ -67,8 +74,9 @@ def build(case, device="cpu", kernels=None, seed=0):
     rows = Rows(case.ranks, placements.shape[1] // case.ranks, case.prefetch)
     source = Source(case.rank, case.ranks // case.nodes, crossing=crossing_price(case.crossing), shared=case.shared)
     static_rank, unit = (case.rank, unit_of(case.ranks, case.nodes)) if case.rank >= 0 else (None, 0)
-    links = Links(unit, case.once, False)
+    links, static_rank = Links(unit, case.once, False), None if case.dynamic else static_rank
     balancer = Balancer(placements, rows, source, static_rank, torch.device(device), top_k=case.top_k, links=links)
+    balancer.set_costs(Costs(0, 0, 0, crossing=case.crossing, slowness=case.slowness))
     balancer.pause(case.paused)
     # After enough earlier tokens that only some are sampled.
     for size in (3 * balancer.sampler.tokens.shape[1], case.tokens):

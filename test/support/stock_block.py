@@ -237,7 +237,9 @@ class Block:
             self.load(seed=1)
             steps["reloaded"] = self.step(8, (100, 100))
         self.runtime.rank.rank_sum.afterwards(int).result()
-        return {"steps": steps, "prefetched": self.runtime.observer.slots.prefetched_routes}
+        observer, in_one_kernel = self.runtime.observer, get_moe_a2a_backend().is_megamoe()
+        found = {"prefetched": observer.slots.prefetched_routes, "time": observer.times.parts}
+        return found | {"steps": steps, "in one kernel": in_one_kernel}
 
     def _wait_for_slots(self):
         """Takes empty steps until those that are planned ahead have been filled."""
@@ -284,3 +286,5 @@ def check(served, tolerance, moonep):
     for name in {"skewed", "moved", "reloaded"} & set(served["steps"]):
         assert served["steps"][name]["computed peak"] < served["steps"][name]["routed peak"], name
     assert (served["prefetched"] > 0) == moonep
+    for phase, parts in served["time"].items():
+        assert parts is None if served["in one kernel"] else min(parts["compute"], parts["links"]) > 0, phase

@@ -105,6 +105,14 @@ def test_verify_goes_through_the_router(pair, tmp_path):
     assert run("verify", *through, "--against", answers).status == 1
 
 
+@pytest.mark.parametrize("setup", ["operators"], indirect=True)
+def test_a_command_finds_both_servers_through_the_router(pair):
+    for mode in ("baseline", "on"):
+        result_of("mode", pair.router.url, mode)
+        found = {server["url"]: server["mode"] for server in result_of("status", pair.router.url)["servers"]}
+        assert found == {pair.prefill.url: mode, pair.decode.url: mode}
+
+
 def test_each_server_counts_its_own_tokens_in_every_layer(pair, oracle):
     (prompt,) = random_prompts([37], seed=200)
     for server in (pair.prefill, pair.decode):

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from sglang_ep.balancing.moonep import paged_weights
+from sglang_ep.kernels.clock import clock_for
 from support import kernel_cases, one_device
 from support.kernel_cases import CASES, JOINT_CASES, Case
 
@@ -64,6 +65,44 @@ def test_and_time_the_kernels_beside_sglangs_maps(tokens, ours):
     for function in functions.values():
         assert np.array_equal(placement[function().cpu()], ids.cpu())
     print(f"\n{tokens} tokens on 32 ranks: {timings(functions, ours)}")
+
+
+def test_the_clock_times_what_the_device_does_between_two_stamps():
+    times, stamp = torch.zeros(2, dtype=torch.int64, device=DEVICE), clock_for(DEVICE)
+    stamp(times, 0, 0)
+    torch.get_device_module(DEVICE).synchronize()
+    started = time.perf_counter_ns()
+    stamp(times, 1, -1)
+    one_device.pause(DEVICE)
+    stamp(times, 1, 1)
+    untouched, taken = times.tolist()
+    assert untouched == 0
+    assert 1e7 < taken < time.perf_counter_ns() - started
+
+
+@needs_a_gpu
+def test_and_time_the_clock_in_a_graph_whose_replays_are_queued_ahead():
+    times, stamp = torch.zeros(2, dtype=torch.int64, device=DEVICE), clock_for(DEVICE)
+    stamp(times, 0, 0)
+    graph, (start, end) = torch.cuda.CUDAGraph(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with torch.cuda.graph(graph):
+        stamp(times, 0, -1)
+        one_device.pause(DEVICE)
+        for sign in (-1, 1) * 50:
+            stamp(times, 1, sign)
+        stamp(times, 0, 1)
+    graph.replay()
+    copies = []
+    start.record()
+    for _ in range(3):
+        times.zero_()
+        graph.replay()
+        copies.append(times.clone())
+    end.record()
+    assert not end.query(), "the host has waited"
+    whole, empty = torch.stack(copies).sum(dim=0).tolist()
+    assert whole / 1e6 == pytest.approx(start.elapsed_time(end), rel=0.05)
+    print(f"\nA stamp in a graph takes {empty / 150 / 1e3:.2f} us")
 
 
 def test_two_sets_of_pages_are_needed(monkeypatch):

@@ -101,6 +101,16 @@ def test_a_graph_that_has_the_joint_choice_gives_plain_dispatch_during_a_pause()
     assert set((with_shared[:, -1] // (balancer.rows.width + 1)).tolist()) == {case.rank}
 
 
+@pytest.mark.parametrize("case", [CASES["paused"], JOINT_CASES["joint, paused, dynamic"]], ids=["split", "joint"])
+def test_a_graph_that_is_paused_under_dynamic_dispatch_rotates_the_replicas_by_token(case):
+    (rows, *_), (balancer, ids, _) = run(case, split=True), build(case)
+    replicas = [np.flatnonzero(balancer.placements[1] == expert) for expert in range(case.experts)]
+    assert max(map(len, replicas)) > 2
+    for token, route in live_routes(case, ids).nonzero().tolist():
+        own = replicas[ids[token, route]]
+        assert rows[token, route] == own[(token + max(case.rank, 0)) % len(own)]
+
+
 def test_as_routed_is_what_static_or_dynamic_dispatch_would_have_done():
     for name in ("odd sizes", "the same tokens on every rank"):
         case = CASES[name]

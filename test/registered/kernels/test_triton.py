@@ -9,7 +9,7 @@ import torch
 from benchmark import bench_kernels
 from devtools.h100 import compiling_only
 from devtools.interpreter import interpreted
-from sglang_ep.kernels.triton import balance
+from sglang_ep.kernels.triton import balance, clock
 from support import kernel_cases
 from support.kernel_cases import JOINT_CASES, Case
 
@@ -59,6 +59,14 @@ def test_every_kernel_compiles_for_an_h100_once_for_all_batches_and_layers(compi
         assert binary.metadata.shared <= 227 * 1024, "an H100 has no more shared memory for a program"
         for inexact in ("fma.", "div.full", "div.approx", "sqrt.approx", "rcp.approx"):
             assert inexact not in binary.asm["ptx"], f"{binary.name} would not round as its twin does"
+
+
+def test_the_clock_compiles_for_an_h100_once_and_reads_its_timer(compiled):
+    times = torch.zeros(64, dtype=torch.int64)
+    for view, index, sign in ((times, 16, 0), (times[1:], 1, 1), (times, 7, -1)):
+        clock.stamp(view, index, sign)
+    (binary,) = {binary.hash: binary for binary in compiled}.values()
+    assert binary.asm["ptx"].count("%globaltimer") == 1
 
 
 @pytest.mark.slow

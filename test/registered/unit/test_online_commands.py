@@ -1,9 +1,5 @@
 """`record` and `verify` against stand-ins for the servers that cannot run here: plain SGLang, and noisy GPUs."""
 
-import json
-import threading
-from contextlib import ExitStack
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -14,38 +10,6 @@ from sglang_ep.formats import dumps
 from support.command import refusal, result_of, run
 
 STEPS = torch.arange(1, 25).reshape(3, 2, 4)
-
-
-@pytest.fixture
-def stand_in():
-    """Starts one on loopback, and returns its URL and the routes that are posted to it."""
-
-    def start(info, on_post=lambda route, body: None, key=None):
-        posted = []
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                self.reply({"model_path": "model"} | info)
-
-            def do_POST(self):
-                posted.append(self.path[1:].partition("_")[0])
-                self.reply(on_post(posted[-1], json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "0")))
-
-            def reply(self, content):
-                self.send_response(401 if key and self.headers["Authorization"] != f"Bearer {key}" else 200)
-                self.end_headers()
-                self.wfile.write(json.dumps(content).encode())
-
-            def log_message(self, *_):
-                pass
-
-        server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        stack.callback(server.shutdown)
-        return f"http://127.0.0.1:{server.server_port}", posted
-
-    with ExitStack() as stack:
-        yield start
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from sglang_ep.balancing.mover import Mover
 from sglang_ep.balancing.rank import Experts, Rank
 from sglang_ep.balancing.replay.local_ranks import LocalRanks
 from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.timing.timer import StepTimer
 from sglang_ep.balancing.windows import summed
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.distributed.transport import Transport
@@ -93,11 +94,14 @@ def build(gpu, monkeypatch, **options):
     ranks.group = None
     pages = SimpleNamespace(copy=lambda *_: gpu.queue("copy engine"))
     peers = mock.Mock(addresses=dict.fromkeys(np.ndindex(2, LAYERS), (0, 0)))
-    sums = mock.Mock(submit=lambda *_: summed(ROUTES))
+    sums = mock.Mock(submit=lambda *_: summed(ROUTES), is_first=False)
     for name, stand_in in {"GlooRanks": ranks, "RankSum": sums, "pages_for": pages, "PeerWeights": peers}.items():
         monkeypatch.setattr(rank, name, lambda *_, stand_in=stand_in: stand_in)
     peers.paged.saved_bytes = 0
     monkeypatch.setattr(balancer, "kernels_for", lambda _: None)
+    monkeypatch.setattr(rank, "clock_for", lambda _: lambda *_: gpu.queue("stamp"))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(StepTimer, "take_fit", lambda _: None)
 
     maps = {
         "physical_to_logical_map": placements,
@@ -114,6 +118,7 @@ def build(gpu, monkeypatch, **options):
     experts = Experts(
         placements, range(LAYERS), tensors.__getitem__, META, lambda *new: switch_layer(metadata, *new, rank=0, nodes=1)
     )
+    experts = experts._replace(timed=range(LAYERS))
     return Rank(Deployment(config, 2, 1, Costs(0, 0, 0), interval=8), experts, transport, str, Observer()), ranks
 
 
@@ -145,6 +150,35 @@ def test_no_kernel_of_ours_runs_beside_the_forward_pass_and_the_host_never_waits
     assert (gpu.beside_the_forward_pass(), gpu.waits) == ([], [])
     assert {in_forward for what, _, in_forward in gpu.log if what == "nccl"} == {False}
     assert any(what == "copy engine" for what, *_ in gpu.log) == (memory == "shared")
+
+
+def time_layers(timer):
+    for layer, span in np.ndindex(LAYERS, 3):
+        if timer.start(layer, span):
+            timer.stop(layer, span)
+
+
+def test_timing_and_a_trial_read_nothing_back_and_never_wait(monkeypatch):
+    parts, ranks = build(gpu := Gpu(monkeypatch), monkeypatch)
+    parts.controller.requests.ask_trial(600)
+    with gpu:
+        for _ in range(80):
+            ranks.steps += 1
+            parts.before_step("prefill")
+            time_layers(parts.times.steps)
+            parts.after_step()
+    assert (gpu.beside_the_forward_pass(), gpu.waits) == ([], [])
+    assert parts.rank_sum.gather.call_args.args[0].shape == (16, 3)
+    assert sum(what == "stamp" for what, *_ in gpu.log) > 8 * 6 * LAYERS
+
+
+def test_a_graph_has_the_stamps_of_a_few_layers_and_a_step_that_is_not_timed_has_none(monkeypatch):
+    parts, _ = build(gpu := Gpu(monkeypatch), monkeypatch)
+    for capturing, stamps in ((False, 0), (True, 6)):
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda capturing=capturing: capturing)
+        gpu.log.clear()
+        time_layers(parts.times.steps)
+        assert len(gpu.log) == stamps
 
 
 def test_no_peer_reads_an_expert_while_it_is_written(monkeypatch):
@@ -184,7 +218,11 @@ def test_a_wait_on_the_host_would_be_caught(monkeypatch, target, name, fault):
 
 
 def test_a_shared_slots_copies_overlap_the_layer_before_and_its_experts_wait_for_them(monkeypatch):
-    log = [what for what, *_ in serve(monkeypatch, moonep_slot_memory="shared").log if not what.startswith("aten")]
+    log = [
+        what
+        for what, *_ in serve(monkeypatch, moonep_slot_memory="shared").log
+        if not what.startswith(("aten", "stamp"))
+    ]
     copies, joined = ["side stream waits", "copy engine", "copy engine"], ["dispatch", "wait for the side stream"]
     step = [*copies, *copies, *joined, "experts", *copies, *joined, "experts", *joined, "experts"]
     first = log.index("side stream waits")

@@ -22,7 +22,7 @@ from sglang_ep.planning.transfers import link_time
 
 _MOVES = "moves"
 # One in so many is timed, but all of the first few in a mode, so that there soon are figures.
-_ONE_IN, _FIRST = {PREFILL: 8, DECODE: 32, _MOVES: 4}, 8
+_ONE_IN, _FIRST = {PREFILL: 8, DECODE: 64, _MOVES: 4}, 8
 # A server's first steps compile and allocate.
 _WARM_UP_STEPS = 2
 # A timed step times at most so many layers, in turn. A graph times the same ones in every replay, one in so many.

@@ -20,9 +20,9 @@ from support.command import refusal, result_of, run
 from support.oracle import SMALL_MODEL, Oracle, generate, metrics
 from support.replaying import prompts_of, skewed_routes, slow_down, write_replaying_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.each_release]
+pytestmark = pytest.mark.slow
 
-ROUTES, INTERVAL = skewed_routes(), 12
+ROUTES, INTERVAL = skewed_routes(layers=2), 12
 COMMON = ("--enable-eplb", "--ep-num-redundant-experts", "4", "--eplb-rebalance-num-iterations", str(INTERVAL))
 COMMON += ("--eplb-save-placement", "live.json", "--disable-radix-cache", "--enable-metrics", *SMALL_MODEL)
 DEEPEP, OURS = (*DP_ATTENTION, "--moe-a2a-backend", "deepep"), ("--eplb-algorithm", "incremental")
@@ -50,9 +50,10 @@ def placement(server):
 
 def repeat(server, prompt, steps):
     """The same prompt, from the first rank. Returns the last step's mean and busiest load, and the baseline's."""
-    for _ in range(steps):
-        before = server.state()["balance"]["prefill"]
+    for _ in range(steps - 1):
         generate(server, [prompt], 1, routed_dp_rank=0)
+    before = server.state()["balance"]["prefill"]
+    generate(server, [prompt], 1, routed_dp_rank=0)
     after = server.state()["balance"]["prefill"]
     return [after[name] - before[name] for name in ("mean_load", "peak_as_computed", "peak_as_baseline")]
 
@@ -83,6 +84,18 @@ def wait_until(test, seconds=180):
     return found
 
 
+def tried(server, *options, pairs=5):
+    """Run the command, and end its trial after so many pairs of blocks, however slow the host is."""
+    number = (status(server)["trial"] or {}).get("number")
+    with ThreadPoolExecutor() as pool:
+        trying = pool.submit(result_of, "trial", server.url, *options)
+        wait_until(
+            lambda: (now := status(server)["trial"]) and now["number"] != number and now.get("pairs", 0) >= pairs
+        )
+        server.post("/set_internal_state", server_args={"ep_trial": 0})
+    return trying.result()
+
+
 def test_the_meter_counts_sglangs_own_eplb_from_its_routes_in_every_step(checkpoint):
     (prompt,) = prompts_of([200], 0)
     with serve(checkpoint, (*DEEPEP, *COMMON, "--enable-expert-distribution-metrics"), forked=True) as server:
@@ -92,6 +105,7 @@ def test_the_meter_counts_sglangs_own_eplb_from_its_routes_in_every_step(checkpo
         assert [repeat(server, prompt, 1) for _ in range(INTERVAL + 2)] == [[mean, peak, peak]] * (INTERVAL + 2)
 
 
+@pytest.mark.each_release
 class TestWithAllToAll:
     """These follow one another."""
 
@@ -122,7 +136,7 @@ class TestWithAllToAll:
     def test_a_trial_gives_each_phase_an_interval_and_no_token_changes(self, server, oracle, tmp_path):
         with mixed_traffic(server) as served:
             wait_until(lambda: status(server)["costs"]["slowness"][1] > 1)
-            result = result_of("trial", server.url, "--seconds", 25, "--keep-faster", "-o", page := tmp_path / "t.html")
+            result = tried(server, "--keep-faster", "-o", page := tmp_path / "trial.html")
         for phase in ("prefill", "decode"):
             assert result[phase]["low"] < result[phase]["speed_up"] < result[phase]["high"]
             assert result[phase]["steps"] >= 16
@@ -188,7 +202,7 @@ def test_with_no_all_to_all_every_rank_takes_up_the_same_figures_and_the_same_si
         with mixed_traffic(server) as served:
             wait_until(lambda: status(server)["costs"]["slowness"][1] > 1)
             # Ranks that chose differently would lose a route, or compute it twice.
-            result = result_of("trial", server.url, "--seconds", 6)
+            result = tried(server, pairs=2)
         assert "deepseek_vec and dynamic dispatch" in result["baseline"]
         assert metrics(server)["skipped_rebalances_total:failed"] == 0
         for prompts, replies in served[::6]:

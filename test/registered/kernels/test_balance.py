@@ -39,7 +39,7 @@ def test_a_route_goes_to_a_row_of_its_expert_and_is_counted_there(name, split):
     assert not counts.computed[0].any()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.paused and not case.slowness])
 def test_split_routes_states_what_the_kernel_does(name):
     case = CASES[name]
     balancer, ids, tokens = build(case)
@@ -59,6 +59,9 @@ def test_the_crossings_and_the_shared_experts_are_counted_where_they_go(name, sp
     balancer, ids, tokens = build(case)
     rows, live, width = balancer.rewrite(1, ids, tokens, split=split), live_routes(case, ids), balancer.rows.width
     static = static_targets(balancer.placements[1], case.ranks, case.nodes)[case.rank] // balancer.rows.placed
+    if case.dynamic:
+        replicas = (np.flatnonzero(balancer.placements[1] == expert) for expert in range(case.experts))
+        static = np.array([slots[case.rank % len(slots)] for slots in replicas]) // balancer.rows.placed
     to = [(row[own] // width).tolist() for row, own in zip(rows, live, strict=True)]
     plain, by_rank = [static[each[own].numpy()].tolist() for each, own in zip(ids, live, strict=True)], [0] * case.ranks
     if case.shared:

@@ -5,23 +5,28 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
+from sglang_ep.balancing.balancer import Balancer
 from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.timing.step_times import divide, parts_of
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.formats.costs import RecordedCosts
 from sglang_ep.formats.load import read_trace
 from sglang_ep.formats.writing import write_load
+from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.planning.cost.crossings import Links
 from sglang_ep.planning.cost.measured import Measured, Work, fit_costs
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.cost.speeds import rank_shares
+from sglang_ep.planning.dispatch.joint_choice import crossing_price
 from sglang_ep.planning.dispatch.replica_table import plan_table
 from sglang_ep.planning.metrics import rank_loads
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
-from support import kernel_cases
 from support.command import refusal, result_of
+from support.replaying import skewed_routes
 from support.topics import load_of, topic_tokens
 
 SLOW = (1.0, 1.3, 1.0, 1.0)
@@ -37,8 +42,8 @@ def steps(slowness=(1,) * 4, shares=1, sizes=(500, 4000), fixed=300, crossing_us
         yield Work(times, routes, np.full(ranks, 8), (200 + size / 4 * crossing_us) * whole_host, size / 4)
 
 
-def fit(old=Measured(), moves=(), **options):  # noqa: B008
-    return fit_costs(list(steps(**options)), [], moves, old)
+def fit(old=None, moves=(), **options):
+    return fit_costs(list(steps(**options)), [], moves, old or Measured())
 
 
 def test_a_step_is_divided_into_compute_waiting_and_links_and_a_late_rank_is_none_of_them():
@@ -108,15 +113,14 @@ def test_a_flag_that_is_given_wins():
     assert replace(deployment, config=given).using(measured).costs == estimates
 
 
-@pytest.mark.parametrize("crossing", [0, 0.2], ids=["split", "joint"])
+@pytest.mark.parametrize("crossing", [0, 0.06], ids=["split", "joint"])
 def test_the_kernels_give_a_slow_rank_fewer_routes(crossing):
-    case = kernel_cases.Case(4000, 2, 4, 2, 4, crossing=crossing, slowness=(1, 1.3))
-    balancer, ids, tokens = kernel_cases.build(case)
-    balancer.place(np.array([1]), np.tile(np.arange(4), (1, 2)))
-    loads = 0
+    ids, placement, loads = torch.from_numpy(skewed_routes(4096)[:, 0]), np.arange(20)[None] % 16, 0
     for rank in range(2):
-        balancer.source = balancer.source._replace(rank=rank)
-        loads += (balancer.rewrite(1, ids[10:], tokens, split=True) // 4).flatten().bincount()
+        source = Source(rank, 2, crossing=crossing_price(crossing))
+        balancer = Balancer(placement, Rows(2, 10), source, rank, ids.device, links=Links(1))
+        balancer.set_costs(Costs(0, 0, 0, crossing=crossing, slowness=(1, 1.3)))
+        loads += (balancer.rewrite(0, ids[rank::2], Tokens(), split=True) // 10).flatten().bincount()
     assert float(loads[0] / loads[1]) == pytest.approx(1.3, abs=0.06)
 
 

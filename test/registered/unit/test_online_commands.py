@@ -1,6 +1,5 @@
 """`record` and `verify` against stand-ins for the servers that cannot run here: plain SGLang, and noisy GPUs."""
 
-
 import numpy as np
 import pytest
 import torch

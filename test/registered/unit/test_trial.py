@@ -80,11 +80,14 @@ def test_a_pace_that_is_given_holds_for_the_baseline_too():
     assert max(float(replay.step(LOAD[None], "prefill").after) for _ in range(40)) == 1
 
 
-def test_the_baseline_keeps_to_sglangs_threshold_and_refuses_a_plan_that_loses_an_expert():
-    for replay in (server(threshold=0.3), failing := server(algorithm=lambda load: sglangs(load[0]) % 15)):
-        ask(replay, "baseline")
-        assert not any(moved for *_, moved in serve(replay, 50))
-    assert failing.observer.last_skip["reason"] == "failed"
+def test_the_baseline_keeps_to_sglangs_threshold():
+    ask(replay := server(threshold=0.3), "baseline")
+    assert not any(moved for *_, moved in serve(replay, 50))
+
+
+def test_a_baseline_that_would_lose_an_expert_is_refused():
+    with pytest.raises(ValueError, match="a slot for every expert"):
+        serve(server(algorithm=lambda load: sglangs(load[0]) % 15), 50)
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])

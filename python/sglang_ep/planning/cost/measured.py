@@ -13,9 +13,9 @@ LEAST_STEPS, LEAST_MOVES = 32, 8
 # How far to that side, as a ratio: for a rank's speed, and for the others. And how far apart the quarters may be.
 _RANK_MARGIN, _MARGIN, _WIDEST = 1.08, 1.25, 2
 # A time is taken to be a rate times (work + a fixed part). These fixed parts are tried, in units of the mean work.
-_FIXED_PARTS = np.array([0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 2, 4, 8, 16])
+_FIXED_PARTS = np.geomspace(0.01, 16, 28)
 # One is ruled out if its log-likelihood is this far below the best one's.
-_RULED_OUT = 3
+_RULED_OUT = 4
 # Steps, and ranks' loads, that are smaller than this part of the large ones say little about those.
 _SMALLEST = 1 / 8
 
@@ -132,7 +132,8 @@ def _slowness(old: tuple[float, ...], rates: np.ndarray) -> tuple[float, ...]:
     quarters /= np.quantile(quarters, 0.5, axis=2, keepdims=True, method="lower")
     before, found = np.array(old or [1.0] * rates.shape[2]), np.median(quarters[:, 0], axis=0).round(2)
     lowest, highest = quarters.min(axis=(0, 1)), quarters.max(axis=(0, 1))
+    found[(lowest <= _RANK_MARGIN) & (highest >= 1 / _RANK_MARGIN)] = 1
     new = np.where((lowest > before * _RANK_MARGIN) | (highest < before / _RANK_MARGIN), found, before)
-    # A rank that has recovered is like the others again, though its figure was close to that.
-    new[(highest < _RANK_MARGIN) & (lowest > 1 / _RANK_MARGIN) & (np.abs(found - 1) < 0.03)] = 1
+    # A rank whose figure was close to 1 must be able to get back there too.
+    new[np.abs(np.log(quarters)).max(axis=(0, 1)) < np.log(_RANK_MARGIN) / 2] = 1
     return tuple(new.tolist()) if (new != 1).any() else ()

@@ -4,24 +4,30 @@ groups:
     rules:
       - alert: SglangEpPrefillUneven
         expr: |
-          sglang_ep_phase_balancedness{phase="prefill", stage="computed"} < 0.85
-          and ignoring (phase, stage, mode) sglang_ep_mode{mode="on"} == 1
-          and ignoring (stage) rate(sglang_ep_steps_total{phase="prefill"}[5m]) > 0
+          sglang_ep_step_share{phase="prefill", part="waiting"} > 0.1
+          and ignoring (phase, part, mode) sglang_ep_mode{mode="on"} == 1
+          and ignoring (part) rate(sglang_ep_steps_total{phase="prefill"}[5m]) > 0
         for: 30m
         labels:
           severity: warning
         annotations:
           summary: Prefill on {{ $labels.instance }} still waits for its busiest rank.
-      - alert: SglangEpMakesPrefillWorse
+      - alert: SglangEpSlowerThanBaseline
         expr: |
-          sglang_ep_phase_balancedness{phase="prefill", stage="routed"}
-          - ignoring (stage) sglang_ep_phase_balancedness{phase="prefill", stage="computed"} > 0.02
-          and rate(sglang_ep_steps_total{phase="prefill"}[5m]) > 0
+          sglang_ep_trial{figure="high"} < 0.99
+          and ignoring (phase, figure, mode) sglang_ep_mode{mode="on"} == 1
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: Prefill on {{ $labels.instance }} is less even than plain dispatch would make it.
+          summary: A trial on {{ $labels.instance }} found {{ $labels.phase }} slower than under SGLang's EPLB.
+      - alert: SglangEpSlowRank
+        expr: sglang_ep_rank_slowness > 1.15
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Rank {{ $labels.rank }} of {{ $labels.instance }} is slow for its load.
       - alert: SglangEpJobLate
         expr: increase(sglang_ep_late_jobs_total[15m]) > 0
         labels:
@@ -34,10 +40,17 @@ groups:
           severity: warning
         annotations:
           summary: A rebalance on {{ $labels.instance }} failed, and the old placement goes on serving.
+      - alert: SglangEpStopped
+        expr: sglang_ep_mode{mode="off"} == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: No placement on {{ $labels.instance }} has followed the load for an hour.
       - alert: SglangEpLeftOff
         expr: sglang_ep_mode{mode="on"} == 0
         for: 1d
         labels:
           severity: info
         annotations:
-          summary: "{{ $labels.instance }} has paid for balancing's memory for a day, and is not balancing."
+          summary: "{{ $labels.instance }} has paid for balancing's memory for a day, and does not use it."

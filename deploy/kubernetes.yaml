@@ -6,6 +6,9 @@
 #   - kubectl create secret generic sglang-ep --from-literal=SGLANG_ADMIN_API_KEY=...
 #   - RDMA devices under the resource name rdma/ib; change that to your device plugin's
 #   - Kubernetes 1.28 or later, for the pod-index label
+#
+# The servers start as SGLang's EPLB would serve. Under traffic, `sglang-ep trial http://router:8000 --keep-faster`
+# measures the gain on both. To keep it over a restart, take --ep-mode out.
 apiVersion: v1
 kind: List
 items:
@@ -66,7 +69,7 @@ items:
                 - --eplb-save-placement=/placement/live.json
                 - --init-expert-location=/placement/live.json
                 - --enable-metrics
-                - --ep-mode=shadow
+                - --ep-mode=baseline
               env:
                 # DeepGEMM, Triton and FlashInfer compile into the home folder.
                 - {name: HOME, value: /tmp}
@@ -137,7 +140,7 @@ items:
                 - --eplb-save-placement=/placement/live.json
                 - --init-expert-location=/placement/live.json
                 - --enable-metrics
-                - --ep-mode=shadow
+                - --ep-mode=baseline
 
   - apiVersion: v1
     kind: Service

@@ -37,6 +37,7 @@ from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Source
 from sglang_ep.kernels.clock import clock_for
 from sglang_ep.planning.cost.crossings import NO_LINKS
+from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.dispatch.joint_choice import crossing_price
 
@@ -112,6 +113,7 @@ class Rank:
         if timed is not None and (stamp := clock_for(device)):
             steps = StepTimer(deployment, (len(placements), timed), transport.rank, stamp, self.rank_sum, device)
             self.times = RankTimes(steps, stamp, self.rank_sum, device, observer.times)
+            observer.times.fitted(Measured(), rows.ranks)
         others = [job for job, wanted in ((SGLANGS, plan_baseline), (COSTS, self.times)) if wanted]
         self.ranks = GlooRanks(new_group, jobs_of(deployment, holdings) + others)
 

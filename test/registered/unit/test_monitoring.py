@@ -11,13 +11,17 @@ from support.monitoring import DEPLOY, alert_rules, dashboard_queries
 
 pytestmark = pytest.mark.skipif(not shutil.which("promtool") and not os.environ.get("CI"), reason="needs promtool")
 
-COMPUTED = 'sglang_ep_phase_balancedness{phase="prefill",stage="computed"}'
+WAITING, SLOWNESS = 'sglang_ep_step_share{phase="prefill",part="waiting"}', 'sglang_ep_rank_slowness{rank="3"}'
+TRIED, OFF = 'sglang_ep_trial{phase="decode",figure="high"}', 'sglang_ep_mode{mode="off"}'
 ON, STEPS = 'sglang_ep_mode{mode="on"}', 'sglang_ep_steps_total{phase="prefill"}'
 LATE, FAILED = 'sglang_ep_late_jobs_total{work="slots"}', 'sglang_ep_skipped_rebalances_total{reason="failed"}'
 # A sample a minute, for 25 hours.
 HEALTHY = {
-    COMPUTED: "0.99x1500",
-    COMPUTED.replace("computed", "routed"): "0.8x1500",
+    WAITING: "0.02x1500",
+    SLOWNESS: "1x1500",
+    TRIED: "1.01x1500",
+    TRIED.replace("high", "low"): "0.97x1500",
+    OFF: "0x1500",
     ON: "1x1500",
     STEPS: "0+100x1500",
     LATE: "0x1500",
@@ -39,11 +43,13 @@ def test_the_rules_and_the_dashboards_queries_parse(tmp_path):
 
 CASES = [
     ({}, []),
-    ({COMPUTED: "0.82x1500"}, ["SglangEpPrefillUneven"]),
-    ({COMPUTED: "0.7x1500"}, ["SglangEpPrefillUneven", "SglangEpMakesPrefillWorse"]),
+    ({WAITING: "0.12x1500"}, ["SglangEpPrefillUneven"]),
+    ({TRIED: "0.98x1500"}, ["SglangEpSlowerThanBaseline"]),
+    ({SLOWNESS: "1.3x1500"}, ["SglangEpSlowRank"]),
+    ({OFF: "0x1400 1x100", ON: "1x1400 0x100"}, ["SglangEpStopped"]),
     # An idle server's last figure is no news.
-    ({COMPUTED: "0.7x1500", STEPS: "5x1500"}, []),
-    ({COMPUTED: "0.8x1500", ON: "0x1500"}, ["SglangEpLeftOff"]),
+    ({WAITING: "0.2x1500", STEPS: "5x1500"}, []),
+    ({WAITING: "0.2x1500", TRIED: "0.98x1500", ON: "0x1500"}, ["SglangEpLeftOff"]),
     ({LATE: "0x1490 1x10"}, ["SglangEpJobLate"]),
     ({FAILED: "0x1490 1x10"}, ["SglangEpRebalanceFailed"]),
 ]

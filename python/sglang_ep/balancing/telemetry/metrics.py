@@ -1,11 +1,14 @@
 """Our Prometheus metrics. One rank keeps them, and they cover all ranks."""
 
+import math
 from functools import partial
+from itertools import product
 
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.config import MODES, TRIAL
 
 SKIP_REASONS = ("balanced", "not_worth_it", "no_load", "failed")
+TRIAL_FIGURES = ("speed_up", "low", "high")
 JOBS = ("counts", "slots", "table", "placement", "baseline", "costs", "save", "shadow")
 
 
@@ -46,3 +49,5 @@ class Metrics:
         ):
             for label in labels:
                 metric.labels(label)
+        for phase, figure in product(PHASES, TRIAL_FIGURES):
+            self.trial.labels(phase, figure).set(math.nan)

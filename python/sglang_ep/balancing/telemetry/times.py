@@ -3,9 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
-from sglang_ep.balancing.telemetry.metrics import Metrics
+from sglang_ep.balancing.telemetry.metrics import TRIAL_FIGURES, Metrics
 from sglang_ep.balancing.timing.step_times import PARTS, StepTimes, parts_of
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.planning.cost.measured import Measured
@@ -46,10 +47,9 @@ class TimeFigures:
 
     def tried(self, figures: dict[str, Any]) -> None:
         self.trial = figures
-        for phase in PHASES if self._metrics else ():
-            for bound in ("speed_up", "low", "high"):
-                assert self._metrics
-                self._metrics.trial.labels(phase, bound).set(figures[phase][bound] or math.nan)
+        if self._metrics:
+            for phase, figure in product(PHASES, TRIAL_FIGURES):
+                self._metrics.trial.labels(phase, figure).set(figures[phase][figure] or math.nan)
 
     def _update(self, phase: str) -> None:
         self.parts[phase] = shares = parts_of(self._recent[phase])

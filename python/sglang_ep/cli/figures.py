@@ -9,19 +9,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sglang_ep.cli.pages import STYLE, WIDTH, as_url
+from sglang_ep.cli.simulate_text import frontier
 from sglang_ep.cli.terminal import Result
-from sglang_ep.simulator.methods import METHODS
 from sglang_ep.simulator.scoring import Score
 
 _MOST_POINTS, _MOST_LABELLED = 1000, 8
 # The colours run from 1/n to n times the mean, for the least of these that covers nearly all cells.
 _SPANS = (1.1, 1.25, 1.5, 2, 4, 8, 16)
 _GAIN = ("extra_gb_per_rank", "speed_up_over_eplb")
-_SERIES = {
-    "eplb": ("#b2182b", "s", "-"),
-    "balanced": ("#2166ac", "o", "-"),
-    "incremental_moonep": ("#1b7837", "^", " "),
-}
+# By whether the settings are plain SGLang's.
+_SERIES = {True: ("#b2182b", "s", "Plain SGLang"), False: ("#2166ac", "o", "sglang-ep")}
 
 
 def over_mean(loads: np.ndarray) -> np.ndarray:
@@ -47,19 +44,14 @@ def draw_all(totals: np.ndarray, placement: np.ndarray, before: Score, after: Sc
 
 
 def gain_for_memory(layout: Result) -> str:
-    """layout: one of `simulate`'s. A setting that does not fit is hollow."""
+    """Draw each side's best settings that fit. layout: one of `simulate`'s."""
     with matplotlib.rc_context(STYLE):
         figure = Figure((WIDTH, 2.9))
         axes = figure.add_axes((0.065, 0.17, 0.7, 0.79))
         axes.axhline(1, color="#888", linewidth=0.8)
-        for method, (colour, marker, line) in _SERIES.items():
-            rows = sorted((row for row in layout["sweep"] if row["method"] == method), key=itemgetter(*_GAIN))
-            memory, gains = zip(*map(itemgetter(*_GAIN), rows), strict=True)
-            axes.plot(memory, gains, line, marker=marker, color=colour, label=METHODS[method].title, linewidth=1.2)
-            for point in (itemgetter(*_GAIN)(row) for row in rows if row["fits"] is False):
-                axes.plot(*point, marker=marker, color=colour, markerfacecolor="white")
-        if any(row["fits"] is False for row in layout["sweep"] if row["method"] in _SERIES):
-            axes.plot([], [], "o", color="#888", markerfacecolor="white", label="Hollow: does not fit")
+        for plain, (colour, marker, label) in _SERIES.items():
+            points = np.reshape([itemgetter(*_GAIN)(row) for row in frontier(layout, plain)], (-1, 2))
+            axes.plot(*points.T, marker=marker, color=colour, label=label, linewidth=1.2)
         if best := layout["advice"]["setting"]:
             axes.plot(
                 *itemgetter(*_GAIN)(best), "o", markersize=15, fillstyle="none", color="black", label="Recommended"

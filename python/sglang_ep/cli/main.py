@@ -13,6 +13,7 @@ import click
 from sglang_ep.cli.terminal import CommandError, show
 from sglang_ep.config import CHOICES, LONGEST_TRIAL, MODES
 from sglang_ep.formats.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
+from sglang_ep.planning.cost.cards import CARDS
 from sglang_ep.simulator.errors import InputError
 
 _REFUSED, _INTERRUPTED = 2, 130
@@ -61,13 +62,15 @@ _crossing_cost = click.option(
     type=_Finite(0, 2**20),
     help="As the server's --ep-crossing-cost. 0 plans for the balance alone.  [default: an estimate]",
 )
+_score = click.option("--score", type=_PATH, help="Other traffic to score on.  [default: LOAD's later half]")
+_all = click.option("--all", "everything", is_flag=True, help="Show every setting that was tried, and every note.")
 _DEPLOYMENT = (
     _model,
     _crossing_cost,
     click.option(
         "--gpu",
         metavar="NAME|PATH",
-        help="h100, h200, cpu, or a file of fit-costs.  [default: h100, as LOAD's costs scale it]",
+        help=f"{', '.join(CARDS)}, cpu, or a file of fit-costs.  [default: h100, as LOAD's costs scale it]",
     ),
     click.option(
         "--phase",
@@ -76,7 +79,11 @@ _DEPLOYMENT = (
     ),
     click.option("--moe-share", type=_SHARE, default=0.6, help="The MoE layers' share of a step's time."),
     click.option("--mem-fraction", type=_SHARE, default=0.85, help="The server's --mem-fraction-static."),
-    click.option("--batch-overlap", is_flag=True, help="The server runs two-batch overlap, which moonep rules out."),
+    click.option(
+        "--batch-overlap/--no-batch-overlap",
+        default=None,
+        help="Whether the server runs two-batch overlap.  [default: times are without, and moonep must win either way]",
+    ),
 )
 
 
@@ -103,6 +110,27 @@ def commands() -> None:
     LOAD is a dump of SGLang, vllm-ascend or TensorRT-LLM, or a .npy, .npz or CSV file, of up to 4 GiB.
     URL... is one server, several, or SGLang's router, whose workers are then found.
     """
+
+
+@commands.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.argument("words", metavar="-- COMMAND", nargs=-1, type=click.UNPROCESSED)
+@click.option("--gpu", type=click.Choice(list(CARDS), case_sensitive=False), default="h100", help="The server's card.")
+@click.option(
+    "--model",
+    metavar="NAME|PATH",
+    help="A config.json, or one of v3, v4-pro, v4-flash and kimi-k2.  [default: the command's --model-path]",
+)
+@click.option("--load", type=_PATH, help="Recorded traffic, to size the edit by and to forecast the gain.")
+@_score
+@_all
+@_json
+def check(**options: Any) -> None:
+    """Check a launch with no GPU and no weights, and print it edited. Exits with 1 if it is refused or does not fit.
+
+    COMMAND is a whole launch_server command with its variables in front, from a script or a manifest. It may be given
+    in quotes, or on standard input.
+    """
+    _run("check", **options)
 
 
 @commands.command()
@@ -136,7 +164,7 @@ def plan(**options: Any) -> None:
 
 @commands.command()
 @_load
-@click.option("--score", type=_PATH, help="Other traffic to score on.  [default: LOAD's later half]")
+@_score
 @click.option(
     "--ranks",
     metavar="N,N,...",
@@ -150,7 +178,7 @@ def plan(**options: Any) -> None:
 @click.option("--prefetch-slots", type=_SPARE, help="Try only this many on a rank, under moonep.")
 @click.option("--moonep-plan", type=click.Choice(CHOICES["moonep_plan"]), default="ahead", help="As the server's flag.")
 @click.option(
-    "--eplb-dispatch", type=click.Choice(["static", "dynamic"]), default="static", help="SGLang's, under its EPLB."
+    "--eplb-dispatch", type=click.Choice(["static", "dynamic", "lp"]), help="Try SGLang's EPLB with only this one."
 )
 @click.option("--rebalance-interval", type=click.IntRange(1, 2**30), default=1000, help="Steps between rebalances.")
 @_step_tokens
@@ -162,6 +190,7 @@ def plan(**options: Any) -> None:
     type=click.Choice(["v3-h100", "v4-pro-h100", "v4-flash-h100", "granite-cpu"]),
     help="A model and a GPU in one word.",
 )
+@_all
 @_json
 def simulate(**options: Any) -> None:
     """Compare the ways of balancing on a load, and recommend one."""
@@ -170,6 +199,7 @@ def simulate(**options: Any) -> None:
 
 @commands.command()
 @_load
+@_score
 @click.option("--placement", type=_PATH, help="The placement to show as `after`.  [default: one is planned]")
 @click.option(
     "--ranks",

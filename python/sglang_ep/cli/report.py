@@ -32,6 +32,7 @@ _WORST = 8
 def run(
     *,
     load: Path,
+    score: Path | None,
     placement: Path | None,
     ranks: int | None,
     redundant: int | None,
@@ -45,10 +46,12 @@ def run(
     output: Path,
     **options: Any,
 ) -> Result:
-    check_output(output, inputs=(load, placement, current))
+    check_output(output, inputs=(load, score, placement, current))
     source = open_load(load, dense_layers, experts)
+    other = open_load(score, dense_layers, experts) if score else None
+    traffic = Traffic(source, other, step_tokens, None) if other else None
     steps, remarks = source.steps(step_tokens)
-    remarks += source.notes
+    remarks += source.notes + (other.notes if other else [])
     hardware = Hardware.choose(source, model, gpu, None, mem_fraction)
     given = [source.placement(path, None, None) for path in (placement, current) if path]
     remarks += [note for each in given for note in each.notes]
@@ -70,13 +73,13 @@ def run(
     if before is None:
         before = in_order(len(after), source.experts, source.experts + -source.experts % ranks)
     if not placement:
-        remarks.append("The placement was planned on this same load; `sglang-ep simulate` scores on other traffic.")
+        remarks.append("The pictures' placement was planned on this same load, which flatters it.")
     if len(steps) == 1:
         remarks.append("The load has only totals, which look more even than their steps were.")
 
     try:
         with progress("Simulating", 1) as advance, announcing_compilation():
-            traffic = Traffic(source, None, step_tokens, None)
+            traffic = traffic or Traffic(source, None, step_tokens, None)
             comparison = compare(source, traffic, hardware, advance, ranks=[ranks], **options)
     except InputError as error:
         comparison = None
@@ -159,11 +162,12 @@ def _worst(source: Load, placement: np.ndarray, before: Score, after: Score) -> 
 
 
 def describe(result: Result) -> Lines:
-    yield describe_load(result["load"])
-    before, after = result["balancedness_before"], result["balancedness_after"]
-    yield f"Balancedness on {result['ranks']} ranks: {before:.3f} before, {after:.3f} after"
-    yield f"Crossings a token: {result['crossings_before']:.2f} before, {result['crossings_after']:.2f} after"
     for layout in result["comparison"]["layouts"] if result["comparison"] else ():
         yield from simulate_text.verdict(layout, result["comparison"])
+    yield describe_load(result["load"])
+    before, after = result["balancedness_before"], result["balancedness_after"]
+    start = result["from"] or "the experts in order"
+    yield f"Balancedness of this load on {result['ranks']} ranks: {before:.3f} before ({start}), {after:.3f} after"
+    yield f"Crossings a token: {result['crossings_before']:.2f} before, {result['crossings_after']:.2f} after"
     yield from notes(result)
     yield f"Wrote {result['output']}"

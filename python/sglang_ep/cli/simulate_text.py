@@ -3,41 +3,51 @@
 from collections.abc import Iterator
 
 from sglang_ep.cli.loads import describe_load
-from sglang_ep.cli.terminal import Lines, Result, notes, table
-from sglang_ep.simulator.advice import LEAST_GAIN
-from sglang_ep.simulator.methods import METHODS
+from sglang_ep.cli.terminal import Lines, Result, table
+from sglang_ep.config import MOONEP
+from sglang_ep.simulator.advice import LEAST_GAIN, MARGIN
+from sglang_ep.simulator.settings import METHODS
 
 TITLES = (
-    "Method",
-    "Replicas",
-    "Slots",
-    "Balanced-\nness",
-    "Crossings\na token",
-    "Moves a\nrebalance",
-    "Copies\na step",
-    "Extra GB\na rank",
-    "KV tokens\na rank",
+    "Setting",
+    "Repli-\ncas",
+    "Bal-\nance",
+    "Cross-\nings",
+    "Moves",
+    "Extra\nGB",
+    "KV\ntokens",
     "MoE ms\n(est.)",
-    "Over\nEPLB",
+    "Speed",
 )
+LEGEND = "* recommended. = plain SGLang at its best. Memory is a rank's, and moves are one rebalance's."
 ADDITIONS = "Add these to your launch command, in place of any of the same name:"
+MOST_NOTES = 3
 
 
 def describe(result: Result) -> Lines:
-    yield from (describe_load(result[name]) for name in ("load", "score") if result[name])
-    layouts = result["layouts"]
+    layouts, everything = result["layouts"], result["all"]
     for layout in layouts:
-        yield ""
-        yield heading(layout)
-        yield table(TITLES, cells(layout, result["batch_overlap"]))
-    yield from assumptions(result)
-    yield from notes(result)
-    for layout in layouts:
-        yield ""
-        yield from verdict(layout, result)
+        choice, *reasons = verdict(layout, result)
+        yield choice
         if flags := layout["advice"]["flags"]:
             yield ADDITIONS
             yield f"  {flags}"
+        yield from reasons
+        yield ""
+    for layout in layouts:
+        yield heading(layout)
+        yield table(TITLES, cells(layout, result["batch_overlap"], everything))
+    yield LEGEND
+    if everything:
+        yield from (describe_load(result[name]) for name in ("load", "score") if result[name])
+    yield from some_notes([*result["notes"], *assumptions(result)], everything)
+
+
+def some_notes(notes: list[str], everything: bool) -> Iterator[str]:
+    """notes: the weightiest first."""
+    yield from (f"Note: {note}" for note in (notes if everything else notes[:MOST_NOTES]))
+    if not everything and (more := len(notes) - MOST_NOTES) > 0:
+        yield f"--all shows {more} more, and every setting that was tried."
 
 
 def heading(layout: Result) -> str:
@@ -49,75 +59,109 @@ def heading(layout: Result) -> str:
     )
 
 
-def cells(layout: Result, overlap: bool) -> list[tuple[str, ...]]:
-    order = list(METHODS)
-    rows = sorted(layout["sweep"], key=lambda row: (order.index(row["method"]), row["extra_gb_per_rank"]))
+def frontier(layout: Result, plain: bool) -> list[Result]:
+    """Return one side's candidates that are faster than all of its others with no more memory, by rising memory."""
+    own = [row for row in layout["sweep"] if row["plain"] == plain and row["candidate"] and row["fits"] is not False]
+    kept: list[Result] = []
+    for row in sorted(own, key=lambda row: (row["extra_gb_per_rank"], -row["speed_up_over_eplb"])):
+        if not kept or row["speed_up_over_eplb"] > kept[-1]["speed_up_over_eplb"]:
+            kept.append(row)
+    return kept
+
+
+def cells(layout: Result, overlap: bool | None, everything: bool) -> list[tuple[str, ...]]:
+    advice = layout["advice"]
+    marks = (" *", advice["setting"]), (" =", advice["baseline"]), (" <", advice["present"])
+    shown = [*frontier(layout, True), *frontier(layout, False), *(row for _, row in marks)]
+    rows = [row for row in layout["sweep"] if everything or row in shown]
     return [
         (
-            METHODS[row["method"]].title + " *" * (row == layout["advice"]["setting"]),
+            name_of(row) + "".join(mark for mark, marked in marks if row == marked),
             str(row["redundant"]),
-            f"{row['prefetch_slots']}{' shared' * (row['slot_memory'] == 'shared')}",
             f"{row['balancedness']:.3f}",
             "" if row["crossings_per_token"] is None else f"{row['crossings_per_token']:.2f}",
             f"{row['moves_per_rebalance']:,}",
-            f"{row['copies_per_step']:,.0f}",
             f"{row['extra_gb_per_rank']:.2f}",
             {None: "?", False: "no room"}.get(row["fits"]) or f"{row['kv_tokens_per_rank']:,}",
             f"{row['estimated_ms_with_overlap' if overlap else 'estimated_ms_per_step']:,.1f}",
             f"{row['speed_up_over_eplb']:.3f}x",
         )
-        for row in rows
+        for row in sorted(rows, key=lambda row: (not row["plain"], row["extra_gb_per_rank"]))
     ]
 
 
 def assumptions(result: Result) -> Iterator[str]:
     yield (
-        "Times are estimates of all MoE layers in one step, with dispatch and combine, for "
-        f"{result['model']['name']} on {result['gpu']}, with{'' if result['batch_overlap'] else 'out'} two-batch "
-        f"overlap (--batch-overlap). SGLang's EPLB has {result['eplb_dispatch']} dispatch (--eplb-dispatch)."
+        "Times are estimates of all MoE layers in one step, with dispatch and combine, "
+        f"with{'' if result['batch_overlap'] else 'out'} two-batch overlap (--batch-overlap)."
     )
     yield (
         f"The MoE layers are taken to be {result['moe_share']:.0%} of a step (--moe-share), and weights and cache to "
-        f"have {result['mem_fraction']:.0%} of a GPU (--mem-fraction), under DP attention. * marks the recommendation."
+        f"have {result['mem_fraction']:.0%} of a GPU (--mem-fraction)."
     )
 
 
 def verdict(layout: Result, result: Result) -> Iterator[str]:
+    """Say what to run, and then what it gains and costs."""
     advice, subject = layout["advice"], f"{layout['ranks']} ranks, {layout['phase']}"
     best, baseline = advice["setting"], advice["baseline"]
     if not advice["fits"]:
         weights = layout["sweep"][0]["memory_gb"]["weights"]
         yield f"{subject}: nothing fits. The weights take {weights:.0f} GB a rank, and leave too small a cache."
-    elif not best:
+        return
+    if not best:
         gain = f"an estimated {advice['estimated_speed_up']:.3f}x in MoE time over no balancing"
         yield f"{subject}: the best method gives {gain}, a gain of under {LEAST_GAIN - 1:.0%}: not worth it."
+    elif best == baseline:
+        yield f"{subject}: plain SGLang is as good as anything of ours. Run {in_full(best)}."
+        yield f"Gain: {best['estimated_speed_up']:.2f}x in MoE time over no balancing, {_basis(result)}."
     else:
-        yield f"{subject}: {_name(best)}.{f' It rules out {out}.' if (out := advice['rules_out']) else ''}"
-        if baseline and best != baseline:
-            yield from _gain(best, baseline, advice["within_error"] and result["model_error"])
-        if (advice["overlap_forgone"] or 0) > 1 and not result["batch_overlap"]:
-            yield (
-                f"Two-batch overlap without moonep may be up to {advice['overlap_forgone']:.2f}x as fast in MoE time. "
-                "If you run it, give --batch-overlap."
-            )
+        yield f"{subject}: run {in_full(best)}."
+        yield from _gain_and_cost(advice, result) if baseline else ["No setting of plain SGLang's fits."]
+    if (advice["moonep_forgone"] or 0) > MARGIN:
+        yield (
+            f"If you cannot run two-batch overlap, moonep may be {advice['moonep_forgone']:.2f}x as fast as this: "
+            "give --no-batch-overlap."
+        )
+    if (advice.get("overlap_forgone") or 0) > MARGIN and not result["batch_overlap"]:
+        yield f"Two-batch overlap without moonep may be up to {advice['overlap_forgone']:.2f}x as fast in MoE time."
 
 
-def _gain(best: Result, baseline: Result, error: float | None) -> Iterator[str]:
+def _gain_and_cost(advice: Result, result: Result) -> Iterator[str]:
+    best, baseline = advice["setting"], advice["baseline"]
+    limited = f"with {result['eplb_dispatch']} dispatch" if result["eplb_dispatch"] else "at its best"
+    doubt = f" That is within the model's error of {result['model_error']:.0%}." if advice["within_error"] else ""
+    yield (
+        f"Gain: {best['speed_up_over_eplb']:.2f}x in MoE time and {best['end_to_end_over_eplb']:.2f}x end to end, over "
+        f"plain SGLang {limited} ({in_full(baseline)}), {_basis(result)}."
+        + (" So plain SGLang is as good." if advice["plain_is_as_good"] else doubt)
+    )
     memory = f"{best['extra_gb_per_rank'] - baseline['extra_gb_per_rank']:+.1f} GB a rank"
     if baseline["kv_tokens_per_rank"]:
-        memory = f"{best['kv_tokens_per_rank'] / baseline['kv_tokens_per_rank']:.2f}x the KV cache"
-    yield (
-        f"Against SGLang's EPLB at its best ({baseline['redundant']} replicas), an estimated "
-        f"{best['speed_up_over_eplb']:.2f}x in MoE time and {best['end_to_end_over_eplb']:.2f}x end to end, "
-        f"with {memory} and {best['moves_per_rebalance']:,} moves a rebalance, "
-        f"where it makes {baseline['moves_per_rebalance']:,}."
-    )
-    if error:
-        yield f"That difference in time is within the model's error of {error:.0%}."
+        memory += f", which leaves {best['kv_tokens_per_rank'] / baseline['kv_tokens_per_rank']:.2f}x the KV cache"
+    moves = f"{best['moves_per_rebalance']:,} experts, and SGLang's {baseline['moves_per_rebalance']:,}"
+    ruled_out = f" It rules out {advice['rules_out']}." if advice["rules_out"] else ""
+    yield f"Cost: {memory}. A rebalance moves {moves}.{ruled_out}"
 
 
-def _name(row: Result) -> str:
-    slots = f" and {row['prefetch_slots']} {row['slot_memory']} slot(s) a rank" if row["prefetch_slots"] else ""
-    # With no replica, `balanced` has nothing to split.
-    title = "incremental" if row["method"] == "balanced" and not row["redundant"] else METHODS[row["method"]].title
-    return f"{title}, with {row['redundant']} replicas{slots}"
+def _basis(result: Result) -> str:
+    traffic = "traffic that was not fitted" if result["held_out"] else "the very traffic that was fitted"
+    return f"as estimated for {result['model']['name']} on {result['gpu']}, on {traffic}"
+
+
+def name_of(row: Result) -> str:
+    method, dispatch = row["method"], row["dispatch"]
+    if dispatch == MOONEP:
+        slots = f"moonep {row['prefetch_slots']}{' shared' * (row['slot_memory'] == 'shared')}"
+        parts = [*{"eplb": ["EPLB"], MOONEP: []}.get(method, ["incremental"]), slots]
+    elif method == "eplb":
+        parts = [f"EPLB {'hierarchical' if row['hierarchical'] else 'flat'}", *[dispatch] * bool(row["redundant"])]
+    elif METHODS[method].placement == "incremental":
+        parts = ["incremental", *[dispatch] * bool(row["redundant"] or row["waterfill"] or row["cuts_crossings"])]
+    else:
+        parts = [METHODS[method].title, *[dispatch] * (method == "none" and not row["plain"])]
+    return ", ".join(parts + ["Waterfill"] * row["waterfill"])
+
+
+def in_full(row: Result) -> str:
+    return f"{name_of(row)}, with {row['redundant']} replicas"

@@ -131,6 +131,11 @@ def _warn_of_idle_flags(launch: Launch) -> None:
     has_use = launch.args.enable_waterfill or (plan.incremental and _cuts_crossings(launch))
     if plan.balanced and not plan.moonep and not launch.args.ep_num_redundant_experts and not has_use:
         logger.warning("%s has no replicas to split routes over: give --ep-num-redundant-experts", BALANCED)
+    if plan.incremental and not plan.balanced and launch.args.ep_dispatch_algorithm and _why_balanced(launch, True):
+        logger.warning(
+            "Per-batch balancing is off, since --ep-dispatch-algorithm %s is given. Change that to %s",
+            *(launch.args.ep_dispatch_algorithm, BALANCED),
+        )
     balances_decode = config.slots_serve_decode or (config.plans_batches and launch.args.deepep_mode == "normal")
     decodes = launch.args.disaggregation_mode != "prefill"
     if plan.moonep and decodes and not balances_decode and not launch.args.ep_num_redundant_experts:

@@ -1,79 +1,100 @@
-"""Which setting to launch with."""
+"""Which setting to launch with, and what it gains over the best that plain SGLang offers. One rule chooses both."""
+
+from collections.abc import Iterable
 
 from sglang_ep.balancing.windows import PREFILL
-from sglang_ep.config import BALANCED, HIERARCHICAL, MOONEP
-from sglang_ep.simulator.methods import METHODS, Comparison, Result
+from sglang_ep.config import BALANCED, MOONEP
+from sglang_ep.simulator.methods import Comparison
+from sglang_ep.simulator.settings import METHODS, Flags, Result, Setting, as_text, flags_of
 
 # A smaller gain in MoE time over no balancing is not worth a change, since attention dilutes it further.
 LEAST_GAIN = 1.05
-# Of the settings within this factor of the fastest, the one that takes the least memory is chosen.
-_MARGIN = 1.01
-# What `moonep` must gain over the others, for ruling out batch overlap.
-_MOONEP_MARGIN = 1.01
-_RECOMMENDED = ("balanced", "moonep", "incremental_moonep", "eplb")
+# Settings within this factor of the fastest count as equally fast.
+MARGIN = 1.01
+PLAIN_TIME, OVERLAPPED_TIME = "estimated_ms_per_step", "estimated_ms_with_overlap"
 
 
-def advise(rows: list[Result], baseline: Result | None, comparison: Comparison) -> Result:
-    """Choose a setting, and give its flags. rows: all that were tried. baseline: SGLang's best, if any fits."""
-    fitting = [row for row in rows if row["method"] in _RECOMMENDED and row["fits"] is not False]
+def choose(rows: Iterable[Result], time: str) -> Result | None:
+    """Of those that fit and are about the fastest, take the one with the least memory. Of equals, the faster."""
+    fitting = [row for row in rows if row["fits"] is not False]
+    near = [row for row in fitting if row[time] <= MARGIN * min(each[time] for each in fitting)]
+    return min(near, key=lambda row: (round(row["extra_gb_per_rank"], 6), row[time]), default=None)
+
+
+def advise(by_setting: dict[Setting, Result], rest_ms: float, comparison: Comparison) -> Result:
+    """Choose a setting and give its flags, and add each row's gains to it. rest_ms: of a step, besides its MoE part."""
+    setup, rows = comparison.setup, list(by_setting.values())
+    time = OVERLAPPED_TIME if setup.overlaps else PLAIN_TIME
+    others = [row for row in rows if row["dispatch"] not in (MOONEP, "rule") and row["fits"] is not False]
+    overlapped = min((row[OVERLAPPED_TIME] for row in others), default=float("inf"))
+    for row in rows:
+        # The server may run the overlap that moonep rules out. Unless it is known not to, moonep must win either way.
+        forgoes = row["dispatch"] == MOONEP and setup.overlaps is None and row[time] > overlapped
+        row["candidate"] = row["dispatch"] != "rule" and not forgoes
+
+    candidates = [row for row in rows if row["candidate"]]
+    best, baseline = choose(candidates, time), choose((row for row in rows if row["plain"]), time)
+    if best and best["plain"]:
+        baseline = best
+    unbalanced, usual = (next(row for row in rows if row["method"] == name) for name in ("none", "eplb"))
+    base_ms = (baseline or usual)[time]
+    for row in rows:
+        row["estimated_speed_up"] = unbalanced[time] / row[time]
+        row["speed_up_over_eplb"] = base_ms / row[time]
+        row["end_to_end_over_eplb"] = (base_ms + rest_ms) / (row[time] + rest_ms)
+
+    fitting = [row for row in candidates if row["fits"] is not False]
     highest = max((row["estimated_speed_up"] for row in fitting), default=1.0)
-    if highest < LEAST_GAIN:
-        nothing = {"worth_it": False, "estimated_speed_up": highest, "flags": None, "rules_out": None}
-        return nothing | {"fits": bool(fitting), "setting": None, "baseline": baseline}
-
-    def merit(row: Result) -> float:
-        return row["estimated_speed_up"] / (_MOONEP_MARGIN if METHODS[row["method"]].dispatch == "moonep" else 1)
-
-    near = [row for row in fitting if merit(row) * _MARGIN >= max(map(merit, fitting))]
-    best = min(near, key=lambda row: (row["extra_gb_per_rank"], _RECOMMENDED.index(row["method"])))
-    _, placement, dispatch = METHODS[best["method"]]
-    decodes, gpu = comparison.timeline.phase != PREFILL, comparison.setup.hardware.gpu
-    # By default a server would serve decode from the table.
-    plans_decode = dispatch == "moonep" and comparison.setup.exact and decodes
-    ruled_out = {
-        "batch overlap (--enable-two-batch-overlap, --enable-single-batch-overlap)": dispatch == "moonep",
-        "CUDA graphs": plans_decode,
-        "elastic EP": placement == "incremental",
+    withheld = choose((row for row in rows if not row["candidate"] and row["dispatch"] == MOONEP), time)
+    common = {
+        "fits": bool(best),
+        "baseline": baseline,
+        "baseline_flags": baseline and _launch_flags(baseline, comparison),
+        "present": by_setting[setup.server.present] if setup.server.present else None,
+        # How much faster moonep would be, on a server that has no use for overlap.
+        "moonep_forgone": (best or unbalanced)[time] / withheld[time] if withheld else None,
     }
-    overlapping = [row for row in fitting if METHODS[row["method"]].dispatch != "moonep"]
-    fastest = min((row["estimated_ms_with_overlap"] for row in overlapping), default=None)
-    return {
+    if not best or (highest < LEAST_GAIN and unbalanced["fits"] is not False):
+        nothing = {"worth_it": False, "estimated_speed_up": highest, "flags": None, "rules_out": None, "setting": None}
+        return nothing | common
+
+    moonep, gpu = best["dispatch"] == MOONEP, setup.hardware.gpu
+    ruled_out = {
+        "batch overlap (--enable-two-batch-overlap, --enable-single-batch-overlap)": moonep,
+        "CUDA graphs": _plans_decode(best, comparison),
+        "elastic EP": METHODS[best["method"]].placement == "incremental",
+    }
+    return common | {
         "worth_it": True,
         "estimated_speed_up": best["estimated_speed_up"],
-        "flags": _flags(best, comparison) + " --deepep-mode normal" * plans_decode,
+        "flags": _launch_flags(best, comparison),
         "rules_out": " and ".join(what for what, applies in ruled_out.items() if applies) or None,
-        "fits": True,
         "setting": best,
-        "baseline": baseline,
+        "plain_is_as_good": bool(baseline and _as_good(baseline, best, time)),
         "within_error": gpu and best["speed_up_over_eplb"] - 1 < gpu.error,
-        # How much faster the best setting that allows two-batch overlap is with it, than this one without.
-        "overlap_forgone": best["estimated_ms_per_step"] / fastest if fastest and dispatch == "moonep" else None,
+        # How much faster than any setting without two-batch overlap the best one with it is.
+        "overlap_forgone": min(row[PLAIN_TIME] for row in fitting) / overlapped if others and moonep else None,
     }
 
 
-def _flags(row: Result, comparison: Comparison) -> str:
-    (_, placement, dispatch), setup = METHODS[row["method"]], comparison.setup
-    flags = [f"--tp-size {setup.ranks} --ep-size {setup.ranks}"]
-    if setup.nodes > 1:
-        flags.append(f"--nnodes {setup.nodes}")
-    flags.append(f"--moe-a2a-backend {MOONEP if dispatch == 'moonep' else 'deepep'}")
-    if row["redundant"]:
-        flags.append(f"--ep-num-redundant-experts {row['redundant']}")
-    if placement != "in order":
-        flat, grouped = ("deepseek", "deepseek_hierarchical") if placement == "eplb" else ("incremental", HIERARCHICAL)
-        flags.append(f"--enable-eplb --eplb-algorithm {grouped if setup.groups else flat}")
-        flags.append(f"--eplb-rebalance-num-iterations {setup.interval}")
-    if dispatch == "balanced" and row["redundant"]:
-        flags.append(f"--ep-dispatch-algorithm {BALANCED}")
-    if dispatch in ("balanced", "moonep") and setup.crossing_cost is not None:
-        flags.append(f"--ep-crossing-cost {setup.crossing_cost:g}")
-    if placement == "eplb" and not setup.static:
-        flags.append("--ep-dispatch-algorithm dynamic")
-    if dispatch == "moonep":
-        flags.append(
-            f"--moonep-prefetch-slots {row['prefetch_slots']} --moonep-copy-cost {comparison.planner_costs.copy}"
-        )
-        flags += ["--moonep-slot-memory shared"] * (row["slot_memory"] == "shared") + [
-            "--moonep-plan exact"
-        ] * setup.exact
-    return " ".join(flags)
+def _as_good(baseline: Result, best: Result, time: str) -> bool:
+    return baseline[time] <= MARGIN * best[time] and baseline["extra_gb_per_rank"] <= MARGIN * best["extra_gb_per_rank"]
+
+
+def _plans_decode(row: Result, comparison: Comparison) -> bool:
+    return row["dispatch"] == MOONEP and comparison.setup.exact and comparison.timeline.phase != PREFILL
+
+
+def _launch_flags(row: Result, comparison: Comparison) -> str:
+    setup, dispatch = comparison.setup, row["dispatch"]
+    flags: Flags = {"--tp-size": str(setup.ranks), "--ep-size": str(setup.ranks)}
+    flags |= {"--nnodes": str(setup.nodes) if setup.nodes > 1 else None, "--moe-a2a-backend": setup.server.backend}
+    flags |= flags_of(row, setup.exact)
+    if flags["--enable-eplb"]:
+        flags["--eplb-rebalance-num-iterations"] = str(setup.interval)
+    if dispatch in (BALANCED, MOONEP) and setup.crossing_cost is not None:
+        flags["--ep-crossing-cost"] = f"{setup.crossing_cost:g}"
+    if dispatch == MOONEP:
+        flags["--moonep-copy-cost"] = str(comparison.planner_costs.copy)
+    # By default a server would serve decode from the table.
+    return as_text(flags | {"--deepep-mode": "normal" if _plans_decode(row, comparison) else None})

@@ -13,6 +13,7 @@ from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
 from sglang_ep.planning.traffic.placement import fresh_by_time
 from sglang_ep.simulator.crossings import send
+from sglang_ep.simulator.waterfill import filled
 
 # Planning by time takes long, so so many layers stand for all, with this part of a server's effort.
 LAYERS, _EFFORT = 3, 0.3
@@ -39,35 +40,46 @@ class Carried(NamedTuple):
 
 
 class Carrying:
-    """For one number of ranks. groups: those to keep within their nodes. price: of a crossing, in routes."""
+    """For one number of ranks. price: of a crossing, in routes."""
 
-    def __init__(self, layers: list[LayerTokens], ranks: int, nodes: int, groups: int | None, price: float) -> None:
-        self._layers, self._ranks, self._nodes, self._groups, self._price = layers, ranks, nodes, groups or 0, price
-        self._timed: dict[bytes, Ints] = {}
+    def __init__(self, layers: list[LayerTokens], ranks: int, nodes: int, price: float) -> None:
+        self._layers, self._ranks, self._nodes, self._price = layers, ranks, nodes, price
+        self._timed: dict[tuple[bytes, bool, int], Ints] = {}
 
-    def of(self, placement: Ints, dispatch: str, slots: np.ndarray | None = None, by_time: bool = False) -> Carried:
+    def of(
+        self,
+        placement: Ints,
+        dispatch: str,
+        fills: bool = False,
+        slots: np.ndarray | None = None,
+        by_time: bool = False,
+        groups: int | None = None,
+    ) -> Carried:
         """Count for a placement, [layers, slots], that was fitted to the counts.
 
-        slots: [layers, ranks, B] the prefetched experts. by_time: the server would fit it to the tokens too.
+        fills: with the shared expert. slots: [layers, ranks, B] the prefetched experts.
+        by_time: the server would fit it to the tokens too, and keep so many groups within their nodes.
         """
         ranks, layers, figures = self._ranks, [own.layer for own in self._layers], []
         counted = placement[layers]
-        timed = self._by_time(counted) if by_time else counted
+        timed = self._by_time(counted, fills, groups or 0) if by_time else counted
         for own, before, after in zip(self._layers, counted, timed, strict=True):
             if slots is not None:
                 before, after = (_with_slots(each, slots[own.layer]) for each in (before, after))
-            sent = send(own.scored, after, ranks, self._nodes, dispatch, self._price)
-            # The replay has the local split, on the placement for the counts.
-            replayed = send(own.scored, before, ranks, self._nodes, dispatch) if dispatch == BALANCED else sent
-            figures.append((sent.crossings, sent.busiest, sent.by_rank.max() / replayed.by_rank.max()))
+            sent, peak = send(own.scored, after, ranks, self._nodes, dispatch, self._price, fills), 1.0
+            if dispatch == BALANCED:
+                # The replay has the local split, on the placement for the counts.
+                replayed = send(own.scored, before, ranks, self._nodes, dispatch).by_rank
+                peak = (sent.by_rank.max() - fills) / (filled(replayed, replayed.mean()) if fills else replayed).max()
+            figures.append((sent.crossings, sent.busiest, peak))
         return Carried(*np.mean(figures, axis=0).tolist())
 
-    def _by_time(self, placement: Ints) -> Ints:
-        if (key := placement.tobytes()) in self._timed:
+    def _by_time(self, placement: Ints, fills: bool, groups: int) -> Ints:
+        if (key := (placement.tobytes(), fills, groups)) in self._timed:
             return self._timed[key]
-        model = TimeModel(self._ranks, unit_of(self._ranks, self._nodes), self._price)
+        model = TimeModel(self._ranks, unit_of(self._ranks, self._nodes), self._price, fills)
         loads, tokens = np.stack([own.load for own in self._layers]), [own.fitted for own in self._layers]
-        self._timed[key] = fresh_by_time(model, loads, tokens, placement, self._nodes, self._groups, _EFFORT)
+        self._timed[key] = fresh_by_time(model, loads, tokens, placement, self._nodes, groups, _EFFORT)
         return self._timed[key]
 
 

@@ -9,6 +9,7 @@ from sglang_ep.planning.cost.crossings import busiest_link, sent_to_units, unit_
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.route_tokens import route_tokens
 from sglang_ep.planning.split import Ints
+from sglang_ep.simulator.waterfill import sglangs_choice
 
 STATIC, DYNAMIC = "static", "dynamic"
 # All the sources together send no more tokens than this, unless each would have fewer than the second.
@@ -37,7 +38,8 @@ def send(
 ) -> Sent:
     """Have a rank of each unit send the tokens.
 
-    tokens: [tokens, top_k]. placement: [slots]. cost, shared: as `route_tokens` takes them, under `balanced`.
+    tokens: [tokens, top_k]. placement: [slots]. cost: of a crossing, under `balanced`.
+    shared: the shared expert is one more route, by our choice under `balanced`, and otherwise by SGLang's Waterfill.
     """
     unit, width, rng = unit_of(ranks, nodes), len(placement) // ranks, np.random.default_rng(0)
     units = ranks // unit
@@ -55,6 +57,7 @@ def send(
         else:
             taken = slots[source, ids] if dispatch == STATIC else slots[ids, rng.integers(replicas[ids])]
             to = np.where(ids < 0, -1, taken // width)
+            to = np.column_stack((to, sglangs_choice(to, source, ranks, rng))) if shared else to
         by_link[index] = sent_to_units(to, units, unit) / size
         by_rank += np.bincount(to[to >= 0], minlength=ranks) * unit / size
     return Sent(by_link, by_rank)

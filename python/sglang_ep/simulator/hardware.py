@@ -8,6 +8,7 @@ from sglang_ep.formats.containers import read_content
 from sglang_ep.formats.costs import RecordedCosts
 from sglang_ep.formats.faults import naming
 from sglang_ep.planning.cost import timings
+from sglang_ep.planning.cost.cards import CARDS
 from sglang_ep.planning.cost.model import GRANITE_ON_CPU, CostModel
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape, from_config
 from sglang_ep.planning.cost.timings import GPUS, Timings
@@ -51,15 +52,25 @@ class Hardware:
         sizes = len(load.totals), int(load.is_moe.sum()), load.experts
         fitting = [shape for shape in MODELS.values() if (shape.moe_layers, shape.experts) == sizes[1:]]
         shape = _model(model) if model else (fitting or [MODELS[_STAND_INS.get(load.experts, "v3")]])[0]
-        if model and not shape.fits_load(*sizes):
-            raise InputError(
-                f"{shape.name} has {shape.moe_layers} MoE layers of {shape.experts} experts, and {load.path} has "
-                f"{sizes[1]} of {sizes[2]}: give that model's config.json with --model"
-            )
         if gpu == CPU and shape != MODELS["granite"]:
             raise InputError("--gpu cpu has times only for --model granite")
         times = None if gpu == CPU else _gpu(gpu or "h100")
-        return cls(shape, times, bool(model or fitting), mem_fraction, None if gpu else load.trace.costs)
+        chosen = cls(shape, times, bool(model or fitting), mem_fraction, None if gpu else load.trace.costs)
+        if model:
+            chosen.require_fit(load)
+        return chosen
+
+    @classmethod
+    def of(cls, model: str, gpu: str) -> "Hardware":
+        return cls(_model(model), _gpu(gpu), True, 1.0)
+
+    def require_fit(self, load: Load) -> None:
+        shape, layers = self.model, int(load.is_moe.sum())
+        if not shape.fits_load(len(load.totals), layers, load.experts):
+            raise InputError(
+                f"{shape.name} has {shape.moe_layers} MoE layers of {shape.experts} experts, and {load.path} has "
+                f"{layers} of {load.experts}: give that model's config.json with --model"
+            )
 
     @property
     def gpu_name(self) -> str:
@@ -95,14 +106,22 @@ class Hardware:
         )
         return next(held, 8)
 
+    @property
+    def warnings(self) -> list[str]:
+        unknown = (
+            f"The load is of no model that is known, so its experts are taken to be {self.model.name}'s, and "
+            "nothing is checked against the GPU's memory. Give its config.json with --model."
+        )
+        warnings = [] if self.known else [unknown]
+        if (card := CARDS.get(self.gpu_name)) and self.gpu_name not in GPUS:
+            warnings.append(f"There are no times for the {self.gpu_name}, so the {card.timed_as}'s stand in.")
+        return warnings
+
     def notes(self, nodes: int) -> list[str]:
         notes = []
-        if not self.known:
-            notes.append(
-                f"The load is of no model that is known, so its experts are taken to be {self.model.name}'s, and "
-                "nothing is checked against the GPU's memory. Give its config.json with --model."
-            )
-        if self.gpu and replace(self.model, name="v3", other_gb=0) != replace(MODELS["v3"], other_gb=0):
+        if self.gpu and replace(self.model, name="v3", other_gb=0, kv_bytes=0) != replace(
+            MODELS["v3"], other_gb=0, kv_bytes=0
+        ):
             notes.append("The times were measured for DeepSeek-V3 in FP8, and are scaled by size. That is less sure.")
         if self.gpu and nodes > (most := min(max(links) for links in self.gpu.links.values())):
             notes.append(f"DeepEP was measured on at most {most} node(s), and more are taken to be no slower.")
@@ -129,7 +148,9 @@ def _model(name: str) -> ModelShape:
 def _gpu(name: str) -> Timings:
     if name.lower() in GPUS:
         return GPUS[name.lower()]
+    if card := CARDS.get(name.lower()):
+        return replace(GPUS[card.timed_as], name=name, memory_gb=card.memory_gb)
     if not (path := Path(name)).exists():
-        raise InputError(f"--gpu {name} is no file, and none of {', '.join(GPUS)}, {CPU}")
+        raise InputError(f"--gpu {name} is no file, and none of {', '.join(CARDS)}, {CPU}")
     with naming(path):
         return timings.from_json(read_content(path))

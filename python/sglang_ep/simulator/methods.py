@@ -1,18 +1,16 @@
-"""The ways of balancing that `simulate` compares, each replayed as a server would run it."""
+"""Replay one way of balancing as a server would run it, and estimate its time and its memory."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.eplb.migration import staging_rows
 from sglang_ep.balancing.replay.replay import Replay, Work
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
-from sglang_ep.config import BALANCED, EpConfig, Plan
+from sglang_ep.config import BALANCED, MOONEP, EpConfig, Plan
 from sglang_ep.formats.placement import in_order
-from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import CostModel, Costs, as_measured, overlap_hides_links
 from sglang_ep.planning.cost.planning_time import planning_seconds
 from sglang_ep.planning.dispatch.plain import replica_numbers
@@ -22,69 +20,18 @@ from sglang_ep.planning.placement.eplb_rule import eplb_rule
 from sglang_ep.planning.placement.plan import plan_placement
 from sglang_ep.simulator.carrying import Carried, Carrying
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
-from sglang_ep.simulator.hardware import LEAST_KV_TOKENS, Hardware
+from sglang_ep.simulator.memory import memory_of
 from sglang_ep.simulator.rebalances import Rebalanced, by_controller, by_sglang
+from sglang_ep.simulator.settings import LP, Result, Setting, Setup
 from sglang_ep.simulator.traffic import Timeline, Traffic
+from sglang_ep.simulator.waterfill import filled
 
-# Figures by name, in JSON's types.
-Result = dict[str, Any]
 # So that the routes of the steps that are left out fit in int64.
 _MOST_SKIPPED = 2**12
-
-
-class Method(NamedTuple):
-    title: str
-    placement: str
-    dispatch: str
-
-
-METHODS = {
-    "none": Method("No balancing", "in order", "dynamic"),
-    "eplb": Method("SGLang's EPLB", "eplb", "SGLang's"),
-    "incremental": Method("incremental + dynamic", "incremental", "dynamic"),
-    "balanced": Method("incremental + balanced", "incremental", "balanced"),
-    "moonep_rule": Method("MoonEP's rule", "in order", "rule"),
-    "moonep": Method("moonep", "in order", "moonep"),
-    "incremental_moonep": Method("incremental + moonep", "incremental", "moonep"),
-}
 # A decode server's cache must hold its batch, at no less than this many tokens a request.
 _LEAST_CONTEXT = 1024
-
-
-class Setting(NamedTuple):
-    """A method and its sizes. redundant: over all ranks. slots: prefetch slots on each. shared: by the layers."""
-
-    method: str
-    redundant: int
-    slots: int = 0
-    shared: bool = False
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What all settings on one number of ranks have in common.
-
-    static: SGLang's EPLB runs with its `static` dispatch, and otherwise with `dynamic`. exact: as --moonep-plan.
-    overlaps: the server runs two-batch overlap.
-    """
-
-    ranks: int
-    nodes: int
-    groups: int | None
-    interval: int
-    hardware: Hardware
-    static: bool
-    exact: bool
-    moe_share: float
-    crossing_cost: float | None = None
-    overlaps: bool = False
-
-    @property
-    def measured(self) -> Measured | None:
-        """The recorded costs, which hold only for the server's own layout."""
-        recorded = self.hardware.recorded
-        fits = recorded and (len(recorded.slowness), recorded.nodes) == (self.ranks, self.nodes)
-        return Measured.of(recorded.figures, recorded.slowness) if recorded and fits else None
+# What LPLB adds to a layer, for its sum over the ranks and its solver. It is its authors' figure.
+_LP_US = 100
 
 
 class Comparison:
@@ -98,8 +45,14 @@ class Comparison:
             self.costs[PREFILL], self.costs[DECODE] = as_measured(
                 self.costs[PREFILL], self.costs[DECODE], setup.measured
             )
+        if not setup.server.sends_once:
+            self.costs[PREFILL] = replace(self.costs[PREFILL], crossing_us=0)
+        if setup.server.backend == "none":
+            # Every rank gets every token whatever the plan, so that time is counted with the rest of the step.
+            free: dict[str, Any] = dict.fromkeys(("layer_us", "rank_link_us", "node_link_us", "crossing_us"), 0)
+            self.costs = {phase: replace(costs, **free) for phase, costs in self.costs.items()}
         self._is_prefill = np.array([timeline.phase_of(step) == PREFILL for step in timeline.scored])
-        self._rebalanced: dict[tuple[str, int, bool], list[Rebalanced]] = {}
+        self._rebalanced: dict[tuple[str, int, bool, bool], list[Rebalanced]] = {}
 
     @cached_property
     def planner_costs(self) -> Costs:
@@ -115,39 +68,25 @@ class Comparison:
         if not (self._is_prefill.any() and costs.crossing_us and setup.ranks > 1):
             return None
         layers = self._traffic.layer_tokens(setup.hardware.model)
-        return Carrying(layers, setup.ranks, setup.nodes, setup.groups, self.planner_costs.crossing)
+        return Carrying(layers, setup.ranks, setup.nodes, self.planner_costs.crossing)
 
     def memory(self, setting: Setting) -> Result:
-        hardware, ranks, size = self.setup.hardware, self.setup.ranks, self.setup.hardware.expert_mb / 1e3
-        placement, placed = METHODS[setting.method].placement, (self.experts + setting.redundant) // ranks
-        # SGLang's EPLB takes a layer's worth while it rebalances, and sends over NCCL as we do.
-        staged = {"eplb": placed, "incremental": staging_rows(placed, EpConfig.eplb_max_moves_per_step)}
-        sends = placement in staged or self._deployment(setting).config.sends_experts
-        parts = {
-            "replicas": setting.redundant / ranks * self.layers * size,
-            "slots": setting.slots * (2 if setting.shared else self.layers) * size,
-            "staging": staged.get(placement, 0) * size,
-            "transport": sends * hardware.transport_gb,
-        }
-        tokens = hardware.kv_tokens(ranks, extra := sum(parts.values()))
-        least = max(LEAST_KV_TOKENS, self.timeline.tokens * _LEAST_CONTEXT * (not self._is_prefill.any()))
-        return {
-            "extra_gb_per_rank": extra,
-            "memory_gb": parts | {"weights": hardware.weights_gb(ranks) if hardware.known else None},
-            "kv_tokens_per_rank": tokens,
-            "fits": None if tokens is None else tokens >= least,
-        }
+        setup, least = self.setup, self.timeline.tokens * _LEAST_CONTEXT * (not self._is_prefill.any())
+        return memory_of(setting, setup.hardware, setup.ranks, (self.layers, self.experts), setup.exact, least)
 
-    def score(self, setting: Setting, rest_us: float = 0) -> Result:
-        """Replay a setting, and estimate its time. rest_us: what a layer takes besides its MoE part."""
-        setup, dispatch, weights = self.setup, METHODS[setting.method].dispatch, self.timeline.weights
-        (work, slots), (_, *rebalances) = self._replay(setting), self._rebalances(setting)
-        copy_us, carried = self.costs[PREFILL].copy_us, self._carried(setting, slots)
-        if carried:
-            work = work._replace(
-                routes=np.where(self._is_prefill[:, None, None], _peaked(work.routes, carried.peak), work.routes)
-            )
-        plans_batches = dispatch == "rule" or (dispatch == "moonep" and setup.exact)
+    def score(self, settings: list[Setting], rest_us: float = 0) -> dict[Setting, Result]:
+        """Replay settings that differ only in `waterfill`. rest_us: what a layer takes besides its MoE part."""
+        work, slots = self._replay(settings[0])
+        return {setting: self._figures(setting, work, slots, rest_us) for setting in settings}
+
+    def _figures(self, setting: Setting, work: Work, slots: np.ndarray, rest_us: float) -> Result:
+        setup, dispatch, weights = self.setup, setting.dispatch, self.timeline.weights
+        (_, *rebalances), copy_us = self._rebalances(setting), self.costs[PREFILL].copy_us
+        carried = self._carried(setting, slots)
+        in_prefill = filled(work.routes, self.costs[PREFILL].top_k) if setting.waterfill else work.routes
+        in_prefill = _peaked(in_prefill, carried.peak) if carried else in_prefill
+        work = work._replace(routes=np.where(self._is_prefill[:, None, None], in_prefill, work.routes))
+        plans_batches = dispatch == "rule" or (dispatch == MOONEP and setup.exact)
         plain, overlapped, by_rank = 0.0, 0.0, np.zeros(work.routes.shape)
         for phase, chosen in ((PREFILL, self._is_prefill), (DECODE, ~self._is_prefill)):
             costs, routes, active = self.costs[phase], work.routes[chosen], work.active[chosen]
@@ -156,8 +95,10 @@ class Comparison:
                 busiest = carried and carried.busiest
                 time = costs.layer_time(routes, active, busiest) + work.within[chosen] * copy_us
                 time += plans_batches * costs.plan_us
+                # Under overlap it is solved for each half, of which one may be hidden.
+                solving = _LP_US * (dispatch == LP)
                 own, overlap = (
-                    weights[chosen] @ each.sum(axis=1)
+                    weights[chosen] @ (each + solving).sum(axis=1)
                     for each in (time, costs.overlapped_time(routes, active, rest_us, busiest))
                 )
                 # An operator would not use overlap where it is slower.
@@ -173,12 +114,9 @@ class Comparison:
         )
         # The rule is charged only for the slots that it filled here.
         held = setting._replace(slots=int(work.copies.max())) if dispatch == "rule" else setting
-        overlapped = plain if dispatch in ("rule", "moonep") else overlapped
+        overlapped = plain if dispatch in ("rule", MOONEP) else overlapped
         return {
-            "method": setting.method,
-            "redundant": setting.redundant,
-            "prefetch_slots": held.slots,
-            "slot_memory": ("shared" if setting.shared else "per-layer") if held.slots else None,
+            **held.as_row(bool(carried and self.planner_costs.crossing)),
             "balancedness": balancedness(work.routes * weights[:, None, None]),
             "time_balancedness": balancedness(by_rank * weights[:, None, None]),
             "crossings_per_token": carried and carried.crossings,
@@ -195,31 +133,35 @@ class Comparison:
     def _carried(self, setting: Setting, slots: np.ndarray) -> Carried | None:
         if not self._carrying:
             return None
-        (_, kind, dispatch), rebalances = METHODS[setting.method], self._rebalances(setting)
+        dispatch, fills = setting.dispatch, setting.waterfill
         # Steps of real traffic are scored on what was fitted before them. Drawn ones get their own rebalance.
-        placement = rebalances[0 if self._traffic.per_step else 1].placement
-        if dispatch == "rule" or (dispatch == "moonep" and self.setup.exact):
+        placement = self._rebalances(setting)[0 if self._traffic.per_step else 1].placement
+        if dispatch == "rule" or (dispatch == MOONEP and self.setup.exact):
             # These even out the ranks with no regard to tokens.
             carried = self._carrying.of(placement, DYNAMIC)
             return carried._replace(busiest=carried.crossings)
-        if dispatch in ("balanced", "moonep"):
-            return self._carrying.of(
-                placement, BALANCED, slots, kind == "incremental" and self.planner_costs.crossing > 0
-            )
-        return self._carrying.of(placement, STATIC if dispatch == "SGLang's" and self.setup.static else DYNAMIC)
+        if dispatch not in (BALANCED, MOONEP):
+            return self._carrying.of(placement, STATIC if dispatch == STATIC else DYNAMIC, fills)
+        by_time = setting.placement == "incremental" and self.planner_costs.crossing > 0
+        return self._carrying.of(placement, BALANCED, fills, slots, by_time, self._groups(setting))
+
+    def _groups(self, setting: Setting) -> int | None:
+        return self.setup.groups if setting.hierarchical else None
 
     def _replay(self, setting: Setting) -> tuple[Work, np.ndarray]:
         """Return the scored steps' work, with a leading dimension for them, and the prefetch slots at the end."""
         timeline, rebalances, done = self.timeline, self._rebalances(setting), []
         replay = Replay(self._deployment(setting), rebalances[0].placement, self._plan_steps)
+        # LPLB evens out the routes of every batch, as the local split does those of a prefill.
+        phase_of = (lambda _: PREFILL) if setting.dispatch == LP else timeline.phase_of
         for period, (placement, *_) in zip(timeline.periods, rebalances, strict=False):
             replay.controller.follow(placement)
             for run in period.runs:
                 if skipped := min(run.skipped, _MOST_SKIPPED):
-                    replay.pass_over(run.earlier * skipped, skipped, timeline.phase_of(run.earlier))
+                    replay.pass_over(run.earlier * skipped, skipped, phase_of(run.earlier))
                 for step, weight in zip(run.steps, run.weights, strict=True):
                     if setting.method != "moonep_rule":
-                        work = replay.step(step[None], timeline.phase_of(step), scored=weight > 0)
+                        work = replay.step(step[None], phase_of(step), scored=weight > 0)
                     elif weight:
                         work = _by_moonep_rule(step, placement, self.setup.ranks)
                     if weight:
@@ -236,34 +178,31 @@ class Comparison:
         return 1 + bool(setup.hardware.gpu) + int(planning_seconds(job, self.layers, setup.ranks) / step_seconds)
 
     def _deployment(self, setting: Setting, incremental: bool = False) -> Deployment:
-        setup, dispatch = self.setup, METHODS[setting.method].dispatch
+        setup, dispatch = self.setup, setting.dispatch
         config = EpConfig(
             moonep_prefetch_slots=setting.slots,
             moonep_plan="exact" if setup.exact else "ahead",
             moonep_slot_memory="shared" if setting.shared else "per-layer",
-            plan=Plan(dispatch in ("balanced", "moonep"), dispatch == "moonep" and not incremental, incremental),
+            plan=Plan(dispatch in (BALANCED, MOONEP, LP), dispatch == MOONEP and not incremental, incremental),
         )
         return Deployment(
             config,
             setup.ranks,
             setup.nodes,
-            self.planner_costs,
-            static=dispatch == "SGLang's" and setup.static,
-            hierarchical=bool(setup.groups),
-            groups=setup.groups,
+            self.planner_costs._replace(slowness=()) if dispatch == LP else self.planner_costs,
+            static=dispatch == STATIC,
+            hierarchical=setting.hierarchical,
+            groups=self._groups(setting),
             plans_decode=config.plans_batches,
             interval=setup.interval,
         )
 
     def _rebalances(self, setting: Setting) -> list[Rebalanced]:
         """Return the placement as fitted, and after each period. Slots do not change these, so settings share them."""
-        _, kind, dispatch = METHODS[setting.method]
-        key = kind, setting.redundant, dispatch != "dynamic" and kind == "incremental"
+        kind = setting.placement
+        key = kind, setting.redundant, setting.hierarchical, setting.dispatch != DYNAMIC and kind == "incremental"
         if key not in self._rebalanced:
-            rebalances, deployment = (
-                [Rebalanced(self._fitted(kind, setting.redundant))],
-                self._deployment(setting, True),
-            )
+            rebalances, deployment = [Rebalanced(self._fitted(setting))], self._deployment(setting, True)
             for period in self.timeline.periods:
                 rebalance = {"eplb": by_sglang, "incremental": by_controller}.get(kind)
                 rebalances.append(
@@ -272,9 +211,9 @@ class Comparison:
             self._rebalanced[key] = rebalances
         return self._rebalanced[key]
 
-    def _fitted(self, kind: str, redundant: int) -> np.ndarray:
-        setup, traffic = self.setup, self._traffic
-        layout: dict[str, Any] = {"ranks": setup.ranks, "nodes": setup.nodes, "groups": setup.groups}
+    def _fitted(self, setting: Setting) -> np.ndarray:
+        setup, traffic, kind, redundant = self.setup, self._traffic, setting.placement, setting.redundant
+        layout: dict[str, Any] = {"ranks": setup.ranks, "nodes": setup.nodes, "groups": self._groups(setting)}
         if kind == "eplb":
             return eplb_rule(
                 traffic.fitted.sum(axis=0, dtype=np.float64)[traffic.is_moe], redundant=redundant, **layout

@@ -1,16 +1,29 @@
-"""Try each method at the user's setting, and then at others, and set each against SGLang's EPLB at its best."""
+"""List the settings that plain SGLang and we offer for a deployment, and score each."""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from typing import NamedTuple
 
 from sglang_ep.balancing.windows import DECODE
-from sglang_ep.config import EpConfig
-from sglang_ep.simulator.methods import METHODS, Comparison, Result, Setting
+from sglang_ep.config import BALANCED, MOONEP, EpConfig
+from sglang_ep.simulator.crossings import DYNAMIC, STATIC
+from sglang_ep.simulator.methods import Comparison
+from sglang_ep.simulator.settings import LP, METHODS, Result, Setting
 
 _MOST_ROWS = 4
 # Slots a rank, and whether the layers share them.
 _SLOTS = ((1, False), (2, False), (2, True), (4, True))
+
+
+class Limits(NamedTuple):
+    """What the user has fixed. dispatch: SGLang's. rule: MoonEP's own rule is scored too, though no server runs it."""
+
+    redundant: int | None = None
+    slots: int | None = None
+    dispatch: str | None = None
+    rule: bool = False
 
 
 def usual_redundant(experts: int, ranks: int, given: int | None) -> int:
@@ -19,60 +32,88 @@ def usual_redundant(experts: int, ranks: int, given: int | None) -> int:
 
 
 def sweep(
-    comparison: Comparison, redundant: int | None, slots: int | None, overlap: bool, advance: Callable[[float], None]
-) -> tuple[list[Result], Result | None]:
-    """Return the figures of every setting tried, and those of SGLang's best that fits.
-
-    redundant, slots: those that the user has fixed. overlap: the deployment runs two-batch overlap where it can.
-    """
-    named, swept = _settings(comparison, redundant, slots)
+    comparison: Comparison, limits: Limits, advance: Callable[[float], None]
+) -> tuple[dict[Setting, Result], float]:
+    """Return the figures of every setting tried, and the milliseconds that a step takes besides its MoE part."""
+    named, present = _named(comparison, limits), comparison.setup.server.present
+    fitting = [each for each in _swept(comparison, limits) if comparison.memory(each)["fits"] is not False]
+    settings = list(dict.fromkeys([*named.values(), *([present] if present else []), *fitting]))
     # The rest of a layer is what makes the MoE part the given share, under SGLang's EPLB.
-    first, share = comparison.score(named["eplb"]), comparison.setup.moe_share
-    rest_us = first["estimated_ms_per_step"] * 1e3 / comparison.layers * (1 - share) / share
-    settings = list(dict.fromkeys([*named.values(), *swept]))
+    share = comparison.setup.moe_share
+    rest_ms = comparison.score([named["eplb"]])[named["eplb"]]["estimated_ms_per_step"] * (1 - share) / share
+    alike: dict[Setting, list[Setting]] = {}
+    for setting in settings:
+        alike.setdefault(setting._replace(waterfill=False), []).append(setting)
 
-    def score(setting: Setting) -> Result:
-        result = comparison.score(setting, rest_us)
-        advance(1 / len(settings))
-        return result
+    def score(group: list[Setting]) -> dict[Setting, Result]:
+        rows = comparison.score(group, rest_ms * 1e3 / comparison.layers)
+        advance(1 / len(alike))
+        return rows
 
     # The compiled planners release the GIL.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        rows = dict(zip(settings, pool.map(score, settings), strict=True))
-    time = "estimated_ms_with_overlap" if overlap else "estimated_ms_per_step"
-    theirs = [row for row in rows.values() if row["method"] == "eplb" and row["fits"] is not False]
-    baseline = min(theirs, key=lambda row: row[time], default=None)
-    base_ms, rest_ms = (baseline or rows[named["eplb"]])[time], rest_us * comparison.layers / 1e3
-    for row in rows.values():
-        row["estimated_speed_up"] = rows[named["none"]][time] / row[time]
-        row["speed_up_over_eplb"] = base_ms / row[time]
-        row["end_to_end_over_eplb"] = (base_ms + rest_ms) / (row[time] + rest_ms)
-    return list(rows.values()), baseline
+        rows = {setting: row for some in pool.map(score, alike.values()) for setting, row in some.items()}
+    return {setting: rows[setting] for setting in settings}, rest_ms
 
 
-def _settings(
-    comparison: Comparison, redundant: int | None, slots: int | None
-) -> tuple[dict[str, Setting], list[Setting]]:
-    experts, ranks, phase = comparison.experts, comparison.setup.ranks, comparison.timeline.phase
-    usual, least = usual_redundant(experts, ranks, redundant), -experts % ranks
+def _named(comparison: Comparison, limits: Limits) -> dict[str, Setting]:
+    """Give each method its usual setting, which is scored whether it fits or not."""
+    setup, experts = comparison.setup, comparison.experts
+    usual, least = usual_redundant(experts, setup.ranks, limits.redundant), -experts % setup.ranks
     # A server allows no more prefetch slots than there are experts.
-    usual_slots = min(EpConfig.moonep_prefetch_slots if slots is None else slots, experts)
-    named = {
+    slots = min(EpConfig.moonep_prefetch_slots if limits.slots is None else limits.slots, experts)
+    offered = {"rule": limits.rule, MOONEP: setup.server.takes_slots}
+    return {
         name: Setting(
             name,
             least if method.placement == "in order" else usual,
-            usual_slots if method.dispatch == "moonep" else 0,
+            slots * (method.dispatch == MOONEP),
+            chosen_dispatch="" if method.dispatch else _dispatches(comparison, limits, usual)[0],
+            hierarchical=setup.keeps_groups and method.placement != "in order",
+            waterfill=method.dispatch in (BALANCED, MOONEP) and _fills(comparison, plain=False),
         )
         for name, method in METHODS.items()
+        if offered.get(method.dispatch, True)
     }
-    counts = [least + rows * ranks for rows in range(_MOST_ROWS + 1) if rows * ranks <= experts]
-    kinds = _SLOTS if slots is None else [(usual_slots, shared) for shared in (False, True) if usual_slots]
-    swept = [
-        Setting(name, count) for name in ("eplb", "balanced") for count in (counts if redundant is None else [usual])
-    ]
-    swept += [
-        Setting("incremental_moonep", least if redundant is None else usual, count, shared)
-        for count, shared in kinds
-        if count <= experts and not (shared and phase == DECODE)
-    ]
-    return named, [setting for setting in swept if comparison.memory(setting)["fits"] is not False]
+
+
+def _swept(comparison: Comparison, limits: Limits) -> list[Setting]:
+    setup, experts, named = comparison.setup, comparison.experts, _named(comparison, limits)
+    counts = [named["eplb"].redundant]
+    if limits.redundant is None:
+        rows = range(min(_MOST_ROWS, experts // setup.ranks) + 1)
+        counts += [named["none"].redundant + row * setup.ranks for row in rows]
+        counts += [setup.server.present.redundant] if setup.server.present else []
+    kinds = {setup.keeps_groups, bool(setup.groups)}
+    fillings = {False, _fills(comparison, plain=True)}
+
+    settings = [named["none"]._replace(waterfill=fills) for fills in fillings]
+    for count in sorted(set(counts)):
+        settings.append(named["balanced"]._replace(redundant=count))
+        settings += [
+            Setting("eplb", count, chosen_dispatch=dispatch, hierarchical=kind, waterfill=fills)
+            for kind, dispatch, fills in product(kinds, _dispatches(comparison, limits, count), fillings)
+        ]
+    if moonep := named.get("incremental_moonep"):
+        count = named["none"].redundant if limits.redundant is None else moonep.redundant
+        sizes = _SLOTS if limits.slots is None else [(moonep.slots, shared) for shared in (False, True) if moonep.slots]
+        settings += [
+            moonep._replace(redundant=count, slots=slots, shared=shared)
+            for slots, shared in sizes
+            if slots <= experts and not (shared and comparison.timeline.phase == DECODE)
+        ]
+    return settings
+
+
+def _dispatches(comparison: Comparison, limits: Limits, redundant: int) -> list[str]:
+    """Those of SGLang's that may differ here, its default first."""
+    hardware, all_to_all = comparison.setup.hardware, comparison.setup.server.backend != "none"
+    solves = hardware.known and hardware.model.runs_lplb and hardware.gpu is not None and all_to_all
+    offered = [limits.dispatch] if limits.dispatch else [STATIC] * all_to_all + [DYNAMIC] + [LP] * solves
+    return offered if redundant else offered[:1]
+
+
+def _fills(comparison: Comparison, plain: bool) -> bool:
+    """Ours is on wherever it can be, since a token's own rank stays among its choices. `exact` has none."""
+    setup = comparison.setup
+    return comparison.timeline.phase != DECODE and setup.offers_waterfill(plain) and (plain or not setup.exact)

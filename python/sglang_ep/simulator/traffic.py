@@ -14,7 +14,7 @@ from sglang_ep.simulator.inputs import Load
 from sglang_ep.simulator.tokens import guess_note, halves_of, tokens_of
 
 MIXED = "prefill and decode"
-_TOKENS_A_RANK = {PREFILL: 4096, DECODE: 128}
+TOKENS_A_RANK = {PREFILL: 4096, DECODE: 128}
 # DeepEP's low-latency mode is usually set up for no more than the first on a rank, and never for more than the second.
 _SURELY_DECODE, _SURELY_PREFILL = 256, 1024
 # Planning a step takes time in proportion to layers and ranks. This many steps x layers x ranks take a few seconds.
@@ -85,9 +85,19 @@ class Traffic:
     """A load, divided into the steps to fit on and the steps to score.
 
     fitted, later: [steps, layers, experts]. They are views, with the dense layers still in them.
+    warnings: what makes the result less sure. notes: how the load was used.
     """
 
-    def __init__(self, load: Load, other: Load | None, step_tokens: int | None, max_steps: int | None) -> None:
+    def __init__(
+        self,
+        load: Load,
+        other: Load | None,
+        step_tokens: int | None,
+        max_steps: int | None,
+        tokens_a_rank: dict[str, int] = TOKENS_A_RANK,
+    ) -> None:
+        """tokens_a_rank: by phase, in a step that is drawn from totals, if `step_tokens` is not given."""
+        self._tokens_a_rank = tokens_a_rank
         self._step_tokens, self._max_steps, self._loads = step_tokens, max_steps, (load, other)
         self.fitted, self.notes = load.steps(step_tokens)
         self.is_moe = self._later_is_moe = load.is_moe
@@ -117,14 +127,15 @@ class Traffic:
             raise InputError(
                 f"{scored.path}: its steps are not counts of routes, since their highest is {self.later.max():g}"
             )
+        self.warnings: list[str] = []
         if not self.held_out:
-            self.notes.append(
+            self.warnings.append(
                 "There is no held-out data: placements are scored on the traffic that they were fitted on, which "
                 "flatters them. Give other traffic with --score, or a load with steps."
             )
         if not self.per_step:
-            sizes = "{prefill:,} tokens a rank in prefill and {decode} in decode".format_map(_TOKENS_A_RANK)
-            self.notes.append(
+            sizes = "{prefill:,} tokens a rank in prefill and {decode} in decode".format_map(tokens_a_rank)
+            self.warnings.append(
                 f"{scored.path} has only totals, so its steps are drawn from them at random, each of "
                 f"{f'{step_tokens:,} tokens' if step_tokens else sizes} (--step-tokens). Real steps differ more, which "
                 "favours balancing each batch."
@@ -134,7 +145,7 @@ class Traffic:
                     "The new traffic is served for one interval, then rebalanced for, then served for one more."
                 )
         elif step_tokens and scored.trace.topk_ids is None:
-            self.notes.append(f"--step-tokens is not used, since {scored.path} has steps of its own.")
+            self.warnings.append(f"--step-tokens is not used, since {scored.path} has steps of its own.")
 
     def layer_tokens(self, model: ModelShape) -> list[LayerTokens]:
         """Take a few layers' tokens to fit on and to score. They are of the traffic that is served in the end."""
@@ -172,7 +183,7 @@ class Traffic:
             tokens = float(np.median(self._tokens(top_k)))
             periods = self._recorded(ranks, interval, _WARM_UP[PREFILL if tokens * top_k > limit else DECODE])
         else:
-            tokens = self._step_tokens or _TOKENS_A_RANK[phase or PREFILL] * ranks
+            tokens = self._step_tokens or self._tokens_a_rank[phase or PREFILL] * ranks
             periods = self._drawn(int(tokens) * top_k, interval, PREFILL if tokens * top_k > limit else DECODE)
         return Timeline(periods, limit, round(tokens / ranks))
 

@@ -110,10 +110,10 @@ class CostModel:
     ) -> np.ndarray:
         """Under two-batch overlap at its best: each half's tokens travel while the other half is computed.
 
-        rest_us: the layer's attention and all else, which hides travel too.
+        rest_us: the layer's attention and all else, which hides travel too. No more than half the time is hidden.
         """
-        experts = 2 * self.rank_time(routes / 2, active).max(axis=-1)
-        return np.maximum(experts, 2 * self.link_time(routes / 2, crossings) - rest_us)
+        experts, links = 2 * self.rank_time(routes / 2, active).max(axis=-1), 2 * self.link_time(routes / 2, crossings)
+        return np.maximum(np.maximum(experts, links - rest_us), (experts + links) / 2)
 
 
 def as_measured(prefill: CostModel, decode: CostModel, measured: Measured) -> tuple[CostModel, CostModel]:

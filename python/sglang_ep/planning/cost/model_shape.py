@@ -16,6 +16,9 @@ class ModelShape:
 
     other_gb: all weights but the routed experts', which under DP attention every rank has. kv_bytes: of one token.
     groups, top_groups: a token takes its experts from only so many of so many equal runs of them.
+    fuses_shared: Waterfill can take its one shared expert. Beside 4-bit experts, that would lose precision.
+    runs_lplb: SGLang's `lp` dispatch takes it.
+    kv_heads: the parts that its cache can be divided into. packed_cache: `--kv-cache-dtype` does not change its size.
     """
 
     name: str
@@ -30,6 +33,10 @@ class ModelShape:
     kv_bytes: int
     groups: int = 1
     top_groups: int = 1
+    fuses_shared: bool = False
+    runs_lplb: bool = False
+    kv_heads: int = 1
+    packed_cache: bool = False
 
     @property
     def expert_mb(self) -> float:
@@ -43,11 +50,11 @@ class ModelShape:
 MODELS = {
     shape.name: shape
     for shape in (
-        ModelShape("v3", 61, 58, 256, 8, 7168, 2048, "fp8", 18.86, 70272, 8, 4),
-        ModelShape("v4-pro", 61, 61, 384, 6, 7168, 3072, "fp4", 26.03, 9074),
-        ModelShape("v4-flash", 43, 43, 256, 6, 4096, 2048, "fp4", 7.8, 6361),
-        ModelShape("kimi-k2", 61, 60, 384, 8, 7168, 2048, "fp8", 13.9, 70272),
-        ModelShape("granite", 24, 24, 32, 8, 1024, 512, "16-bit", 0.25, 49152),
+        ModelShape("v3", 61, 58, 256, 8, 7168, 2048, "fp8", 18.86, 70272, 8, 4, True, True),
+        ModelShape("v4-pro", 61, 61, 384, 6, 7168, 3072, "fp4", 26.03, 9074, packed_cache=True),
+        ModelShape("v4-flash", 43, 43, 256, 6, 4096, 2048, "fp4", 7.8, 6361, packed_cache=True),
+        ModelShape("kimi-k2", 61, 60, 384, 8, 7168, 2048, "fp8", 13.9, 70272, 1, 1, True, True),
+        ModelShape("granite", 24, 24, 32, 8, 1024, 512, "16-bit", 0.25, 49152, kv_heads=8),
     )
 }
 
@@ -66,7 +73,7 @@ def from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
     layers, hidden, heads = size("num_hidden_layers"), size("hidden_size"), size("num_attention_heads")
     experts = size("n_routed_experts", "num_experts", "num_local_experts")
     width, dense = size("moe_intermediate_size", "intermediate_size"), size("first_k_dense_replace", default=0)
-    query = size("q_lora_rank", default=0)
+    query, kv_heads = size("q_lora_rank", default=0), 1
     if "o_groups" in config:
         head, output = size("head_dim"), size("o_lora_rank")
         attention = hidden * (query + head) + heads * head * (query + output) + size("o_groups") * output * hidden
@@ -76,10 +83,11 @@ def from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
         latent, rope, key, value = map(size, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
         attention = hidden * (query + latent + rope + heads * value)
         attention += heads * ((query or hidden) * (key + rope) + latent * (key + value))
-        kv_bytes = 2 * layers * (latent + rope)
+        kv_bytes = 2 * _cached_layers(config, layers) * (latent + rope)
     else:
         head, kv_heads = size("head_dim", default=hidden // heads), size("num_key_value_heads", default=heads)
-        attention, kv_bytes = 2 * hidden * head * (heads + kv_heads), 4 * layers * kv_heads * head
+        attention = 2 * hidden * head * (heads + kv_heads)
+        kv_bytes = 4 * _cached_layers(config, layers) * kv_heads * head
 
     shared = size("shared_expert_intermediate_size", default=width * size("n_shared_experts", default=0))
     mlps = 3 * hidden * (dense * size("intermediate_size", default=0) + (layers - dense) * shared)
@@ -91,7 +99,30 @@ def from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
     groups, top_groups = size("n_group", default=1), size("topk_group", default=1)
     limited = 0 < top_groups < groups and experts % groups == 0 and top_groups * experts // groups >= top_k
     sizes = layers, layers - dense, experts, top_k, hidden, width, precision, round(other / 1e9, 2), round(kv_bytes)
-    return ModelShape(name, *sizes, *((groups, top_groups) if limited else (1, 1)))
+    is_deepseek = "kv_lora_rank" in config or "o_groups" in config
+    fuses = is_deepseek and config.get("n_shared_experts") == 1 and precision in ("fp8", "16-bit")
+    traits = fuses, "kv_lora_rank" in config, kv_heads, "o_groups" in config
+    return ModelShape(name, *sizes, *((groups, top_groups) if limited else (1, 1)), *traits)
+
+
+def _cached_layers(config: Mapping[str, Any], layers: int) -> int:
+    """Count the layers that keep keys and values. In a hybrid model, the others keep one state for a request."""
+    try:
+        if kinds := config.get("layer_types") or config.get("layers_block_type"):
+            count = sum(not any(word in kind for word in ("linear", "mamba", "conv")) for kind in kinds[:layers])
+        elif interval := config.get("full_attention_interval"):
+            count = layers // interval
+        elif listed := (config.get("linear_attn_config") or {}).get("full_attn_layers"):
+            count = len(listed)
+        elif pattern := config.get("hybrid_override_pattern"):
+            count = pattern.count("*")
+        else:
+            count = sum(config.get("attn_type_list") or [layers])
+    except (AttributeError, TypeError) as error:
+        raise ValueError(f"its list of layers with full attention cannot be read: {error}") from None
+    if count < 1:
+        raise ValueError("none of its layers has full attention, so the size of its cache is not known")
+    return int(count)
 
 
 def _precision(config: Mapping[str, Any], quantisation: Mapping[str, Any]) -> str:

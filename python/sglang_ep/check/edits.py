@@ -1,0 +1,66 @@
+"""Which flags to change in a launch."""
+
+from collections.abc import Iterator
+
+from sglang_ep.balancing.windows import DECODE
+from sglang_ep.check.command import Command
+from sglang_ep.check.resolved import Resolved
+from sglang_ep.config import BALANCED, CHOICES, MOONEP, OPTIONS, flag
+from sglang_ep.simulator.crossings import DYNAMIC
+from sglang_ep.simulator.settings import LP, METHODS, Flags, Result, Setting, flags_of
+
+# With no load to go by, decode gets a replica on each rank if that leaves this much of the KV cache.
+_LEAST_CACHE_LEFT = 0.85
+_REPLICAS, _BACKEND = "--ep-num-redundant-experts", "--moe-a2a-backend"
+
+
+def usual_settings(given: Resolved, keeps_replicas: bool) -> Iterator[Result]:
+    """List what to run where there is no load to go by, as rows of `simulate`'s. Each is for if the last is refused."""
+    present, model = given.setting, given.hardware.model
+    if given.plan.moonep or (given.plan.incremental and given.plan.balanced):
+        return
+    fills = given.phase != DECODE and given.server.offers_waterfill(model)
+    usual = Setting("balanced", present.redundant, waterfill=present.waterfill or fills)
+    if not (present.redundant or keeps_replicas or usual.waterfill or given.cuts_crossings):
+        more = usual._replace(redundant=given.ranks + -model.experts % given.ranks)
+        before, after = (given.memory(each) for each in (usual, more))
+        if after["fits"] and after["kv_tokens_per_rank"] >= _LEAST_CACHE_LEFT * before["kv_tokens_per_rank"]:
+            usual = more
+    unmoved = present._replace(chosen_dispatch=BALANCED)
+    settings = [usual, usual._replace(waterfill=False), *[unmoved] * bool(present.redundant)]
+    yield from (setting.as_row(given.cuts_crossings) for setting in dict.fromkeys(settings))
+
+
+def edit_for(row: Result, given: Resolved, command: Command) -> Flags:
+    """Return the changes that make a launch run a row's setting."""
+    changes, args = flags_of(row, given.exact), given.args
+    if given.plan.moonep and row["dispatch"] != MOONEP:
+        changes[_BACKEND] = "deepep"
+    if not row["redundant"] and not command.has(_REPLICAS):
+        del changes[_REPLICAS]
+    if row["plain"]:
+        return changes | dict.fromkeys(map(flag, OPTIONS))
+    if row["method"] == "eplb" and not args.enable_eplb:
+        changes |= {"--enable-eplb": None, "--eplb-algorithm": None}
+    # So that a trial compares with what the server runs today.
+    if (
+        METHODS[row["method"]].placement == "incremental"
+        and args.eplb_algorithm in CHOICES["ep_baseline_algorithm"][1:]
+    ):
+        changes["--ep-baseline-algorithm"] = args.eplb_algorithm
+    balances = row["dispatch"] == MOONEP or changes["--ep-dispatch-algorithm"] == BALANCED
+    if balances and command.value("--ep-dispatch-algorithm") in (DYNAMIC, LP):
+        changes["--ep-baseline-dispatch"] = DYNAMIC
+    return changes
+
+
+def without_us(command: Command) -> Flags:
+    """Return the changes that leave the nearest launch of plain SGLang's."""
+    changes: Flags = dict.fromkeys(map(flag, OPTIONS))
+    if command.value(_BACKEND) == MOONEP:
+        changes[_BACKEND] = "deepep"
+    if (command.value("--eplb-algorithm") or "").startswith("incremental"):
+        changes["--eplb-algorithm"] = None
+    if command.value("--ep-dispatch-algorithm") == BALANCED:
+        changes["--ep-dispatch-algorithm"] = None
+    return changes

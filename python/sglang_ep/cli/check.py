@@ -1,0 +1,121 @@
+"""`sglang-ep check`"""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from importlib import util
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from sglang_ep import host
+from sglang_ep.check import edits, findings, this_host
+from sglang_ep.check.command import MODEL_FLAGS, Command, as_line
+from sglang_ep.check.forecast import forecast
+from sglang_ep.check.resolved import Resolved
+from sglang_ep.check.resolver import Resolve, resolver
+from sglang_ep.cli.check_text import describe
+from sglang_ep.cli.loads import open_load
+from sglang_ep.cli.simulate_text import in_full
+from sglang_ep.cli.terminal import CommandError, Result, announcing_compilation, progress
+from sglang_ep.simulator.hardware import Hardware
+from sglang_ep.simulator.inputs import Load
+
+__all__ = ["describe", "run"]
+
+_NEED_VALUES = (*MODEL_FLAGS, "--node-rank", "--dist-init-addr", "--host", "--port", "--api-key", "--admin-api-key")
+
+
+def run(
+    *, words: Sequence[str], gpu: str, model: str | None, load: Path | None, score: Path | None, everything: bool
+) -> Result:
+    command = _read(words)
+    if score and not load:
+        raise CommandError("--score needs --load")
+    if not util.find_spec("sglang"):
+        raise CommandError(f"check needs SGLang {' or '.join(host.TESTED_SGLANG)}, but no GPU: pip install '.[serve]'")
+    variables = {name: value for name, value in command.variables.items() if name.startswith(("SGLANG_", "SGL_"))}
+    with TemporaryDirectory() as folder:
+        notes = this_host.write_config(command, model, Path(folder))
+        whole = Hardware.of(folder, gpu)
+        whole = replace(whole, model=replace(whole.model, name=Path(model or command.value(*MODEL_FLAGS) or "").name))
+        this_host.request_for(command, Path(folder))
+        with resolver(gpu, variables) as resolve:
+            loads = [open_load(path, None, whole.model.experts) for path in (load, score) if path]
+            result = _Check(resolve, Path(folder), whole, notes).run(command, loads)
+    return {"sglang": host.installed_sglang(), "gpu": gpu, "all": everything} | result
+
+
+def _read(words: Sequence[str]) -> Command:
+    if list(words) in ([], ["-"]):
+        if sys.stdin.isatty() and not words:
+            raise CommandError("give the launch command after --, or on standard input")
+        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+    else:
+        text = words[0] if len(words) == 1 else as_line(words)
+    command = Command(text)
+    for name, values, _ in command.flags:
+        if name in _NEED_VALUES and not values:
+            raise CommandError(
+                f"{name} has no value. If a variable stood there, put the command in single quotes or on standard input"
+            )
+    return command
+
+
+class _Check:
+    def __init__(self, resolve: Resolve, folder: Path, whole: Hardware, notes: list[str]) -> None:
+        self._resolve, self._folder, self._whole, self._notes = resolve, folder, whole, notes
+
+    def _resolved(self, command: Command) -> Resolved | str:
+        """Return why it is refused, if it is."""
+        with progress("Resolving the launch"):
+            (reply,) = self._resolve(this_host.request_for(command, self._folder))
+        if "refused" in reply:
+            return str(reply["refused"]).replace(str(self._folder), self._whole.model.name)
+        return Resolved(reply, self._whole)
+
+    def run(self, command: Command, loads: list[Load]) -> Result:
+        if isinstance(given := self._resolved(command), str):
+            return {"ok": False, "accepted": False, "refusal": given, "command": None, "notes": self._notes}
+        location, saved = (command.value(name) for name in ("--init-expert-location", "--eplb-save-placement"))
+        keeps_replicas = location not in (None, "trivial", saved)
+        if keeps_replicas and this_host.lacks_location(command):
+            self._notes.append(f"{location} is not on this host, so it is not checked. Its replicas are kept.")
+        rows, simulated = list(edits.usual_settings(given, keeps_replicas)) if given.ranks > 1 else [], None
+        if given.ranks == 1:
+            self._notes.insert(0, "The experts are not spread over ranks, so there is nothing to balance (--ep-size).")
+        if loads:
+            with progress("Simulating", 1) as advance, announcing_compilation():
+                simulated = forecast(given, loads[0], loads[1] if loads[1:] else None, keeps_replicas, advance)
+            advice = simulated["layouts"][0]["advice"]
+            rows = [advice["setting"], *rows] if advice["setting"] not in (None, advice["present"]) else []
+            self._notes += [note for load in loads for note in load.notes] + simulated["notes"]
+        elif given.ranks > 1:
+            self._notes.append("With no load, this is the usual edit. --load sizes it, and forecasts the gain.")
+
+        new, edited = self._edit(command, given, rows)
+        plain = self._resolved(command.edited(edits.without_us(command))) if given.is_ours else given
+        # A launch that only we accept has nothing of SGLang's to compare with.
+        plain = given if isinstance(plain, str) else plain
+        return {
+            "ok": edited.memory()["fits"],
+            "accepted": True,
+            "ranks": given.ranks,
+            "phase": given.phase,
+            "memory": edited.memory(),
+            "memory_as_given": given.memory(),
+            "changed_defaults": findings.changed_defaults(plain, edited),
+            "turned_off": list(findings.lost_paths(plain, edited)),
+            "forecast": simulated,
+            "edited": new.text != command.text,
+            "command": new.text,
+            "notes": self._notes,
+        }
+
+    def _edit(self, command: Command, given: Resolved, rows: Iterable[Result]) -> tuple[Command, Resolved]:
+        """Take the first of the settings that is accepted."""
+        for row in rows:
+            new = command.edited(edits.edit_for(row, given, command))
+            if not isinstance(edited := self._resolved(new), str):
+                return new, edited
+            self._notes.insert(0, f"The edit is not {in_full(row)}, which would be refused: {edited}")
+        return command, given

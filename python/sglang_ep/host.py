@@ -5,7 +5,7 @@ import os
 from importlib.metadata import entry_points, version
 
 TESTED_SGLANG = ("0.5.23", "1.0.1")
-# Set to 1, this lets a launch use us on any other release.
+# Set to 1, this lets a launch use us on any other release, or with a backend that we have not tested.
 ALLOW_UNTESTED = "SGLANG_EP_ALLOW_UNTESTED"
 ENTRY_POINT = "sglang_ep"
 
@@ -18,7 +18,11 @@ def installed_sglang() -> str:
 
 
 def may_patch() -> bool:
-    return installed_sglang() in TESTED_SGLANG or os.environ.get(ALLOW_UNTESTED) == "1"
+    return installed_sglang() in TESTED_SGLANG or allows_untested()
+
+
+def allows_untested() -> bool:
+    return os.environ.get(ALLOW_UNTESTED) == "1"
 
 
 def untested_release() -> str:

@@ -1,5 +1,6 @@
 """Check a running server against transformers, in float32."""
 
+import base64
 import functools
 import itertools
 import json
@@ -116,21 +117,41 @@ class Oracle:
         assert reported.shape == chosen.shape
         return torch.maximum(expected.amax(dim=-1) - chosen, (reported - chosen).abs())
 
-    def counts(self, prompt):
-        """[layers, experts] the routes that transformers' own routers choose."""
-        experts = getattr(self.model.config, "n_routed_experts", None) or self.model.config.num_local_experts
-        counts = torch.zeros(self.model.config.num_hidden_layers, experts).long()
-
-        def count(row, _, inputs):
-            row += inputs[1].flatten().bincount(minlength=len(row))
-
+    def routes(self, prompt):
+        """By MoE layer, [tokens, top_k] the experts that transformers' own routers choose."""
+        found = {}
         hooks = [
-            module.register_forward_pre_hook(functools.partial(count, row))
-            for row, layer in zip(counts, self.model.model.layers, strict=True)
+            module.register_forward_pre_hook(lambda _, inputs, index=index: found.update({index: inputs[1]}))
+            for index, layer in enumerate(self.model.model.layers)
             for name, module in layer.named_modules()
             if name.endswith(".experts")
         ]
         self.model(torch.tensor([prompt]))
         for hook in hooks:
             hook.remove()
+        return {index: ids.reshape(len(prompt), -1) for index, ids in found.items()}
+
+    def counts(self, prompt):
+        """[layers, experts] those routes, counted."""
+        experts = getattr(self.model.config, "n_routed_experts", None) or self.model.config.num_local_experts
+        counts = torch.zeros(self.model.config.num_hidden_layers, experts).long()
+        for index, ids in self.routes(prompt).items():
+            counts[index] = ids.flatten().bincount(minlength=experts)
         return counts
+
+    def check_routes(self, server, prompts, new_tokens):
+        """For a server with --enable-return-routed-experts."""
+        for prompt, reply in zip(prompts, generate(server, prompts, new_tokens, return_routed_experts=True), strict=True):
+            tokens = prompt + reply["output_ids"][:-1]
+            ids = torch.frombuffer(bytearray(base64.b64decode(reply["meta_info"]["routed_experts"])), dtype=torch.int32)
+            ids = ids.view(len(tokens), self.model.config.num_hidden_layers, -1)
+            for index, expected in self.routes(tokens).items():
+                assert ids[:, index].sort().values.tolist() == expected.sort().values.tolist(), f"layer {index}"
+
+
+def reset_and_reload(server, model):
+    """As a trainer proves that its update reaches every weight."""
+    for action in ("snapshot", "reset_tensors"):
+        assert server.post("/weights_checker", action=action)["success"]
+    assert server.post("/update_weights_from_disk", model_path=str(model))["success"]
+    server.post("/flush_cache?timeout=30")

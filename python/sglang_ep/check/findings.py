@@ -20,14 +20,13 @@ _WHY = {
     "mem_fraction_static": "SGLang derives it from the other flags.",
 }
 # The edit itself shows these, and `lost_paths` the graphs.
-_SHOWN_ELSEWHERE = {
-    *"""ep_num_redundant_experts enable_eplb eplb_algorithm ep_dispatch_algorithm enable_waterfill moe_a2a_backend
-    cuda_graph_config""".split()
-}
+_SHOWN_ELSEWHERE = {"ep_num_redundant_experts", "enable_eplb", "eplb_algorithm", "ep_dispatch_algorithm"}
+_SHOWN_ELSEWHERE |= {"enable_waterfill", "moe_a2a_backend", "cuda_graph_config"}
 
 
 def changed_defaults(plain: Resolved, edited: Resolved) -> list[Result]:
     before, after = plain.reply["arguments"], edited.reply["arguments"]
+    unused = ("_", *["speculative"] * (not edited.args.speculative_algorithm))
     return [
         {
             "flag": flag(name),
@@ -36,7 +35,7 @@ def changed_defaults(plain: Resolved, edited: Resolved) -> list[Result]:
             "why": _WHY.get(name, "SGLang derives it from the edit."),
         }
         for name, value in after.items()
-        if value != before.get(name, value) and name not in _SHOWN_ELSEWHERE and not name.startswith("_")
+        if value != before.get(name, value) and name not in _SHOWN_ELSEWHERE and not name.startswith(unused)
     ]
 
 

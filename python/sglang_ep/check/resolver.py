@@ -19,7 +19,10 @@ class Resolve(Protocol):
 
 @contextmanager
 def resolver(gpu: str, variables: Mapping[str, str], module: str = f"{__package__}.on_gpus") -> Iterator[Resolve]:
-    """Start the process, which imports SGLang while the caller goes on. variables: SGLang reads some as it is imported."""
+    """Start the process, which imports SGLang while the caller goes on.
+
+    variables: are set from the start, since SGLang reads some as it is imported.
+    """
     # A real GPU is left alone, and nothing is fetched.
     environment = os.environ | dict(variables) | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)

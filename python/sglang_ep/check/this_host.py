@@ -12,13 +12,14 @@ from sglang_ep.simulator.errors import InputError
 
 _CONFIG, _QUANTISATION = "config.json", "hf_quant_config.json"
 # These name the server's own addresses, keys, devices and files. No code of a checkpoint's is run here, either.
+# fmt: off
 _LEFT_OUT = (
-    *MODEL_FLAGS,
-    *"""--host --port --dist-init-addr --nccl-init-addr --nccl-port --node-rank --api-key --admin-api-key --ssl-keyfile
-    --ssl-certfile --ssl-ca-certs --ssl-keyfile-password --disaggregation-ib-device --disaggregation-bootstrap-port
-    --tokenizer-path --chat-template --served-model-name --download-dir --revision --trust-remote-code
-    --eplb-save-placement""".split(),
+    *MODEL_FLAGS, "--host", "--port", "--dist-init-addr", "--nccl-init-addr", "--nccl-port", "--node-rank", "--api-key",
+    "--admin-api-key", "--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--ssl-keyfile-password",
+    "--disaggregation-ib-device", "--disaggregation-bootstrap-port", "--tokenizer-path", "--chat-template",
+    "--served-model-name", "--download-dir", "--revision", "--trust-remote-code", "--eplb-save-placement",
 )
+# fmt: on
 _DRAFT_FLAGS = ("--speculative-draft-model-path", "--speculative-draft-model")
 
 

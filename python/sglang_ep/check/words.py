@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import yaml
 
@@ -133,5 +133,5 @@ def _in_container(text: str, fields: dict[str, yaml.Node]) -> Iterator[Found]:
         yield Found(words[first:], variables, ", " if getattr(parts[-1], "flow_style", False) else f"\n{line}")
 
 
-def _is_scalar(node: object) -> bool:
+def _is_scalar(node: object) -> TypeGuard[yaml.ScalarNode]:
     return isinstance(node, yaml.ScalarNode)

@@ -1,5 +1,6 @@
 """`sglang-ep check`"""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from sglang_ep.cli.check_text import describe
 from sglang_ep.cli.loads import open_load
 from sglang_ep.cli.simulate_text import in_full
 from sglang_ep.cli.terminal import CommandError, Result, announcing_compilation, progress
+from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
 
@@ -37,12 +39,21 @@ def run(
     with TemporaryDirectory() as folder:
         notes = this_host.write_config(command, model, Path(folder))
         whole = Hardware.of(folder, gpu)
-        whole = replace(whole, model=replace(whole.model, name=Path(model or command.value(*MODEL_FLAGS) or "").name))
+        shape = replace(whole.model, name=Path(model or command.value(*MODEL_FLAGS) or "").name)
+        whole = replace(whole, model=_as_loaded(shape, command))
         this_host.request_for(command, Path(folder))
         with resolver(gpu, variables) as resolve:
             loads = [open_load(path, None, whole.model.experts) for path in (load, score) if path]
             result = _Check(resolve, Path(folder), whole, notes).run(command, loads)
     return {"sglang": host.installed_sglang(), "gpu": gpu, "all": everything} | result
+
+
+def _as_loaded(model: ModelShape, command: Command) -> ModelShape:
+    """A launch may change the experts' precision as it loads them."""
+    name = "SGLANG_DSV4_FP4_DEQUANT"
+    widened = model.precision == "fp4" and command.variables.get(name, os.environ.get(name, "")).lower() in ("1", "true")
+    narrowed = model.precision == "16-bit" and command.value("--quantization") == "fp8"
+    return replace(model, precision="fp8") if widened or narrowed else model
 
 
 def _read(words: Sequence[str]) -> Command:

@@ -137,9 +137,11 @@ def _costs(client: Client) -> RecordedCosts | None:
 
 def _save(client: Client, recorder: _Recorder, output: Path, dump_dir: Path | None) -> Result:
     over_http = recorder.sends_dump and not dump_dir
-    trace, dumps = _fetch(client) if over_http else _read(client, recorder, dump_dir or recorder.folder)
+    dumps = None if over_http else Dumps(dump_dir or recorder.folder, recorder.mode, recorder.ranks, recorder.engines)
+    trace, files = _read(client, recorder, dumps) if dumps else _fetch(client)
     write_load(output, trace.counts, trace.sample, costs := _costs(client))
-    remarks = [f"The server's own dump stays in {', '.join(dumps)}."]
+    left = dumps.tidy(files) if dumps else files
+    remarks = [f"The server's own dump stays in {', '.join(map(str, left))}."] * bool(left)
     if trace.sample is not None:
         remarks.append(
             f"It has a sample of {len(trace.sample):,} tokens' routes in each layer. Routes can give away words of "
@@ -170,17 +172,17 @@ def _wait(seconds: float) -> None:
             advance(_POLL)
 
 
-def _fetch(client: Client) -> tuple[Trace, list[str]]:
+def _fetch(client: Client) -> tuple[Trace, list[Path]]:
     content = client.post(LOAD_ROUTE)
     with naming(client.url), np.load(io.BytesIO(content)) as sent:
-        return checked(Trace(sent[LOAD_KEY], numbered=True, sample=sent.get(SAMPLE_KEY))), sent["files"].tolist()
+        trace = checked(Trace(sent[LOAD_KEY], numbered=True, sample=sent.get(SAMPLE_KEY)))
+        return trace, list(map(Path, sent["files"].tolist()))
 
 
-def _read(client: Client, recorder: _Recorder, folder: Path) -> tuple[Trace, list[str]]:
-    dumps = Dumps(folder, recorder.mode, recorder.ranks, recorder.engines)
+def _read(client: Client, recorder: _Recorder, dumps: Dumps) -> tuple[Trace, list[Path]]:
     client.post("/dump_expert_distribution_record")
     try:
-        trace, files = dumps.read()
+        return dumps.read()
     except MissingDumpError as error:
         raise CommandError(
             f"{client.url}: {error}. It is the newest {PATTERN} in the server's {_FOLDER_VARIABLE} "
@@ -189,7 +191,6 @@ def _read(client: Client, recorder: _Recorder, folder: Path) -> tuple[Trace, lis
         ) from None
     except DumpError as error:
         raise CommandError(f"{client.url}: {error}") from None
-    return trace, list(map(str, files))
 
 
 def describe(result: Result) -> Lines:

@@ -14,7 +14,7 @@ from sglang_ep.cli.answers import Answers
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.prompts import PROMPTS, read_prompts, token_prompts
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
-from sglang_ep.formats.writing import check_output
+from sglang_ep.formats.writing import check_output, keep_copy
 
 _NEW_TOKENS = 32
 # A server can agree with itself exactly, and still round differently from one with another parallel layout.
@@ -53,14 +53,16 @@ def run(
     info = _info(client)
     first = saved or _ask(Client(url_a, api_key, router=router), texts, new_tokens or _NEW_TOKENS)
     if save:
+        kept = keep_copy(save) if save.exists() else None
         first.write(save)
-        return {"saved": str(save), "url": first.url, "prompts": len(first.replies)}
+        return {"saved": str(save), "kept": kept and str(kept), "url": first.url, "prompts": len(first.replies)}
 
     with progress("Comparing"):
         result = _judge(_compare(first, client), (first.info, info), tolerance)
     same = first.are_from(info) or (not against and first.url == client.url)
     if same and against:
         result["notes"].append("The server has not been restarted since it gave these answers.")
+    result["not_used"] = _not_used(info, client.server_info())
     servers = [str(against or first.url), client.url]
     return result | {"servers": servers, "same_server": same and not against}
 
@@ -70,6 +72,21 @@ def _info(client: Client) -> Result:
     if (phase := info.get("disaggregation_mode")) in ("prefill", "decode") and not client.router:
         raise CommandError(f"{client.url}: it is a {phase} server, and cannot answer alone; give --router too")
     return info
+
+
+def _not_used(before: Result, after: Result) -> list[str]:
+    """Name what server B's answers have not been through. before, after: its `/server_info` round the comparison."""
+
+    def through_slots(info: Result) -> float:
+        return sum(state.get("moonep", {}).get("prefetched_routes", 0) for state in info.get("internal_states") or [])
+
+    status = after.get("sglang_ep", {})
+    used = {
+        "replica": after.get("ep_num_redundant_experts"),
+        "prefetch slot": through_slots(after) > through_slots(before),
+        "moved expert": status.get("moves"),
+    }
+    return [what for what, was in used.items() if not was]
 
 
 def _ask(client: Client, texts: list[str] | None, new_tokens: int) -> Answers:
@@ -142,6 +159,7 @@ def _repetition(repeated: np.ndarray) -> tuple[float, bool]:
 
 def describe(result: Result) -> Lines:
     if "saved" in result:
+        yield from [f"The file that was there is kept as {result['kept']}."] * bool(result["kept"])
         yield f"Saved {result['prompts']} answers of {result['url']}. Compare with: --against {result['saved']}"
         return
     yield f"A: {result['servers'][0]}  B: {result['servers'][1]}"
@@ -165,5 +183,7 @@ def describe(result: Result) -> Lines:
         )
     elif result["ok"]:
         yield "PASS: the servers differ by no more than rounding."
+        if unused := result["not_used"]:
+            yield f"These answers met no {' and no '.join(unused)} on B, so they say nothing of those."
     else:
         yield "FAIL: the servers differ by more than rounding, as they do when a token meets a wrong expert."

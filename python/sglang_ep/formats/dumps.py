@@ -1,6 +1,7 @@
 """Find and read the files that SGLang's recorder writes for one dump."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from sglang_ep.formats.faults import FileError, naming
@@ -41,6 +42,14 @@ class Dumps:
                 return read_rank_files(dumps) if self._by_rank else read_trace(dumps[0]), dumps
         except FileError as error:
             raise DumpError(f"no load was recorded. {error}") from None
+
+    def tidy(self, dumps: list[Path]) -> list[Path]:
+        """Delete those that have been read, unless they hold more than their counts. Returns those that stay."""
+        for dump in () if self._by_rank else dumps:
+            # Another user's stay, and the caller says so.
+            with suppress(OSError):
+                dump.unlink()
+        return [dump for dump in dumps if dump.exists()]
 
     def _wait(self) -> list[Path]:
         deadline, sizes = time.monotonic() + _WAIT_SECONDS, None

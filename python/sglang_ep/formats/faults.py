@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 MOST_BYTES = 4 * 2**30
 MOST_LAYERS, MOST_SLOTS = 2**12, 2**13
+# Ten times the layers and ten times the experts of DeepSeek-V3 are fewer. Work goes by this, however few the routes.
+_MOST_COUNTS = 2**21
 
 
 class FileError(ValueError):
@@ -49,8 +51,8 @@ def require_room(shape: Sequence[int], itemsize: int) -> None:
 
 def require_model(layers: int, experts: int) -> None:
     """Refuse sizes that no model has. Call it before allocating anything by them."""
-    if layers > MOST_LAYERS or experts > MOST_SLOTS:
+    if layers > MOST_LAYERS or experts > MOST_SLOTS or layers * experts > _MOST_COUNTS:
         raise ValueError(
             f"it is too large: it has {layers:,} layers of {experts:,}, "
-            f"and the limit is {MOST_LAYERS} layers of {MOST_SLOTS} experts"
+            f"and the limit is {MOST_LAYERS} layers, {MOST_SLOTS} experts, and {_MOST_COUNTS:,} experts over all layers"
         )

@@ -36,7 +36,10 @@ def read_placement(path: Path, is_moe: np.ndarray, experts: int) -> Placement:
         rows, moe_layers = placement.rows, np.flatnonzero(is_moe).tolist()
         _require_table(rows)
         layers, notes = placement.layers, []
-        # Only TensorRT-LLM numbers its rows, and it has one for the draft's layer too, after the model's last.
+        # A last row may be the draft's. If the load has no dense layer, a row too many may rather be one of those.
+        counted = moe_layers if placement.moe_layers_only else list(range(len(is_moe)))
+        if layers is None and len(rows) == len(counted) + 1 and (placement.moe_layers_only or not is_moe[0]):
+            layers = [*counted, len(is_moe)]
         if layers and set(layers) >= {*moe_layers, len(is_moe)} and max(layers) == len(is_moe):
             rows, layers = rows[np.array(layers) < len(is_moe)], [layer for layer in layers if layer < len(is_moe)]
             notes.append(f"{path}: its layer {len(is_moe)} is after the load's last, and was left out as that of MTP.")

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from sglang_ep.formats.arrays import narrowed
-from sglang_ep.formats.faults import naming, require_room
+from sglang_ep.formats.faults import naming, require_model, require_room
 from sglang_ep.formats.trace import Trace
 
-_NAME = re.compile(r".*rank[\W_]*(\d+)\.(csv|tsv|txt|json|npy|npz)", re.IGNORECASE)
+_NAME = re.compile(r".*rank[\W_]*(\d+)(?!\d).*\.(csv|tsv|txt|json|npy|npz)", re.IGNORECASE)
 
 
 def rank_files(paths: list[Path]) -> list[Path]:
@@ -43,6 +43,7 @@ def sum_ranks(paths: list[Path], read: Callable[[Path], Trace]) -> Trace:
                 )
             if not (own.counts >= 0).all():
                 raise ValueError("it has a count that is negative or NaN")
+            require_model(*np.maximum(shape, counts.shape)[-2:].tolist())
             require_room((grown := np.maximum(shape, counts.shape)).tolist(), 8)
             counts = np.pad(counts, [(0, more) for more in grown - counts.shape])
             counts[tuple(map(slice, shape))] += own.counts

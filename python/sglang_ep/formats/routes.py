@@ -1,5 +1,7 @@
 """Loads that were saved token by token, or pass by pass."""
 
+import re
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,7 @@ from sglang_ep.formats.trace import Trace
 
 _PADDING = -1
 _IDS_AT_ONCE = 2**22
+_DUMP_NAME, _ONE_DUMP_SECONDS = re.compile(r".*_(\d+\.\d+)_\d+\.pt", re.IGNORECASE), 10
 
 
 def count_routes(topk_ids: np.ndarray, experts: int) -> np.ndarray:
@@ -57,24 +60,47 @@ def with_sample(trace: Trace, content: object, name: str) -> Trace:
 
 def from_records(dumps: Iterable[tuple[Path, object]]) -> Trace:
     """The files of SGLang's `per_token` and `per_pass` modes, one for each rank, and what each holds."""
+    by_rank: dict[int, list[tuple[Path, dict[int, int]]]] = {}
     passes: dict[int, np.ndarray] = {}
-    files: dict[int, Path] = {}
     for path, dump in dumps:
         with naming(path):
-            if not isinstance(dump, dict) or not {"records", "last_physical_to_logical_map"} <= dump.keys():
-                raise ValueError("it is not one rank's `records` with their map; name the one file to read")
-            placement = as_array(dump["last_physical_to_logical_map"], "its map")
-            _require_ids(placement, MOST_SLOTS, "its map", ("layer", "slot"), lowest=0)
-            for record in dump["records"]:
-                if files.setdefault(rank := int(record.get("rank", 0)), path) != path:
-                    raise ValueError(f"it is ambiguous: {files[rank].name} is of rank {rank} too; keep one recording")
-                counts, step = _logical_counts(record, placement.astype(np.int64)), int(record["forward_pass_id"])
-                passes[step] = passes.get(step, 0) + counts
-                require_room((len(passes), *counts.shape), counts.itemsize)
+            for rank, own in _passes_by_rank(dump).items():
+                earlier = by_rank.setdefault(rank, [])
+                sums = {step: zlib.crc32(counts.tobytes()) for step, counts in own.items()}
+                if not any(_repeats(path, sums, *other, rank) for other in earlier):
+                    for step, counts in own.items():
+                        passes[step] = passes.get(step, 0) + counts
+                        require_room((len(passes), *counts.shape), counts.itemsize)
+                earlier.append((path, sums))
     if not passes:
         raise ValueError("it is empty: it has no records")
-    remark = f"it has the records of rank {', '.join(map(str, sorted(files)))}; a folder's files are summed"
+    remark = f"it has the records of rank {', '.join(map(str, sorted(by_rank)))}; a folder's files are summed"
     return Trace(np.stack([passes[step] for step in sorted(passes)]), numbered=True, remarks=[remark])
+
+
+def _passes_by_rank(dump: object) -> dict[int, dict[int, np.ndarray]]:
+    if not isinstance(dump, dict) or not {"records", "last_physical_to_logical_map"} <= dump.keys():
+        raise ValueError("it is not one rank's `records` with their map; name the one file to read")
+    placement = as_array(dump["last_physical_to_logical_map"], "its map")
+    _require_ids(placement, MOST_SLOTS, "its map", ("layer", "slot"), lowest=0)
+    found: dict[int, dict[int, np.ndarray]] = {}
+    for record in dump["records"]:
+        own, step = found.setdefault(int(record.get("rank", 0)), {}), int(record["forward_pass_id"])
+        own[step] = own.get(step, 0) + _logical_counts(record, placement.astype(np.int64))
+        require_room((len(own), *own[step].shape), own[step].itemsize)
+    return found
+
+
+def _repeats(path: Path, own: dict[int, int], other: Path, others: dict[int, int], rank: int) -> bool:
+    """Say whether a second file of one rank has the same routes as the first, or else further ones.
+
+    Ranks that divide their experts between them all write the same number, at the same time and of the same passes.
+    own, others: each pass's checksum.
+    """
+    times = [float(found[1]) for each in (path, other) if (found := _DUMP_NAME.fullmatch(each.name))]
+    if own.keys() != others.keys() or len(times) < 2 or abs(times[0] - times[1]) > _ONE_DUMP_SECONDS:
+        raise ValueError(f"it is ambiguous: {other.name} is of rank {rank} too; keep one recording")
+    return own == others
 
 
 def _logical_counts(record: dict[str, object], placement: np.ndarray) -> np.ndarray:

@@ -16,6 +16,12 @@ TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average|avg)\W*", re.IGNOREC
 # In order of preference. Comma and space come last, since they also occur within numbers.
 _SEPARATORS = "\t;|, "
 _SAMPLE_ROWS = 40
+# A title that follows another, and so is a column's.
+_LISTED_IDS = re.compile(
+    r"(?:(?<=[,;|\t])|(?<=[,;|\t][ \"]))(?:(?:expert|top_?k)[_ ](?:ids|indices)|(?:selected|routed|top_?k)[_ ]experts)"
+    r"(?=[\" ]*(?:[,;|\t](?![\" ]*\d)|\s*$))",
+    re.IGNORECASE,
+)
 _MOST_LINE_BYTES = 2**20
 
 
@@ -46,6 +52,12 @@ class Sheet(NamedTuple):
 
 def read_sheet(text: TextIO) -> Sheet:
     separator = _separator(list(itertools.islice(filter(str.strip, _lines(text)), _SAMPLE_ROWS)))
+    text.seek(0)
+    if listed := _LISTED_IDS.search(text.readline(_MOST_LINE_BYTES)):
+        raise ValueError(
+            f"its column `{listed[0]}` lists each token's experts, and a table must have counts. Count the ids into the "
+            "columns layer_id, expert_id and count, or save them as a .npz with `topk_ids` [tokens, layers, top_k]"
+        )
     text.seek(0)
     rows = _rows(_lines(text), separator)
     opening = list(itertools.islice(rows, _SAMPLE_ROWS))

@@ -1,8 +1,10 @@
 """Write loads and placements. A reader, or a crash, finds the old file or the new one, whole."""
 
+import itertools
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,6 +56,14 @@ def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def keep_copy(path: Path) -> Path:
+    """Copy a file that is about to be replaced, to a name that has the time at which it was written."""
+    with naming(path):
+        written = time.strftime("%Y%m%d-%H%M%S", time.gmtime(path.stat().st_mtime))
+        names = (path.with_stem(f"{path.stem}.{written}{'-' * more}") for more in itertools.count())
+        return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
 
 
 def write_load(

@@ -15,6 +15,7 @@ _DEFAULT_DRAFT_STEPS = 3
 _BIAS_KEYS = ("mlp_bias", "moe_bias", "expert_bias")
 # Channel INT8 checkpoints are published with no `quantization_config`, and are launched with this name.
 _UNDECLARED_QUANTISATION = "w8a8_int8"
+_DIRECT_FORMATS = ("sharded_state", "presharded", "remote_instance", "ipc_cache")
 _AWQ_LAYOUT = {"bits": 4, "w_bit": 4, "zero_point": True, "version": "gemm"}
 # DeepEP's normal mode has a thread for each of a rank's experts, and fewer where it crosses groups of 8 ranks.
 _DEEPEP_ROWS, _DEEPEP_ROWS_ACROSS_NODES, _DEEPEP_NODE_SIZE = 128, 64, 8
@@ -29,6 +30,26 @@ def placement_file(launch: Launch) -> str | None:
     if not (folder := path.resolve().parent).is_dir() or not os.access(folder, os.W_OK):
         return f"cannot use --eplb-save-placement {path}: {folder} is not a folder that can be written to"
     return None
+
+
+def direct_load(launch: Launch) -> str | None:
+    args = launch.args
+    form = "ipc_cache" if args.weight_cache_mode != "off" else args.load_format
+    seeds = args.remote_instance_weight_loader_start_seed_via_transfer_engine
+    reorders = {
+        "--init-expert-location": args.init_expert_location != TRIVIAL_LOCATION,
+        "--ep-num-redundant-experts": args.ep_num_redundant_experts,
+        "prefetch slots": launch.config.prefetch_slots,
+        # These share the tensors of a process that is running.
+        "--enable-eplb": args.enable_eplb and (seeds or form in ("remote_instance", "ipc_cache")),
+    }
+    # A remote folder has a checkpoint's files, whereas Redis has each rank's tensors.
+    direct = form in _DIRECT_FORMATS or (form in ("auto", "remote") and args.model_path.startswith("redis://"))
+    if not (direct or seeds) or not (given := [name for name in reorders if reorders[name]]):
+        return None
+    how = f"--load-format {form}" if direct else "--remote-instance-weight-loader-start-seed-via-transfer-engine"
+    how = "--weight-cache-mode" if args.weight_cache_mode != "off" else how
+    return f"cannot run {how} with {given[0]}: it copies a rank's tensors as they are, whichever experts they hold"
 
 
 def expert_bias(launch: Launch) -> str | None:
@@ -98,7 +119,8 @@ def initial_location(launch: Launch) -> None:
     layers, experts = launch.layout.num_layers, launch.layout.num_logical_experts
     given = launch.args.init_expert_location
     if given != TRIVIAL_LOCATION and not is_first_boot(given, launch.config):
-        read_initial_location(given, layers=layers, experts=experts, slots=launch.slots)
+        slots = None if launch.config.resumes(given) else launch.slots
+        read_initial_location(given, layers=layers, experts=experts, slots=slots)
 
 
 def deepep_rows(launch: Launch) -> str | None:

@@ -69,3 +69,14 @@ def needs_low_latency(launch: Launch) -> str | None:
     if why and args.enable_single_batch_overlap:
         return f"cannot run with --enable-single-batch-overlap: {why}"
     return None
+
+
+def slots_in_graph(launch: Launch) -> str | None:
+    """Such slots are filled by Python in each layer. Only SGLang's DeepEP layer runs that, in a `breakable` graph."""
+    backend = launch.args.cuda_graph_config.prefill.backend
+    if backend == "disabled" or (backend == "breakable" and not why_no_low_latency(launch)):
+        return None
+    return (
+        f"cannot fill its slots within a step under --cuda-graph-backend-prefill {backend}: "
+        "give `disabled`, or --moonep-plan ahead with --moonep-slot-memory per-layer"
+    )

@@ -19,8 +19,11 @@ def is_first_boot(value: str, config: EpConfig) -> bool:
     return config.resumes(value) and not Path(value).exists()
 
 
-def read_initial_location(value: str, *, layers: int, experts: int, slots: int) -> tuple[str, np.ndarray]:
-    """value: a file's path, or JSON text. Returns SGLang's key for what it is, a placement or a load, and its array."""
+def read_initial_location(value: str, *, layers: int, experts: int, slots: int | None) -> tuple[str, np.ndarray]:
+    """Return SGLang's key for what it is, a placement or a load, and its array.
+
+    value: a file's path, or JSON text. slots: None if a placement may have any number.
+    """
     shown = " ".join((value if len(value) <= 200 else value[:200] + "...").split())
     model = f"the model has {layers} layers of {experts} experts"
     try:
@@ -40,11 +43,11 @@ def read_initial_location(value: str, *, layers: int, experts: int, slots: int) 
         raise LaunchError(str(error)) from None
 
 
-def _placement(content: dict[str, Any], shape: tuple[int, int], model: str) -> np.ndarray:
+def _placement(content: dict[str, Any], shape: tuple[int, int | None], model: str) -> np.ndarray:
     if len(content) > 1:
         raise ValueError(f"SGLang takes no other key beside `{SGLANG_KEY}`, and it has {sorted(content)}")
     placement = as_array(content[SGLANG_KEY], f"`{SGLANG_KEY}`")
-    if placement.shape != shape:
-        slots = f"--ep-num-redundant-experts makes that {shape[1]} slots"
-        raise ValueError(f"its shape is {list(placement.shape)}, but {model}, and {slots}")
+    if placement.ndim != 2 or placement.shape != (shape[0], shape[1] or placement.shape[1]):
+        slots = f", and --ep-num-redundant-experts makes that {shape[1]} slots" * bool(shape[1])
+        raise ValueError(f"its shape is {list(placement.shape)}, but {model}{slots}")
     return placement

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sglang_ep import compat
 from sglang_ep.config import flag
+from sglang_ep.host import ALLOW_UNTESTED, allows_untested
 from sglang_ep.launch.request import Launch
 
 
@@ -65,6 +66,17 @@ def set_to(name: str, *values: object, why: str) -> Rule:
         f"`{flag(name)}` set to {_either(values, '`')}",
         lambda launch: getattr(launch.args, name) in values,
         f"cannot run with {flag(name)} {{args.{name}}}: {why}",
+    )
+
+
+def untested(name: str, *values: object) -> Rule:
+    """Refuse what has not been run against the balancer and the mover, even with stand-ins, unless the user insists."""
+    listed, given = ("", "") if values == (True,) else (f" set to {_either(values, '`')}", f" {{args.{name}}}")
+    return when(
+        f"`{flag(name)}`{listed}, unless `{ALLOW_UNTESTED}=1`",
+        lambda launch: getattr(launch.args, name) in values and not allows_untested(),
+        f"has not been tested with {flag(name)}{given}: "
+        f"set {ALLOW_UNTESTED}=1 to try it, and run `sglang-ep verify`",
     )
 
 

@@ -7,7 +7,7 @@ from sglang_ep.cpu.platform import ATTENTION_BACKEND
 from sglang_ep.launch import checks, gpu
 from sglang_ep.launch.disaggregation import TCP
 from sglang_ep.launch.request import Launch
-from sglang_ep.launch.rule import Rule, Scope, Stage, config_key, divides, only, set_to, switched_on, when
+from sglang_ep.launch.rule import Rule, Scope, Stage, config_key, divides, only, set_to, switched_on, untested, when
 from sglang_ep.layers.compressed import HEAVY_RATIO, SPARSE_RATIO
 from sglang_ep.models import MODEL_FILES, deepseek_v4
 from sglang_ep.models.deepseek_common.rotary import rope_type
@@ -60,6 +60,12 @@ TABLE = (
              lambda x: x.args.dp_size > 1 and (x.all_to_all or x.args.moe_dense_tp_size),
              "needs --attn-dp-size in place of --dp-size: SGLang cannot run separate replicas with "
              "--moe-a2a-backend or --moe-dense-tp-size"),
+        Rule("A `--load-format` that copies a rank's tensors as they are, with a placement, replicas or slots; and EPLB "
+             "where one server loads from another's memory", checks.direct_load),
+        when("`--enable-return-routed-experts` with `--enable-two-batch-overlap`",
+             lambda x: x.args.enable_return_routed_experts and x.args.enable_two_batch_overlap,
+             "cannot run --enable-return-routed-experts with --enable-two-batch-overlap: "
+             "SGLang writes one half's routes over the other's"),
         Rule("An `--eplb-save-placement` that is not a `.json` file that can be written", checks.placement_file),
     ]),
     Scope("`--enable-eplb`", Stage.FLAGS, lambda x: x.args.enable_eplb, [
@@ -115,7 +121,7 @@ TABLE = (
         *switched_on(
             "enable_single_batch_overlap", "disable_attn_tp_gather", "elastic_ep_backend", "enable_flexkv",
             "enable_hierarchical_cache", "enable_lmcache", "enable_lora", "enable_memory_saver", "enable_paged_experts",
-            "enable_prefill_cp", "enable_return_routed_experts", "enable_torch_compile", "lora_paths",
+            "enable_prefill_cp", "enable_torch_compile", "lora_paths",
             "decode_attention_backend", "prefill_attention_backend"),
         when("`--enable-two-batch-overlap` with no all-to-all backend",
              lambda x: x.args.enable_two_batch_overlap and not x.all_to_all,
@@ -268,6 +274,22 @@ TABLE = (
              gpu.needs_low_latency),
     ]),
 
+    Scope("Any launch that needs sglang-ep", Stage.RESOLVED, lambda x: True, [
+        when("`--pp-size` with the recorder in `stat` or `stat_approx` mode, which `--ep-mode` and the metrics may select",
+             lambda x: x.args.pp_size > 1 and x.args.expert_distribution_recorder_mode in ("stat", "stat_approx"),
+             "cannot run the recorder (--expert-distribution-recorder-mode {args.expert_distribution_recorder_mode}) "
+             "with --pp-size: its dump waits for all stages at once, and would stall the pipeline"),
+    ]),
+    Scope("`balanced`, `moonep` and `incremental`", Stage.RESOLVED, lambda x: x.plan.balanced or x.plan.incremental, [
+        *switched_on("enable_deterministic_inference",
+                     why="the rank that computes a route, and so the rounding, depends on the batch and on rebalances"),
+        untested("moe_a2a_backend", "mooncake", "nixl", "pplx", "mori", "deepep_v2", "flashinfer", "customized"),
+        untested("moe_runner_backend", "marlin", "cutlass", "experimental_sgl_marlin", "experimental_sgl_trtllm"),
+        untested("enable_torch_compile", True),
+    ]),
+    Scope("Prefetch slots under `exact` or `shared`", Stage.RESOLVED, lambda x: x.config.reads_peers, [
+        Rule("A prefill graph that is `full`, or of any kind over NCCL or with the `triton` runner", gpu.slots_in_graph),
+    ]),
     Scope("Moving or copying experts: `incremental` and `moonep`", Stage.RESOLVED,
           lambda x: x.plan.incremental or x.config.prefetch_slots, [
         set_to("moe_a2a_backend", "flashinfer_megamoe", why="it keeps its own repacked copy of the experts"),

@@ -26,20 +26,22 @@ ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry hidde
 ANY_HOST = _in(
     "core",
     """model_registry runtime server_info moe_layer expert_slots standard_routes initial_location eplb_algorithm
-    recorder_counts recorder_rings mode token_sample load_route stale_prefixes""",
+    recorder_counts recorder_rings mode token_sample load_route stale_prefixes checkpoint_update rows_as_stored
+    control_in_step""",
 )
 # Under `balanced` or `moonep`, on any host.
 BALANCER = _in("core", "balancer direct_updates")
 # Under those, with `--enable-waterfill`.
 FILLER = _in("core", "waterfill shared_experts")
 # Where our model files are preferred, on any host.
-OUR_MODEL_FILES = _in("models", "checkpoint_reader checkpoint_update v4_config v4_cache")
+OUR_MODEL_FILES = _in("models", "checkpoint_reader v4_config v4_cache")
 # On the CPU platform. The DP controller runs no model, and is spared the imports that the rest bring.
 _CPU_DP_CONTROLLER = _in("cpu", "idle_waits")
 CPU_PLATFORM = _CPU_DP_CONTROLLER + _in(
     "cpu",
     """branches device_module cores memory rope unpadded_config collectives attention draft_chain weights forked_start
-    kv_transfer prefill_delayer node_ports lost_rank token_ids expert_method overlap recorder_utilisation""",
+    kv_transfer prefill_delayer node_ports lost_rank token_ids expert_method overlap recorder_utilisation
+    routed_experts""",
 )
 
 

@@ -1,12 +1,14 @@
 """Build a rank's balancing from the launch's arguments."""
 
 import logging
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import mode
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from sglang.srt.configs.model_config import ModelConfig
@@ -25,6 +27,10 @@ from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.telemetry.placement_file import PlacementFile
 from sglang_ep.config import HIERARCHICAL, TRIVIAL_LOCATION, EpConfig, LaunchError
 from sglang_ep.distributed.transport import Transport
+from sglang_ep.formats.containers import read_content
+from sglang_ep.formats.faults import FileError, naming
+from sglang_ep.formats.placement import SGLANG_KEY
+from sglang_ep.layers.moe.expert_tensors import expert_tensors
 from sglang_ep.layers.moe.layout import follow_slots, live_placements
 from sglang_ep.planning.cost.backends import links_of
 from sglang_ep.planning.cost.crossings import Links
@@ -103,7 +109,7 @@ def build_rank(
         for index, placement in enumerate(rank.holdings.placements):
             switch(index, placement)
     _check_split(rank)
-    _log_memory(rank, len(layers))
+    _log_memory(rank, list(timed.values()))
     return rank
 
 
@@ -152,12 +158,19 @@ def _make_observer(config: EpConfig) -> Observer:
     observer = Observer(metrics, logs=first, slots_last=config.slots_serve_decode)
     # On every node, so that each finds the file when it restarts.
     if (path := config.eplb_save_placement) and parallel.tp_rank % max(parallel.tp_size // parallel.nnodes, 1) == 0:
-        observer.file = PlacementFile(Path(path), config.resumes(initial), observer.late)
+        observer.file = PlacementFile(Path(path), config.resumes(initial) and _has_our_slots(path), observer.late)
         if observer.file.from_earlier_launch and initial == TRIVIAL_LOCATION:
             logger.warning("%s has a placement already. To start from it, give it to --init-expert-location too", path)
         else:
             observer.file.save(live_placements())
     return observer
+
+
+def _has_our_slots(path: str) -> bool:
+    """Say whether the saved placement was taken as it is. One that had to be resized must not be lost."""
+    with suppress(FileError), naming(path):
+        return np.shape(read_content(Path(path))[SGLANG_KEY]) == live_placements().shape  # type: ignore[index]
+    return False
 
 
 def _check_split(rank: Rank) -> None:
@@ -170,16 +183,15 @@ def _check_split(rank: Rank) -> None:
         log_once("There are too many ranks and replicas for the local split, so they take turns in prefill too")
 
 
-def _log_memory(rank: Rank, layers: int) -> None:
+def _log_memory(rank: Rank, layers: list[FusedMoE]) -> None:
     deployment, observer, rows = rank.deployment, rank.observer, rank.rows
-    if layers:
-        replicas = layers * observer.expert_bytes * get_exec().moe.ep_num_redundant_experts // rows.ranks
-        observer.takes("replicas", replicas)
+    row = sum(tensor[0].nbytes for layer in layers for tensor in expert_tensors(layer).values())
+    observer.takes("replicas", row * get_exec().moe.ep_num_redundant_experts // rows.ranks)
     mib = {use: nbytes / 2**20 for use, nbytes in observer.memory.items()}
     if rows.prefetch:
         log_once(
             "MoonEP: %d prefetch slots in each of %d layers take %.1f MiB on each rank",
-            *(rows.prefetch, layers, mib["slots"]),
+            *(rows.prefetch, len(layers), mib["slots"]),
         )
     if deployment.config.plan.incremental:
         log_once(

@@ -20,7 +20,7 @@ from sglang_ep.models import MODEL_FILES
 from sglang_ep.runtime.baseline import SglangsPlanner
 from sglang_ep.runtime.build import build_rank, log_once
 from sglang_ep.runtime.maps import logical_counts
-from sglang_ep.runtime.startup_check import check_layers
+from sglang_ep.runtime.startup import check_layers
 
 _LISTED = "routed_experts_weights_of_layer"
 

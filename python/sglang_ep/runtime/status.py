@@ -31,6 +31,7 @@ def status_of(runtime: EpRuntime) -> dict[str, object]:
         "trial": _trial(runtime),
         "why_no_trial": runtime.why_no_trial,
         "memory_bytes": dict(observer.memory),
+        "moves": observer.moves,
         "last_rebalance": observer.last_rebalance,
         "last_skipped_rebalance": observer.last_skip,
         "late_jobs": dict(observer.late_jobs),

@@ -69,6 +69,7 @@ def test_a_recording_has_every_step_across_rebalances(balanced, checkpoint, tmp_
     result = result_of("record", balanced.url, "-o", tmp_path / "load.pt")
     assert rebalances(balanced) >= before + 4
     steps = read_load(tmp_path / "load.pt")
+    assert not list(balanced.folder.glob("*.pt")), "a dump is left on the server"
     assert len(steps) == result["load"]["steps"] == 2 * INTERVAL + 5
     assert np.array_equal(steps[0], Oracle(checkpoint).counts(prompt))
     assert np.array_equal(steps.sum(axis=0), Oracle(checkpoint).counts(prompt + replies[0]["output_ids"][:-1]))

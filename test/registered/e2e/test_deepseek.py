@@ -17,6 +17,7 @@ from support.oracle import (
     generate_with_retraction,
     rebalances,
     recorded_steps,
+    reset_and_reload,
     serve_through_slots,
 )
 
@@ -56,7 +57,7 @@ def layout(request):
 @pytest.fixture(scope="module")
 def server(family, checkpoint, layout):
     chunk = CHUNK[family] * (2 if layout == "moonep" else 1)
-    flags = (*LAYOUTS[layout], *SMALL_MODEL, "--chunked-prefill-size", str(chunk))
+    flags = (*LAYOUTS[layout], *SMALL_MODEL, "--chunked-prefill-size", str(chunk), "--enable-return-routed-experts")
     with serve(checkpoint, flags, env={"SGLANG_LOG_EXPERT_LOCATION_METADATA": "1"}, forked=True) as running:
         yield running
 
@@ -92,6 +93,10 @@ def test_the_recorder_has_each_layers_routes_in_prefill_and_in_decode(server, or
     assert steps.tolist() == [prefill.tolist(), (oracle.counts(prompt + tokens[:1]) - prefill).tolist()]
 
 
+def test_the_routes_that_are_returned_are_transformers(server, oracle):
+    oracle.check_routes(server, random_prompts([5, 130], seed=6), 12)
+
+
 def test_an_update_lands_by_the_live_placement_and_a_bad_one_changes_nothing(server, family, checkpoint, tmp_path):
     prompts = random_prompts([60, 9], seed=3)
     # In float32, which the bfloat16 weights that are there now cannot hold.
@@ -100,7 +105,7 @@ def test_an_update_lands_by_the_live_placement_and_a_bad_one_changes_nothing(ser
     last = max(name for name in tensors if ".experts.9." in name)
     bad = formats.write(tmp_path / "bad", tensors | {last: tensors[last][1:]}, config)
     try:
-        assert server.post("/update_weights_from_disk", model_path=str(other))["success"]
+        reset_and_reload(server, other)
         with pytest.raises(RuntimeError, match=re.escape(json.dumps(f"{last} in {bad}/model.safetensors")[1:-1])):
             server.post("/update_weights_from_disk", model_path=str(bad))
         server.post("/flush_cache?timeout=30")

@@ -67,6 +67,7 @@ def oracle(checkpoint):
 def server(setup, checkpoint):
     observed = ("--enable-metrics", "--enable-expert-distribution-metrics", "--eplb-save-placement", "placement.json")
     flags = (*SETUPS[setup][1], *INCREMENTAL, *KEEP_MOVING, *observed, *SMALL_MODEL)
+    flags += ("--enable-return-routed-experts",) * ("two-batch" not in setup)
     with serve(
         checkpoint, flags, forked=True, prepare=functools.partial(journal.keep_journal, log_overlapped_steps)
     ) as running:
@@ -106,7 +107,9 @@ def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, orac
         assert server.get("/server_info")["ep_dispatch_algorithm"] == "balanced"
 
 
-def test_counts_stay_right_during_a_migration(server, oracle):
+def test_counts_and_returned_routes_stay_right_during_a_migration(server, setup, oracle):
+    if "two-batch" not in setup:
+        oracle.check_routes(server, random_prompts([6, 31], seed=5), 12)
     (prompt,) = random_prompts([45], seed=1)
     server.post("/flush_cache?timeout=30")
     server.post("/start_expert_distribution_record")

@@ -101,24 +101,18 @@ def test_padding_is_not_counted(server, oracle):
     assert torch.equal(recorded_counts(server, prompt), oracle.counts(prompt))
 
 
-def test_weights_written_directly_leave_no_stale_slot(server, checkpoint):
-    prompts = random_prompts([40, 41], seed=3)
-    changed = Oracle(checkpoint)
-    changed.check(server, prompts, 2)
-    tensors = []
-    for index, layer in enumerate(changed.model.model.layers):
-        # All experts get one down projection, so that the update is right wherever they are placed.
-        down = layer.block_sparse_moe.experts.down_proj
-        down[1:] = down[0]
-        tensors.append((f"model.layers.{index}.mlp.experts.w2_weight", down[:3].clone()))
-    payload = base64.b64encode(pickle.dumps(tensors)).decode()
-    try:
-        server.post("/begin_weight_update")
+def test_once_experts_have_moved_a_ranks_tensors_are_neither_written_directly_nor_given_out(server, checkpoint):
+    oracle, prompts = Oracle(checkpoint), random_prompts([40, 41], seed=3)
+    oracle.check(server, prompts, 12)
+    rows = torch.zeros_like(oracle.model.model.layers[0].block_sparse_moe.experts.down_proj[:3])
+    payload = base64.b64encode(pickle.dumps([("model.layers.0.mlp.experts.w2_weight", rows)])).decode()
+    server.post("/begin_weight_update")
+    with pytest.raises(RuntimeError, match="the experts are not in order"):
         server.post("/update_weights_from_tensor", serialized_named_tensors=[payload] * 4, load_format="direct")
-        server.post("/end_weight_update")
-        changed.check(server, prompts, 2)
-    finally:
-        server.post("/update_weights_from_disk", model_path=str(checkpoint))
+    server.post("/end_weight_update")
+    with pytest.raises(RuntimeError, match="a rank's tensors are no checkpoint"):
+        server.post("/send_weights_to_remote_instance", master_address="127.0.0.1", ports="")
+    oracle.check(server, prompts, 2)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")

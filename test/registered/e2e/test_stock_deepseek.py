@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from devtools.server import DP_ATTENTION, serve
+from support import formats
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, random_prompts, write_checkpoint
 from support.oracle import (
     COPY_EAGERLY,
@@ -14,6 +15,7 @@ from support.oracle import (
     Oracle,
     rebalances,
     recorded_counts,
+    reset_and_reload,
     serve_through_slots,
 )
 
@@ -88,7 +90,24 @@ def test_reloaded_weights_land_by_the_live_placement(server, oracle, checkpoint,
     oracle.check(server, prompts, 8)
     other = write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path, seed=1)
     try:
-        assert server.post("/update_weights_from_disk", model_path=str(other))["success"]
+        reset_and_reload(server, other)
         Oracle(other).check(server, prompts, 8)
     finally:
         server.post("/update_weights_from_disk", model_path=str(checkpoint))
+
+
+@pytest.mark.parametrize("fault", ["truncated", "a shard missing", "misshapen"])
+def test_a_bad_checkpoint_is_refused_and_the_old_one_serves(server, oracle, tmp_path, fault):
+    bad = write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path / "bad", seed=2, max_shard_size="400KB")
+    shard = max(bad.glob("*.safetensors"))
+    if fault == "misshapen":
+        tensors, config = formats.read(write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path / "one", seed=2))
+        bad = formats.write(tmp_path / "one", tensors | {"model.norm.weight": tensors["model.norm.weight"][1:]}, config)
+    elif fault == "truncated":
+        shard.write_bytes(shard.read_bytes()[:-100])
+    else:
+        shard.unlink()
+    with pytest.raises(RuntimeError, match="400 .*" + ("Rolling back" if fault == "misshapen" else shard.name)):
+        server.post("/update_weights_from_disk", model_path=str(bad))
+    server.post("/flush_cache?timeout=30")
+    oracle.check(server, random_prompts([20, 9], seed=4), 4)

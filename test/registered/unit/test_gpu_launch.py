@@ -1,18 +1,11 @@
 """What a launch resolves to with CUDA reported present."""
 
-import functools
-import re
-from pathlib import Path
-from types import SimpleNamespace
+import json
 
 import pytest
-import torch
-import yaml
-from transformers import AutoModelForCausalLM, DeepseekV3Config, Qwen3MoeConfig
 
-from support.as_if_on_cuda import resolve_all
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config
-from support.monitoring import DEPLOY
+from support.resolved_layers import resolve_all
 
 pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 
@@ -74,45 +67,16 @@ REFUSED = {
     f"fp8 {MOONEP} --ep-dispatch-algorithm lp": "--ep-dispatch-algorithm lp",
     f"fp8 {MOONEP} --ep-num-redundant-experts 240": "130 expert rows",
     f"per-tensor {INCREMENTAL} --ep-size 2 --moe-runner-backend flashinfer_trtllm": "cannot move per-tensor FP8",
+    f"fp8 {MOONEP} --moonep-slot-memory shared --cuda-graph-backend-prefill full": "prefill full",
+    f"fp8 {MOONEP} --moonep-plan exact --cuda-graph-backend-prefill full": "prefill full",
+    f"fp8 {BALANCED} --enable-deterministic-inference": "--enable-deterministic-inference",
+    f"fp8 {BALANCED} --enable-torch-compile": "not been tested with --enable-torch-compile",
+    f"fp8 {INCREMENTAL} --moe-a2a-backend mooncake": "not been tested with --moe-a2a-backend mooncake",
+    f"fp8 {BALANCED} --attn-dp-size 2 --enable-two-batch-overlap --enable-return-routed-experts": "one half's routes",
 }
 
-_DOC = (DEPLOY.parent / "docs/recipes.md").read_text().replace("\\\n", "")
-_SETS = [
-    item for item in yaml.safe_load((DEPLOY / "kubernetes.yaml").read_text())["items"] if item["kind"] == "StatefulSet"
-]
-RECIPES = [
-    *re.findall(r"^python -m sglang.launch_server (.*)", _DOC, re.MULTILINE),
-    *(" ".join(each["spec"]["template"]["spec"]["containers"][0]["args"]).replace("=", " ") for each in _SETS),
-]
-RELEASED = {
-    "DeepSeek-V3": DeepseekV3Config(
-        **RELEASED_V3_KEYS, architectures=["DeepseekV3ForCausalLM"], num_nextn_predict_layers=1
-    ),
-    "Qwen3-235B-A22B-FP8": Qwen3MoeConfig(
-        architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=94, hidden_size=4096, moe_intermediate_size=1536,
-        num_attention_heads=64, num_key_value_heads=4, head_dim=128, num_experts=128,
-    ),
-}  # fmt: skip
-
-
-def recipe_launch(line, folder):
-    for name, value in {
-        r"\$NODE|\$\(NODE_RANK\)": 0,
-        r"\S+:5757": "127.0.0.1:5757",
-        r"\S+\.json": folder / "live.json",
-    }.items():
-        line = re.sub(name, str(value), line)
-    _, model, *flags = line.split()
-    return {"argv": ["--model-path", str(folder / Path(model).name), *flags, "--skip-tokenizer-init"]}
-
-
-@functools.cache
-def weight_bytes(name):
-    """In FP8: of the routed experts, and of all else, with the embedding and the head in 16 bits."""
-    with torch.device("meta"):
-        sizes = {key: each.numel() for key, each in AutoModelForCausalLM.from_config(RELEASED[name]).named_parameters()}
-    routed = sum(size for key, size in sizes.items() if ".experts." in key)
-    return routed, sum(size * (1 + (".layers." not in key)) for key, size in sizes.items()) - routed
+KEYS = "fp8 --api-key made-up-key --admin-api-key=made-up-admin-key"
+ALLOWED = f"fp8 {INCREMENTAL} --ep-size 2 --moe-runner-backend marlin"
 
 
 @pytest.fixture(scope="module")
@@ -124,14 +88,11 @@ def resolved(tmp_path_factory):
     def launch(line, plugin=True):
         model, *flags = line.replace(NO_DEEPEP, "").split()
         common = ["--model-path", str(folder / model), "--tp", "2", "--random-seed", "0", "--skip-tokenizer-init"]
-        return {"argv": [*common, *flags], "plugin": plugin, "deepep": NO_DEEPEP not in line}
+        variables = {} if plugin else {"SGLANG_PLUGINS": "none"}
+        return {"argv": [*common, *flags], "env": variables, "deepep": NO_DEEPEP not in line}
 
-    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *CUTS_CROSSINGS, *REFUSED)}
-    for name, config in RELEASED.items():
-        type(config)(**config.to_dict() | {"dtype": "bfloat16", "quantization_config": FP8}).save_pretrained(
-            folder / name
-        )
-    launches |= {line: recipe_launch(line, folder) for line in RECIPES}
+    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *CUTS_CROSSINGS, *REFUSED, KEYS, ALLOWED)}
+    launches[f"allowed {ALLOWED}"] = launch(ALLOWED) | {"env": {"SGLANG_EP_ALLOW_UNTESTED": "1"}}
     return resolve_all(launches | {f"plain {line}": launch(line, plugin=False) for line in NOT_OURS})
 
 
@@ -171,32 +132,11 @@ def test_what_we_cannot_serve_is_refused_by_name(resolved, line):
     assert REFUSED[line] in resolved[line]["refused"]
 
 
-@pytest.mark.parametrize("index", range(4 + 2))
-def test_each_recipe_resolves_with_batches_that_deepep_takes_and_a_model_that_fits(resolved, index):
-    assert len(RECIPES) == 4 + 2
-    launch = resolved[RECIPES[index]]
-    assert launch.get("plan", {}).get("balanced"), launch
-    args, name = SimpleNamespace(**launch["arguments"]), Path(launch["arguments"]["model_path"]).name
-    assert args.tp_size == 8 * args.nnodes
-    if args.moe_a2a_backend != "none" and args.deepep_mode != "normal":
-        requests = args.cuda_graph_config["decode"]["max_bs"]
-        assert args.max_running_requests // args.attn_dp_size == requests
-        assert requests * (args.speculative_num_draft_tokens or 1) <= 128
-
-    (routed, other), experts = weight_bytes(name), getattr(RELEASED[name], "n_routed_experts", 128)
-    slots = 2 * (args.moe_a2a_backend == "moonep" and args.moonep_slot_memory == "per-layer")
-    rows = (experts + args.ep_num_redundant_experts) / args.ep_size + slots
-    # A twentieth more for a draft layer, the staging memory and the scales.
-    weights = 1.05 * (routed * rows / experts + other * args.attn_dp_size / args.tp_size)
-    assert args.mem_fraction_static * 79.6 * 2**30 - weights > 4e9
+def test_an_untested_backend_runs_if_the_user_insists(resolved):
+    assert "SGLANG_EP_ALLOW_UNTESTED=1" in resolved[ALLOWED]["refused"]
+    assert resolved[f"allowed {ALLOWED}"]["plan"]["balanced"]
 
 
-def test_the_kubernetes_example_has_a_pod_for_each_node_and_can_write_only_to_its_volumes():
-    for each in _SETS:
-        (container,) = each["spec"]["template"]["spec"]["containers"]
-        args = dict(argument.partition("=")[::2] for argument in container["args"])
-        assert each["spec"]["replicas"] == int(args["--nnodes"])
-        assert container["securityContext"]["readOnlyRootFilesystem"]
-        mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
-        claim = mounts[str(Path(args["--eplb-save-placement"]).parent)]
-        assert claim == each["spec"]["volumeClaimTemplates"][0]["metadata"]["name"]
+def test_no_key_is_shown_even_with_none_of_our_flags(resolved):
+    assert not resolved[KEYS]["patched"]
+    assert "made-up" not in json.dumps(resolved[KEYS])

@@ -116,7 +116,9 @@ def test_arguments_that_skip_the_parser_get_the_defaults(resolve, tmp_path):
         ("--moonep-copy-cost -1", "--moonep-copy-cost"),
         ("--ep-dispatch-algorithm lp", "--ep-dispatch-algorithm lp"),
         ("--quantization fp8", "--quantization"),
-        ("--enable-return-routed-experts", "--enable-return-routed-experts"),
+        ("--enable-deterministic-inference", "--enable-deterministic-inference"),
+        ("--pp-size 2 --expert-distribution-recorder-mode stat", "would stall the pipeline"),
+        ("--load-format sharded_state", "--load-format sharded_state with prefetch slots"),
         ("--enable-memory-saver", "--enable-memory-saver"),
         ("--decode-attention-backend triton", "--decode-attention-backend"),
         ("--dcp-size 2", "--dcp-size 2"),
@@ -311,3 +313,19 @@ def test_it_is_said_whose_moonep_runs_if_sglang_gains_one(resolve):
         with mock.patch.multiple("sglang_ep.launch.resolve", MoeA2ABackend=backends, logger=mock.DEFAULT) as patched:
             resolve(MOONEP)
         assert ("a moonep of its own, and sglang-ep's runs" in str(patched["logger"].warning.mock_calls)) == said
+
+
+@pytest.mark.parametrize("form", ["sharded_state", "presharded"])
+def test_a_format_that_copies_a_ranks_tensors_needs_the_experts_in_order(resolve, form):
+    plain = f"--tp 2 --ep-size 2 --load-format {form}"
+    assert resolve(f"{plain} --enable-eplb").resolved_dict()["load_format"] == form
+    for flag, value in (("--init-expert-location", "placed.json"), ("--ep-num-redundant-experts", "2")):
+        assert f"{form} with {flag}" in refusal(resolve, plain, flag, value)
+
+
+@pytest.mark.parametrize("dispatch", ["static", "dynamic", "balanced"])
+def test_a_dispatch_that_keeps_per_batch_balancing_off_is_pointed_out(resolve, dispatch):
+    ours = "--tp 2 --moe-a2a-backend deepep --enable-eplb --eplb-algorithm incremental --ep-num-redundant-experts 2"
+    with mock.patch("sglang_ep.launch.resolve.logger") as logger:
+        resolve(f"{ours} --ep-dispatch-algorithm {dispatch}")
+    assert ("Per-batch balancing is off" in str(logger.warning.mock_calls)) == (dispatch != "balanced")

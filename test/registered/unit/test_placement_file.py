@@ -10,6 +10,7 @@ import pytest
 
 from sglang_ep.balancing import jobs
 from sglang_ep.balancing.telemetry.placement_file import PlacementFile
+from sglang_ep.planning.placement.resize import resized
 
 FIRST, SECOND = np.array([[0, 1, 2, 3]]), np.array([[3, 2, 1, 0]])
 
@@ -70,3 +71,11 @@ def test_a_save_that_hangs_is_reported_and_tried_again_and_does_not_undo_a_later
     released.set()
     stuck.future.result(10)
     assert read(path) == SECOND.tolist()
+
+
+@pytest.mark.parametrize("slots", [8, 9, 10, 12, 40])
+def test_a_resized_placement_has_every_expert_and_the_most_copies_of_the_hot_one(slots):
+    (row,) = resized(np.array([[7, 5, 6, 5, 4, 3, 5, 2, 1, 0]]), slots)
+    copies = np.bincount(row)
+    assert (len(row), copies.min() > 0, copies[5]) == (slots, True, copies.max())
+    assert slots > 10 or list(dict.fromkeys(row)) == [7, 5, 6, 4, 3, 2, 1, 0]

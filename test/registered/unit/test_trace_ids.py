@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from sglang_ep import read_load
 from support.command import refusal, result_of
@@ -83,3 +84,39 @@ def test_tensorrts_row_for_mtp_is_left_out(tmp_path):
     arguments = ("--ranks", 2, "--from", INPUTS / "mtp_row.yaml", "--max-moves", 0, "-o", tmp_path / "plan.json")
     assert any("MTP" in note for note in result_of("plan", INPUTS / "two_layers.json", *arguments)["notes"])
     assert json.loads((tmp_path / "plan.json").read_text())["physical_to_logical_map"] == [[0, 1, 2, 3], [3, 2, 1, 0]]
+
+
+def test_a_ranks_number_may_stand_anywhere_in_its_files_name():
+    with pytest.warns(UserWarning, match="expert"):
+        assert read_load(INPUTS / "stamped").tolist() == [[35, 10, 0, 35], [0, 25, 55, 0]]
+
+
+@pytest.mark.parametrize("text", [None, 'token,layer,topk_ids\n0,0,"[1, 3]"\n', "layer;selected_experts\n0;1 3\n"])
+def test_a_log_of_ids_by_token_is_called_that(tmp_path, text):
+    (path := tmp_path / "ids.csv").write_text(text or (INPUTS / "ids_by_token.csv").read_text())
+    assert "lists each token's experts" in refusal("plan", path, "--ranks", 2)
+
+
+def test_a_row_for_mtp_is_left_out_of_any_engines_placement(tmp_path):
+    (tmp_path / "sglang.json").write_text(json.dumps({"physical_to_logical_map": [[0, 1, 2, 3]] * 4}))
+    for path in (INPUTS / "ascend_mtp.json", tmp_path / "sglang.json"):
+        result = result_of("plan", INPUTS / "three_layers.json", "--ranks", 2, "--from", path)
+        assert any("that of MTP" in note for note in result["notes"])
+
+
+def test_a_few_rows_cannot_ask_for_a_huge_array(tmp_path):
+    (tmp_path / "rank0.csv").write_text("layer_id,expert_id,count\n0,0,1\n4095,8191,5\n")
+    for path in (tmp_path / "rank0.csv", tmp_path):
+        assert "4,096 layers of 8,192" in refusal("plan", path, "--ranks", 2)
+
+
+@pytest.mark.parametrize(("second", "later", "total"), [([0, 1], 0.01, 2), ([1, -1], 0.01, 3), ([0, 1], 500, None)])
+def test_ranks_that_write_one_number_are_one_recording_if_they_dumped_together(tmp_path, second, later, total):
+    for seconds, ids in ((1000.5, [0, 1]), (1000.5 + later, second)):
+        record = {"rank": 0, "forward_pass_id": 7, "topk_ids_of_layer": torch.tensor([[ids]])}
+        dump = {"records": [record], "last_physical_to_logical_map": torch.tensor([[0, 1]])}
+        torch.save(dump, tmp_path / f"expert_distribution_recorder_{seconds}_0.pt")
+    if total:
+        assert read_load(tmp_path).sum() == total
+    else:
+        assert "keep one recording" in refusal("plan", tmp_path, "--ranks", 2)

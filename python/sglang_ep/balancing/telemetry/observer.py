@@ -89,6 +89,7 @@ class Observer:
         self.totals, self.slots = dict.fromkeys(PHASES, Balance()), PrefetchTotals()
         self.memory: dict[str, int] = {}
         self.expert_bytes = 0
+        self.moves = 0
         self.last_rebalance: dict[str, float | None] | None = None
         self.last_skip: dict[str, object] | None = None
         self.late_jobs: dict[str, int] = {}
@@ -180,7 +181,7 @@ class Observer:
 
     def moved(self, moves: int, placement: np.ndarray) -> None:
         """Take note that some layers have changed. placement: the live one."""
-        self._moves += moves
+        self._moves, self.moves = self._moves + moves, self.moves + moves
         if self.file:
             self.file.save(placement)
         if self.metrics:

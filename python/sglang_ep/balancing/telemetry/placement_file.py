@@ -1,17 +1,15 @@
 """`--eplb-save-placement`: keep the live placement on disk, and lose none that was there before."""
 
 import logging
-import shutil
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
 
 from sglang_ep.balancing.jobs import Job, Late
-from sglang_ep.formats.faults import FileError, naming
+from sglang_ep.formats.faults import FileError
 from sglang_ep.formats.placement import SGLANG_KEY
-from sglang_ep.formats.writing import write_arrays
+from sglang_ep.formats.writing import keep_copy, write_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +53,7 @@ class PlacementFile:
                     return
 
     def _keep_earlier(self) -> None:
-        with naming(self._path):
-            if self.from_earlier_launch and self._path.exists():
-                written = time.strftime("%Y%m%d-%H%M%S", time.gmtime(self._path.stat().st_mtime))
-                kept = shutil.copy2(self._path, self._path.with_stem(f"{self._path.stem}.{written}"))
-                logger.warning("The placement that an earlier launch saved in %s is kept as %s", self._path, kept)
+        if self.from_earlier_launch and self._path.exists():
+            kept = keep_copy(self._path)
+            logger.warning("The placement that an earlier launch saved in %s is kept as %s", self._path, kept)
         self.from_earlier_launch = False

@@ -20,7 +20,7 @@ def yarn_gain(rope: Mapping[str, Any], strength: float) -> float:
 class Rotary(nn.Module):
     """rope: a config's `rope_parameters`. interleaved: channels pair as (0, 1), not as (0, size / 2)."""
 
-    frequencies: torch.Tensor
+    inv_freq: torch.Tensor
 
     def __init__(self, size: int, rope: Mapping[str, Any], interleaved: bool = True) -> None:
         super().__init__()
@@ -31,12 +31,13 @@ class Rotary(nn.Module):
             fast, slow = _yarn_band(size, rope)
             frequencies = frequencies.lerp(frequencies / rope["factor"], ((pairs - fast) / (slow - fast)).clamp(0, 1))
             self._gain = rope.get("attention_factor") or _rotary_gain(rope)
-        self.register_buffer("frequencies", frequencies, persistent=False)
+        # By this name, SGLang's weights checker knows that no checkpoint has it, and does not overwrite it.
+        self.register_buffer("inv_freq", frequencies, persistent=False)
         self._interleaved = interleaved
 
     def freqs_cis(self, positions: torch.Tensor) -> torch.Tensor:
         """positions: [tokens]. Returns complex [tokens, 1, size / 2]."""
-        angles = positions[:, None, None].float() * self.frequencies
+        angles = positions[:, None, None].float() * self.inv_freq
         return torch.polar(torch.full_like(angles, self._gain), angles)
 
     def forward(self, x: torch.Tensor, freqs_cis: torch.Tensor) -> torch.Tensor:

@@ -59,7 +59,7 @@ def _reply(dumps: Dumps, sample: np.ndarray | None) -> Response:
         trace, files = dumps.read()
     except DumpError as error:
         return Response(str(error), 409)
-    named: dict[str, Any] = {LOAD_KEY: trace.counts, "files": [str(file) for file in files]}
+    named: dict[str, Any] = {LOAD_KEY: trace.counts, "files": [str(file) for file in dumps.tidy(files)]}
     if sample is not None:
         named[SAMPLE_KEY] = sample
     np.savez_compressed(content := io.BytesIO(), **named)

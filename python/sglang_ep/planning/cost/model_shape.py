@@ -101,8 +101,8 @@ def from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
     sizes = layers, layers - dense, experts, top_k, hidden, width, precision, round(other / 1e9, 2), round(kv_bytes)
     is_deepseek = "kv_lora_rank" in config or "o_groups" in config
     fuses = is_deepseek and config.get("n_shared_experts") == 1 and precision in ("fp8", "16-bit")
-    traits = fuses, "kv_lora_rank" in config, kv_heads, "o_groups" in config
-    return ModelShape(name, *sizes, *((groups, top_groups) if limited else (1, 1)), *traits)
+    groups, top_groups = (groups, top_groups) if limited else (1, 1)
+    return ModelShape(name, *sizes, groups, top_groups, fuses, "kv_lora_rank" in config, kv_heads, "o_groups" in config)
 
 
 def _cached_layers(config: Mapping[str, Any], layers: int) -> int:

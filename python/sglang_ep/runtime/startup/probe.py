@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
 from sglang.srt.layers import dp_attention
-from sglang.srt.layers.moe import get_deepep_mode, get_moe_a2a_backend, get_moe_runner_backend, mega_moe
+from sglang.srt.layers.moe import get_deepep_mode, get_moe_a2a_backend, mega_moe
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots, is_moe_input_scattered_across_dp_ranks
@@ -54,13 +54,9 @@ class Probe:
         self._block, self._layer, self._rows, self._device, self._prefill = block, layer, rows, device, prefill
 
     @property
-    def backend(self) -> str:
-        a2a = get_moe_a2a_backend()
-        mode = f" in {get_deepep_mode().resolve(self._prefill).value} mode" if a2a.is_deepep() else ""
-        return (
-            f"the all-to-all backend {a2a.value}{mode}, the runner {get_moe_runner_backend().value} "
-            f"and {type(self._layer.quant_method).__name__}"
-        )
+    def mode(self) -> str:
+        """DeepEP's, if that is the backend."""
+        return str(get_deepep_mode().resolve(self._prefill).value) if get_moe_a2a_backend().is_deepep() else ""
 
     def __call__(self, experts: LogicalIds, rows: RowIds) -> torch.Tensor:
         """Each expert has a fixed token, which goes to the row given. Returns the results, float32 [n, hidden]."""

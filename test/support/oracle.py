@@ -141,7 +141,9 @@ class Oracle:
 
     def check_routes(self, server, prompts, new_tokens):
         """For a server with --enable-return-routed-experts."""
-        for prompt, reply in zip(prompts, generate(server, prompts, new_tokens, return_routed_experts=True), strict=True):
+        for prompt, reply in zip(
+            prompts, generate(server, prompts, new_tokens, return_routed_experts=True), strict=True
+        ):
             tokens = prompt + reply["output_ids"][:-1]
             ids = torch.frombuffer(bytearray(base64.b64decode(reply["meta_info"]["routed_experts"])), dtype=torch.int32)
             ids = ids.view(len(tokens), self.model.config.num_hidden_layers, -1)

@@ -51,7 +51,10 @@ def run(
 def _as_loaded(model: ModelShape, command: Command) -> ModelShape:
     """A launch may change the experts' precision as it loads them."""
     name = "SGLANG_DSV4_FP4_DEQUANT"
-    widened = model.precision == "fp4" and command.variables.get(name, os.environ.get(name, "")).lower() in ("1", "true")
+    widened = model.precision == "fp4" and command.variables.get(name, os.environ.get(name, "")).lower() in (
+        "1",
+        "true",
+    )
     narrowed = model.precision == "16-bit" and command.value("--quantization") == "fp8"
     return replace(model, precision="fp8") if widened or narrowed else model
 

@@ -55,8 +55,8 @@ def read_sheet(text: TextIO) -> Sheet:
     text.seek(0)
     if listed := _LISTED_IDS.search(text.readline(_MOST_LINE_BYTES)):
         raise ValueError(
-            f"its column `{listed[0]}` lists each token's experts, and a table must have counts. Count the ids into the "
-            "columns layer_id, expert_id and count, or save them as a .npz with `topk_ids` [tokens, layers, top_k]"
+            f"its column `{listed[0]}` lists each token's experts, and a table must have counts. Count the ids into "
+            "the columns layer_id, expert_id and count, or save them as a .npz with `topk_ids` [tokens, layers, top_k]"
         )
     text.seek(0)
     rows = _rows(_lines(text), separator)

@@ -75,8 +75,7 @@ def untested(name: str, *values: object) -> Rule:
     return when(
         f"`{flag(name)}`{listed}, unless `{ALLOW_UNTESTED}=1`",
         lambda launch: getattr(launch.args, name) in values and not allows_untested(),
-        f"has not been tested with {flag(name)}{given}: "
-        f"set {ALLOW_UNTESTED}=1 to try it, and run `sglang-ep verify`",
+        f"has not been tested with {flag(name)}{given}: set {ALLOW_UNTESTED}=1 to try it, and run `sglang-ep verify`",
     )
 
 

@@ -60,8 +60,8 @@ TABLE = (
              lambda x: x.args.dp_size > 1 and (x.all_to_all or x.args.moe_dense_tp_size),
              "needs --attn-dp-size in place of --dp-size: SGLang cannot run separate replicas with "
              "--moe-a2a-backend or --moe-dense-tp-size"),
-        Rule("A `--load-format` that copies a rank's tensors as they are, with a placement, replicas or slots; and EPLB "
-             "where one server loads from another's memory", checks.direct_load),
+        Rule("A `--load-format` that copies a rank's tensors as they are, with a placement, replicas or slots; and "
+             "EPLB where one server loads from another's memory", checks.direct_load),
         when("`--enable-return-routed-experts` with `--enable-two-batch-overlap`",
              lambda x: x.args.enable_return_routed_experts and x.args.enable_two_batch_overlap,
              "cannot run --enable-return-routed-experts with --enable-two-batch-overlap: "
@@ -275,7 +275,7 @@ TABLE = (
     ]),
 
     Scope("Any launch that needs sglang-ep", Stage.RESOLVED, lambda x: True, [
-        when("`--pp-size` with the recorder in `stat` or `stat_approx` mode, which `--ep-mode` and the metrics may select",
+        when("`--pp-size` with the recorder in `stat` or `stat_approx` mode, which `--ep-mode` may select",
              lambda x: x.args.pp_size > 1 and x.args.expert_distribution_recorder_mode in ("stat", "stat_approx"),
              "cannot run the recorder (--expert-distribution-recorder-mode {args.expert_distribution_recorder_mode}) "
              "with --pp-size: its dump waits for all stages at once, and would stall the pipeline"),
@@ -288,7 +288,7 @@ TABLE = (
         untested("enable_torch_compile", True),
     ]),
     Scope("Prefetch slots under `exact` or `shared`", Stage.RESOLVED, lambda x: x.config.reads_peers, [
-        Rule("A prefill graph that is `full`, or of any kind over NCCL or with the `triton` runner", gpu.slots_in_graph),
+        Rule("A `full` prefill graph, or any over NCCL or with the `triton` runner", gpu.slots_in_graph),
     ]),
     Scope("Moving or copying experts: `incremental` and `moonep`", Stage.RESOLVED,
           lambda x: x.plan.incremental or x.config.prefetch_slots, [

@@ -169,7 +169,7 @@ def _make_observer(config: EpConfig) -> Observer:
 def _has_our_slots(path: str) -> bool:
     """Say whether the saved placement was taken as it is. One that had to be resized must not be lost."""
     with suppress(FileError), naming(path):
-        return np.shape(read_content(Path(path))[SGLANG_KEY]) == live_placements().shape  # type: ignore[index]
+        return np.shape(read_content(Path(path))[SGLANG_KEY]) == live_placements().shape
     return False
 
 

@@ -73,7 +73,7 @@ def exchange_two_lines(weight):
 IN_A_REPLICA = f"layer {LAST},.* in a replica, row {REPLICA} of rank 1 is no copy of expert 2's home.*rows: "
 # fmt: off
 FAULTS = {
-    "a replica of NaNs": (in_row(REPLICA, "w13_weight", lambda row: row.fill_(torch.nan)), IN_A_REPLICA + r"w13_weight\."),
+    "a replica of NaNs": (in_row(REPLICA, "w13_weight", lambda row: row.fill_(torch.nan)), IN_A_REPLICA + "w13_weight"),
     "one NaN": (in_row(REPLICA, "w2_weight", lambda row: row[3, 5].fill_(torch.nan)), IN_A_REPLICA + r"w2_weight\."),
     "a scale that is 1.9% off": (in_row(REPLICA, "w2_weight", lambda row: row.mul_(1.019)), IN_A_REPLICA),
     "two lines exchanged": (in_row(REPLICA, "w13_weight", exchange_two_lines), IN_A_REPLICA),

@@ -84,7 +84,7 @@ def test_greedy_tokens_equal_transformers_while_experts_move(server, setup, orac
     assert len(logged) == exported["rebalances_total"] >= 2
     assert exported["moves_total"] >= sum(logged) > 0
     assert exported["planner_seconds_sum:placement"] > 0
-    assert [0.25 < value <= 1 for name, value in exported.items() if "balancedness" in name] == [True] * 4
+    assert [0.25 < value <= 1 for name, value in exported.items() if "balancedness" in name] == [True] * 2 * 3
     gains = {
         phase: exported[f"phase_balancedness:{phase}:computed"] - exported[f"phase_balancedness:{phase}:routed"]
         for phase in ("prefill", "decode")

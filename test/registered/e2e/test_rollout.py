@@ -89,7 +89,7 @@ class TestEverythingOn:
     @classmethod
     def server(cls, checkpoint):
         flags = (*DP_ATTENTION, *COPY_EAGERLY, *INCREMENTAL, *RESUME, *KEY, *SMALL_MODEL, "--enable-metrics")
-        # With this, a control request reaches the ranks at different steps.
+        # With this, a change of mode reaches the ranks at different steps.
         flags += ("--enable-dp-attention-local-control-broadcast", "--ep-mode", "shadow")
         # The shadow has only counts, so its forecast is for crossings that have no price.
         flags += ("--ep-crossing-cost", "0")
@@ -98,22 +98,22 @@ class TestEverythingOn:
 
     def test_a_first_boot_starts_without_its_file_and_says_so(self, server):
         assert "placement.json does not exist yet, so this first boot starts with the experts in order" in server.log
-        assert saved(server) == IN_ORDER
+        # The baseline may have rebalanced during the warm-up, though never the dense layer.
+        assert (saved(server)[0], np.shape(saved(server))) == (IN_ORDER[0], np.shape(IN_ORDER))
 
-    def test_shadow_changes_nothing_and_reports_what_on_would_gain(self, server, oracle):
+    def test_shadow_serves_as_the_baseline_and_reports_what_on_would_gain(self, server, oracle):
         for seed in range(4):
             serve_some(server, oracle, seed)
-        assert work_done(server) == (0, 0, 0, 0, IN_ORDER)
+        assert (work_done(server)[:3], saved(server)[0]) == ((0, 0, 0), IN_ORDER[0])
         wait_for_the_shadow(server)
         now, exported = status(server), metrics(server)
-        assert (now["mode"], now["mode_since_step"], now["last_rebalance"]) == ("shadow", 0, None)
+        assert (now["mode"], now["mode_since_step"], now["last_rebalance"]["by_sglang"]) == ("shadow", 0, True)
         assert now["steps"] < 100
         for phase, values in now["balancedness"].items():
             assert 0.5 < values["routed"] == values["computed"] == exported[f"phase_balancedness:{phase}:routed"] < 1
             assert 0.5 < exported[f"phase_balancedness:{phase}:shadow"] <= 1
-        # Of so few steps, the first ones have no slots yet and weigh much: `on` itself has 0.974 on this traffic.
         prefill = now["balancedness"]["prefill"]
-        assert 1 - prefill["shadow"] < 0.3 * (1 - prefill["routed"])
+        assert prefill["shadow"] > max(prefill["baseline"], 0.95)
         assert "If on (estimate)" in run("status", server.url, *KEY).out
 
     def test_on_helps_and_answers_as_before(self, server, oracle, tmp_path):
@@ -130,7 +130,8 @@ class TestEverythingOn:
         assert now["balancedness"]["prefill"]["shadow"] is None
         assert math.isnan(metrics(server)["phase_balancedness:prefill:shadow"])
         assert (info["ep_mode"], info["sglang_ep"]["mode"], info["sglang_ep"]["version"]) == ("on", "on", "0.2.0")
-        assert result_of("verify", server.url, "--against", answers, *KEY)["same_tokens"] == 16
+        verified = result_of("verify", server.url, "--against", answers, *KEY)
+        assert (verified["same_tokens"], verified["not_used"]) == (16, [])
 
     def test_status_has_the_options_in_effect_the_memory_and_the_last_rebalance(self, server):
         now, expert = status(server), 3 * 64 * 64 * 2
@@ -175,7 +176,7 @@ class TestEverythingOn:
         assert [metrics(server)[f"mode:{mode}"] for mode in ("off", "shadow", "on")] == [1, 0, 0]
 
     def test_the_control_routes_need_the_admin_key_and_a_known_mode(self, server, monkeypatch):
-        for value in (3, -1, 0.5):
+        for value in (4, -1, 0.5):
             assert server.post("/set_internal_state", server_args={"ep_mode": value}) == [False, False]
         monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
         assert "--admin-api-key" in refusal("mode", server.url, "on", *KEY)

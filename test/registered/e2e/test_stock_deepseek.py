@@ -101,7 +101,9 @@ def test_a_bad_checkpoint_is_refused_and_the_old_one_serves(server, oracle, tmp_
     bad = write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path / "bad", seed=2, max_shard_size="400KB")
     shard = max(bad.glob("*.safetensors"))
     if fault == "misshapen":
-        tensors, config = formats.read(write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path / "one", seed=2))
+        tensors, config = formats.read(
+            write_checkpoint(deepseek_v3_config(**RELEASED_V3_KEYS), tmp_path / "one", seed=2)
+        )
         bad = formats.write(tmp_path / "one", tensors | {"model.norm.weight": tensors["model.norm.weight"][1:]}, config)
     elif fault == "truncated":
         shard.write_bytes(shard.read_bytes()[:-100])

@@ -86,4 +86,7 @@ def test_a_restart_with_other_replicas_starts_from_its_saved_placement_and_keeps
         # SGLang's EPLB places these replicas.
         assert server.state()["sglang_ep"]["memory_bytes"]["replicas"] == layers * 3 * hidden * width * 2
     assert [each.read_text() for each in tmp_path.glob("live.*.json")] == [saved]
-    assert np.array(json.loads(file.read_text())["physical_to_logical_map"])[:, :2].tolist() == [[experts - 1, experts - 2]] * layers
+    assert (
+        np.array(json.loads(file.read_text())["physical_to_logical_map"])[:, :2].tolist()
+        == [[experts - 1, experts - 2]] * layers
+    )

@@ -70,7 +70,9 @@ def test_one_rule_chooses_both_sides_and_no_ratio_is_impossible(seed):
     rows, best, baseline = [row for row in layout["sweep"] if row["candidate"]], advice["setting"], advice["baseline"]
     if best:
         assert (best["extra_gb_per_rank"], best[time]) == pytest.approx(by_the_rule(rows, time))
-        assert not [row for row in rows if row[time] < best[time] and row["extra_gb_per_rank"] <= best["extra_gb_per_rank"]]
+        assert not [
+            row for row in rows if row[time] < best[time] and row["extra_gb_per_rank"] <= best["extra_gb_per_rank"]
+        ]
     if best != baseline:
         theirs = by_the_rule([row for row in rows if row["plain"]], time)
         assert (baseline["extra_gb_per_rank"], baseline[time]) == pytest.approx(theirs)

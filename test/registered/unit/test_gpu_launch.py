@@ -91,7 +91,9 @@ def resolved(tmp_path_factory):
         variables = {} if plugin else {"SGLANG_PLUGINS": "none"}
         return {"argv": [*common, *flags], "env": variables, "deepep": NO_DEEPEP not in line}
 
-    launches = {line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *CUTS_CROSSINGS, *REFUSED, KEYS, ALLOWED)}
+    launches = {
+        line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *CUTS_CROSSINGS, *REFUSED, KEYS, ALLOWED)
+    }
     launches[f"allowed {ALLOWED}"] = launch(ALLOWED) | {"env": {"SGLANG_EP_ALLOW_UNTESTED": "1"}}
     return resolve_all(launches | {f"plain {line}": launch(line, plugin=False) for line in NOT_OURS})
 

@@ -1,5 +1,7 @@
 """`record` and `verify` against stand-ins for the servers that cannot run here: plain SGLang, and noisy GPUs."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -143,10 +145,13 @@ def test_saved_answers_stand_in_for_the_first_server(stand_in, tmp_path):
     url, file = start(1.5), tmp_path / "answers.json"
     assert result_of("verify", url, "--save", file, "--new-tokens", 5)["prompts"] == 16
     assert "secret" not in file.read_text()
+    first, again = file.read_text(), result_of("verify", url, "--save", file, "--new-tokens", 5)
+    assert Path(again["kept"]).read_text() == first
     assert "has not been restarted" in result_of("verify", url, "--against", file)["notes"][-1]
     file.write_text(file.read_text(), encoding="utf-16")
     restarted = result_of("verify", start(1.6), "--against", file)
     assert (restarted["notes"], restarted["same_server"], restarted["positions"]) == ([], False, 16 * (48 + 5 - 1))
+    assert "met no replica and no prefetch slot and no moved expert" in run("verify", url, "--against", file).out
     assert result_of("verify", start(1.7, fault=0.001), "--against", file, status=1)["verdict"] == "wrong"
 
     assert "leave them out" in refusal("verify", url, "--against", file, "--new-tokens", 9)

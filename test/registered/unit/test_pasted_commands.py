@@ -19,9 +19,9 @@ FORMS = {
         '    --model-path "m" \\\n    --tp ${TP} \\ \n    --ep-dispatch-algorithm dynamic > "$LOG" 2>&1 &\necho done'
     ),
     "from Windows": f"SGLANG_X=1 \\\r\n python -m sglang.launch_server \\\r\n  {PLAIN}\r\n",
-    "backslashes lost": "SGLANG_X=1 sglang serve\n --model-path m\n --tp ${NOT_SET:-8}\n --ep-dispatch-algorithm dynamic",
+    "no backslash": "SGLANG_X=1 sglang serve\n --model-path m\n --tp ${NOT_SET:-8}\n --ep-dispatch-algorithm dynamic",
     "docker": f'docker run --gpus all -e SGLANG_X=1 image bash -c "python -m sglang.launch_server {PLAIN}" | tee log',
-    "flags in a variable": 'SGLANG_X=1; ARGS="--model-path m --tp 8"; sglang serve $ARGS --ep-dispatch-algorithm dynamic',
+    "in a variable": 'SGLANG_X=1; ARGS="--model-path m --tp 8"; sglang serve $ARGS --ep-dispatch-algorithm dynamic',
     "container": (
         "- name: sglang\n  command: [python3, -m, sglang.launch_server]\n  args:\n    - --model-path=m\n    - --tp\n"
         '    - "8"  # ranks\n    - --ep-dispatch-algorithm\n    - dynamic\n  env:\n    - {name: SGLANG_X, value: "1"}\n'
@@ -70,7 +70,9 @@ def test_a_users_text_stays_text():
 
 
 def test_a_config_file_is_read_and_overridden(tmp_path):
-    (file := tmp_path / "launch.yaml").write_text("model-path: m\ntp: 8\nep-dispatch-algorithm: dynamic\nlog-requests: no")
+    (file := tmp_path / "launch.yaml").write_text(
+        "model-path: m\ntp: 8\nep-dispatch-algorithm: dynamic\nlog-requests: no"
+    )
     command = Command(f"sglang serve --config {file}")
     assert flags_of(command) == FLAGS
     assert command.edited(CHANGES).value("--ep-dispatch-algorithm") == "balanced"

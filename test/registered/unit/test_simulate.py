@@ -19,6 +19,7 @@ SHARES = RNG.dirichlet(np.ones(16), 3)
 LAYOUT = ("--ranks", 4, "--redundant", 4)
 # On this GPU a route takes 0.1 us, and all else but copies and plans nothing.
 ROUTES_ONLY = ("--gpu", "routes.json")
+NO_OVERLAP = (*ROUTES_ONLY, "--no-batch-overlap")
 # Three MoE layers of 16 experts of 2 GB, so that few replicas fill a GPU. A token's cache is 4 x 2 x 4 x 128 bytes.
 LARGE_MODEL = {
     "num_hidden_layers": 4,
@@ -49,7 +50,7 @@ def folder(tmp_path, monkeypatch):
 
 def simulated(counts, *options):
     np.save("counts.npy", counts)
-    result = result_of("simulate", "counts.npy", *options)
+    result = result_of("simulate", "counts.npy", *options, "--all")
     # Each method's first row has the replicas that were asked for, or the usual number.
     return {row["method"]: row for row in reversed(result["layouts"][0]["sweep"])}, result
 
@@ -64,7 +65,7 @@ def test_the_eplb_rule_is_sglangs(ranks, nodes, groups):
 @pytest.mark.parametrize("plan", ["ahead", "exact"])
 def test_steps_are_scored_one_by_one(plan):
     turning = [[[10**4, 0]], [[0, 10**4]]] * 10
-    methods, result = simulated(turning, "--ranks", 2, "--redundant", 0, "--moonep-plan", plan, *ROUTES_ONLY)
+    methods, result = simulated(turning, "--ranks", 2, "--redundant", 0, "--moonep-plan", plan, *NO_OVERLAP)
     assert methods["none"]["balancedness"] == methods["incremental"]["balancedness"] == 0.5
     assert methods["moonep"]["balancedness"] > 0.999
     assert methods["moonep_rule"]["balancedness"] == 1
@@ -91,7 +92,7 @@ def test_small_steps_are_decodes_and_get_its_table():
 
     hot = RNG.multinomial(10**5, SHARES, (80, 3))
     hot[::2] = hot[::2, :, ::-1]
-    exact = ("--ranks", 4, "--redundant", 0, *ROUTES_ONLY, "--phase", "decode", "--moonep-plan", "exact")
+    exact = ("--ranks", 4, "--redundant", 0, *NO_OVERLAP, "--phase", "decode", "--moonep-plan", "exact")
     advice = simulated(hot, *exact)[1]["layouts"][0]["advice"]
     assert advice["flags"].endswith("--deepep-mode normal")
     assert "CUDA graphs" in advice["rules_out"]
@@ -109,8 +110,9 @@ def test_placements_are_scored_on_traffic_that_they_have_not_seen():
     assert simulated(first, "--score", "second.npy", *LAYOUT, *ROUTES_ONLY)[0] == methods
 
 
-def test_the_output_says_what_it_rests_on_and_ends_with_its_advice():
-    out = run("simulate", "load.npy", "--ranks", "4,6", "--redundant", 4, "--phase", "prefill", *ROUTES_ONLY).out
+def test_the_output_says_what_it_rests_on():
+    options = "--ranks", "4,6", "--redundant", 4, "--phase", "prefill", "--all"
+    out = run("simulate", "load.npy", *options, *ROUTES_ONLY).out
     for statement in (
         "only totals",
         "no held-out data",
@@ -120,10 +122,9 @@ def test_the_output_says_what_it_rests_on_and_ends_with_its_advice():
         "60% of a step",
     ):
         assert statement in out
-    assert out.splitlines()[-2].startswith("Add these to your launch")
-    assert out.splitlines()[-1].startswith("  --tp-size 6")
+    assert out.index("  --tp-size 4") < out.index("  --tp-size 6") < out.index("Setting")
     np.save("even.npy", np.ones((3, 16)))
-    assert run("simulate", "even.npy", "--phase", "prefill", *ROUTES_ONLY).out.endswith("not worth it.\n")
+    assert run("simulate", "even.npy", "--phase", "prefill", *ROUTES_ONLY).out.split("\n")[0].endswith("not worth it.")
 
 
 def test_tokens_are_cut_into_steps_and_long_loads_sampled():
@@ -138,11 +139,11 @@ def test_the_headline_is_the_gain_over_sglangs_best_setting_with_its_real_dispat
     (layout,), load = result["layouts"], np.load("counts.npy")
     static = balancedness(static_rank_loads(load, eplb_rule(load, ranks=4, redundant=4), 4, 1))
     assert methods["eplb"]["balancedness"] == pytest.approx(static, abs=0.005)
-    theirs = {row["redundant"]: row["estimated_ms_per_step"] for row in layout["sweep"] if row["method"] == "eplb"}
-    assert sorted(theirs) == [0, 4, 8, 12, 16]
+    assert {row["redundant"] for row in layout["sweep"] if row["method"] == "eplb"} == {0, 4, 8, 12, 16}
+    theirs, rest = layout["advice"]["baseline"]["estimated_ms_per_step"], methods["eplb"]["estimated_ms_per_step"]
     best, time = layout["advice"]["setting"], layout["advice"]["setting"]["estimated_ms_per_step"]
-    assert best["speed_up_over_eplb"] == pytest.approx(min(theirs.values()) / time)
-    assert best["end_to_end_over_eplb"] == pytest.approx((min(theirs.values()) + theirs[4]) / (time + theirs[4]))
+    assert best["speed_up_over_eplb"] == pytest.approx(theirs / time)
+    assert best["end_to_end_over_eplb"] == pytest.approx((theirs + rest) / (time + rest))
     assert layout["advice"]["within_error"] == (best["speed_up_over_eplb"] < 1 + result["model_error"])
 
 

@@ -1,5 +1,5 @@
-"""Checks a checkpoint before `/update_weights_from_disk` touches the model, and refuses a bad one. Our model files check
-every tensor, and for SGLang's each file must be whole. If loading still fails, rolls back to the checkpoint before.
+"""Checks a checkpoint before `/update_weights_from_disk` touches the model, and refuses a bad one. Our model files
+check every tensor, and for SGLang's each file must be whole. If loading still fails, rolls back to the one before.
 
 Why: when an update fails, SGLang "rolls back" by loading the same checkpoint again, and that ends the server.
 

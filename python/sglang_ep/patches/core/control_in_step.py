@@ -1,8 +1,8 @@
 """Under `--enable-dp-attention-local-control-broadcast`, has all ranks take a pause, a weight update or a dump between
 the same two steps.
 
-Why: each rank takes such a request when it arrives there. One that has paused then leaves the others waiting for it in a
-step, and after an update that step runs on mixed weights.
+Why: each rank takes such a request when it arrives there. One that has paused then leaves the others waiting for it in
+a step, and after an update that step runs on mixed weights.
 
 Drop when: SGLang sends these requests to all ranks together, whatever the flag.
 """
@@ -17,8 +17,10 @@ from sglang.srt.runtime_context import get_parallel
 from sglang_ep.patches import hooks
 
 # By how their classes' names begin. Every rank gets these, in one order.
-_TOGETHER = ("PauseGeneration", "ContinueGeneration", "UpdateWeight", "BeginWeightUpdate", "EndWeightUpdate")
-_TOGETHER += ("ReleaseMemory", "ResumeMemory", "CheckWeights", "ExpertDistribution")
+_TOGETHER = (
+    *("PauseGeneration", "ContinueGeneration", "UpdateWeight", "BeginWeightUpdate", "EndWeightUpdate"),
+    *("ReleaseMemory", "ResumeMemory", "CheckWeights", "ExpertDistribution"),
+)
 
 
 class HeldBack:

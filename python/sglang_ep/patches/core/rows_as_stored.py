@@ -49,7 +49,7 @@ def _unless_rows_differ(
         for name, _ in named_tensors:
             if getattr(modules.get(name.rpartition(".")[0]), "uses_expert_location", False):
                 return False, (
-                    f"The weights were not changed: the experts are not in order, so {name} cannot be written directly. "
-                    "Send each expert under its checkpoint's name, with no load_format."
+                    f"The weights were not changed: the experts are not in order, so {name} cannot be written "
+                    "directly. Send each expert under its checkpoint's name, with no load_format."
                 )
     return update(updater, named_tensors, load_format)

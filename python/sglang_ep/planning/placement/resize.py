@@ -8,7 +8,7 @@ from sglang_ep.planning.dispatch.plain import replica_numbers
 def resized(placement: np.ndarray, slots: int) -> np.ndarray:
     """Keep the experts in their order, so that those that were near stay near. placement: [layers, any slots].
 
-    An expert's copies stand for its load: the last ones are dropped first, and the most copied experts get the new ones.
+    An expert's copies stand for its load: the last are dropped first, and the most copied experts get the new ones.
     """
     return np.stack([_with_fewer(row, slots) if slots <= len(row) else _with_more(row, slots) for row in placement])
 

@@ -1,4 +1,4 @@
-"""Compare the bytes of every replica, of every prefetch slot and of some moved experts with their homes', in each layer."""
+"""Compare the bytes of every replica, every prefetch slot and some moved experts with their homes', in each layer."""
 
 from collections.abc import Iterator
 

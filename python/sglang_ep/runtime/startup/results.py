@@ -1,4 +1,4 @@
-"""See that a replica, a prefetch slot and a moved expert compute what their homes do, in the first layer of each kind."""
+"""See that a replica, a prefetch slot and a moved expert compute what their homes do, in one layer of each kind."""
 
 from dataclasses import dataclass
 

@@ -30,7 +30,7 @@ def check_routes(layers: dict[int, FusedMoE], rank: Rank) -> None:
         for index, layer in layers.items()
         if (top_k := layer.top_k - layer.num_fused_shared_experts)
     }
-    ways = {f"in {phase}": partial(_map, rank, ids, phase) for phase in PHASES}
+    ways: dict[str, Callable[[], _Mapped]] = {f"in {phase}": partial(_map, rank, ids, phase) for phase in PHASES}
     if rank.balancer and has_graphs(device):
         # As in a server, the tables and the routes change after the capture.
         ways |= {f"{where}, replayed from a CUDA graph": captured(way) for where, way in ways.items()}

@@ -110,3 +110,20 @@ def kill_while_streaming(server, oracle, point, rank):
     for prompt, reply in zip(prompts, replies, strict=True):
         assert reply["meta_info"]["finish_reason"] is None
         check_so_far(oracle, prompt, reply)
+
+
+def hear_late_on_one_rank():
+    """`prepare`: each of the second rank's control requests reaches it three turns of its loop late."""
+    import torch.distributed as dist
+    from sglang.srt.managers.scheduler_components.request_receiver import SchedulerRequestReceiver as Receiver
+
+    pull, late = Receiver._pull_raw_reqs, [[], [], []]
+
+    def pull_late(receiver):
+        if not dist.get_rank():
+            return pull(receiver)
+        work, control = receiver._split_work_and_control_reqs(pull(receiver))
+        late.append(control)
+        return work + late.pop(0)
+
+    Receiver._pull_raw_reqs = pull_late

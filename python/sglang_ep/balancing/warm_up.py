@@ -52,3 +52,5 @@ def warm_up_crossings() -> None:
 
 # Every planner, in groups that share no code and so can be compiled side by side. The slowest is first.
 GROUPS = (warm_up_exact, warm_up_ahead, warm_up_placement, warm_up_crossings)
+# What a simulation comes to last, so that other processes can compile it meanwhile.
+NEEDED_LATE = (warm_up_slots, warm_up_routing, warm_up_table, warm_up_transfers, warm_up_traffic)

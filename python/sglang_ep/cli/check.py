@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from importlib import util
+from importlib import metadata, util
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,7 +17,8 @@ from sglang_ep.check.resolver import Resolve, resolver
 from sglang_ep.cli.check_text import describe
 from sglang_ep.cli.loads import open_load
 from sglang_ep.cli.simulate_text import in_full
-from sglang_ep.cli.terminal import CommandError, Result, announcing_compilation, progress
+from sglang_ep.cli.simulating import simulating
+from sglang_ep.cli.terminal import CommandError, Result, progress
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
@@ -45,7 +46,7 @@ def run(
         with resolver(gpu, variables) as resolve:
             loads = [open_load(path, None, whole.model.experts) for path in (load, score) if path]
             result = _Check(resolve, Path(folder), whole, notes).run(command, loads)
-    return {"sglang": host.installed_sglang(), "gpu": gpu, "all": everything} | result
+    return {"sglang": metadata.version("sglang"), "gpu": gpu, "all": everything} | result
 
 
 def _as_loaded(model: ModelShape, command: Command) -> ModelShape:
@@ -98,7 +99,7 @@ class _Check:
         if given.ranks == 1:
             self._notes.insert(0, "The experts are not spread over ranks, so there is nothing to balance (--ep-size).")
         if loads:
-            with progress("Simulating", 1) as advance, announcing_compilation():
+            with simulating() as advance:
                 simulated = forecast(given, loads[0], loads[1] if loads[1:] else None, keeps_replicas, advance)
             advice = simulated["layouts"][0]["advice"]
             rows = [advice["setting"], *rows] if advice["setting"] not in (None, advice["present"]) else []

@@ -1,7 +1,7 @@
 """`check`'s result in words."""
 
 from sglang_ep.cli import simulate_text
-from sglang_ep.cli.terminal import Lines, Result, table
+from sglang_ep.cli.terminal import Lines, Result
 
 
 def describe(result: Result) -> Lines:
@@ -44,7 +44,7 @@ def _forecast(forecast: Result, everything: bool) -> Lines:
         if best and best != present:
             gain = best["speed_up_over_eplb"] / present["speed_up_over_eplb"]
             yield f"Over the launch as given ({simulate_text.in_full(present)}), that is {gain:.2f}x in MoE time."
-        yield table(simulate_text.TITLES, simulate_text.cells(layout, forecast["batch_overlap"], everything))
+        yield simulate_text.settings_table(layout, forecast["batch_overlap"], everything)
     yield f"< as given. {simulate_text.LEGEND}"
     if len(forecast["layouts"]) > 1:
         yield "The load may be of either phase. The edit is for prefill."

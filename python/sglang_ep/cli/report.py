@@ -9,6 +9,7 @@ import numpy as np
 from sglang_ep.cli import figures, simulate_text
 from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.pages import write_html
+from sglang_ep.cli.simulating import simulating
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress
 from sglang_ep.config import BALANCED
 from sglang_ep.formats.placement import in_order
@@ -78,7 +79,7 @@ def run(
         remarks.append("The load has only totals, which look more even than their steps were.")
 
     try:
-        with progress("Simulating", 1) as advance, announcing_compilation():
+        with simulating() as advance:
             traffic = traffic or Traffic(source, None, step_tokens, None)
             comparison = compare(source, traffic, hardware, advance, ranks=[ranks], **options)
     except InputError as error:

@@ -5,7 +5,8 @@ from typing import Any
 
 from sglang_ep.cli.loads import open_load
 from sglang_ep.cli.simulate_text import describe
-from sglang_ep.cli.terminal import Result, announcing_compilation, progress
+from sglang_ep.cli.simulating import simulating
+from sglang_ep.cli.terminal import Result
 from sglang_ep.simulator.compare import compare
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.sweep import Limits
@@ -32,7 +33,7 @@ def run(
     other = open_load(score, dense_layers, experts) if score else None
     hardware = Hardware.choose(source, *map(options.pop, ("model", "gpu", "preset", "mem_fraction")))
     limits = Limits(redundant, prefetch_slots, eplb_dispatch, rule=everything)
-    with progress("Simulating", 1) as advance, announcing_compilation():
+    with simulating() as advance:
         traffic = Traffic(source, other, step_tokens, max_steps)
         result = compare(source, traffic, hardware, advance, limits=limits, **options)
     result["notes"] = [*source.notes, *(other.notes if other else ()), *result["notes"]]

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from rich.table import Table
+
 from sglang_ep.cli.loads import describe_load
 from sglang_ep.cli.terminal import Lines, Result, table
 from sglang_ep.config import MOONEP
@@ -21,7 +23,7 @@ TITLES = (
 )
 LEGEND = "* recommended. = plain SGLang at its best. Memory is a rank's, and moves are one rebalance's."
 ADDITIONS = "Add these to your launch command, in place of any of the same name:"
-MOST_NOTES = 3
+MOST_NOTES, _WIDTH = 3, 100
 
 
 def describe(result: Result) -> Lines:
@@ -36,7 +38,7 @@ def describe(result: Result) -> Lines:
         yield ""
     for layout in layouts:
         yield heading(layout)
-        yield table(TITLES, cells(layout, result["batch_overlap"], everything))
+        yield settings_table(layout, result["batch_overlap"], everything)
     yield LEGEND
     if everything:
         yield from (describe_load(result[name]) for name in ("load", "score") if result[name])
@@ -67,6 +69,13 @@ def frontier(layout: Result, plain: bool) -> list[Result]:
         if not kept or row["speed_up_over_eplb"] > kept[-1]["speed_up_over_eplb"]:
             kept.append(row)
     return kept
+
+
+def settings_table(layout: Result, overlap: bool | None, everything: bool) -> Table:
+    rows = cells(layout, overlap, everything)
+    columns = list(zip(TITLES, *rows, strict=True))[1:]
+    figures = sum(2 + max(len(line) for cell in column for line in cell.split("\n")) for column in columns)
+    return table(TITLES, rows, widest=_WIDTH - figures - 2)
 
 
 def cells(layout: Result, overlap: bool | None, everything: bool) -> list[tuple[str, ...]]:

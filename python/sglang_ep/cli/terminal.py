@@ -40,11 +40,15 @@ class Lined(str):
         return super().__new__(cls, "\n".join(map(printable, lines)))
 
 
-def table(titles: Iterable[str], rows: Iterable[Iterable[str]], *, text_columns: int = 1) -> Table:
-    columns = (
+def table(
+    titles: Iterable[str], rows: Iterable[Iterable[str]], *, text_columns: int = 1, widest: int | None = None
+) -> Table:
+    """widest: the most characters in a line of the first column."""
+    columns = [
         Column(title, justify="left" if place < text_columns else "right", overflow="fold")
         for place, title in enumerate(titles)
-    )
+    ]
+    columns[0].max_width = widest
     built = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in rows:
         built.add_row(*(cell if isinstance(cell, Lined) else printable(cell) for cell in row))
@@ -81,8 +85,8 @@ def progress(label: str, total: float | None = None, lines: bool = False) -> Ite
 
 
 @contextmanager
-def announcing_compilation() -> Iterator[None]:
-    """Tell the user about the wait if Numba starts compiling within the block."""
+def announcing_compilation(begin: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Tell the user about the wait if Numba starts compiling within the block. begin: is called then."""
     from numba.core import event
 
     class Announcer(event.Listener):
@@ -95,6 +99,7 @@ def announcing_compilation() -> Iterator[None]:
                     "Compiling the planners for this host. That may take a minute, once: Numba keeps them on disk."
                 )
                 print(message, file=sys.stderr, flush=True)
+                begin()
 
         def on_end(self, _: event.Event) -> None:
             pass

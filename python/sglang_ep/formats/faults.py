@@ -54,5 +54,5 @@ def require_model(layers: int, experts: int) -> None:
     if layers > MOST_LAYERS or experts > MOST_SLOTS or layers * experts > _MOST_COUNTS:
         raise ValueError(
             f"it is too large: it has {layers:,} layers of {experts:,}, "
-            f"and the limit is {MOST_LAYERS} layers, {MOST_SLOTS} experts, and {_MOST_COUNTS:,} experts over all layers"
+            f"and the limit is {MOST_LAYERS} layers of {MOST_SLOTS} experts, with {_MOST_COUNTS:,} over all layers"
         )

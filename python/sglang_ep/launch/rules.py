@@ -87,6 +87,10 @@ TABLE = (
              lambda x: x.config.ep_baseline_dispatch == "static" and not x.all_to_all,
              "needs --moe-a2a-backend for --ep-baseline-dispatch static, as SGLang's own static dispatch does"),
     ]),
+    Scope("`balanced`, `moonep` and `incremental`", Stage.FLAGS, lambda x: x.plan.balanced or x.plan.incremental, [
+        *switched_on("enable_deterministic_inference", "rl_on_policy_target",
+                     why="the rank that computes a route, and so the rounding, depends on the batch and on rebalances"),
+    ]),
     Scope("`moonep`", Stage.FLAGS, lambda x: x.plan.moonep, [
         *switched_on("enable_two_batch_overlap", "enable_single_batch_overlap",
                      why="it plans and dispatches a batch as a whole"),
@@ -281,8 +285,6 @@ TABLE = (
              "with --pp-size: its dump waits for all stages at once, and would stall the pipeline"),
     ]),
     Scope("`balanced`, `moonep` and `incremental`", Stage.RESOLVED, lambda x: x.plan.balanced or x.plan.incremental, [
-        *switched_on("enable_deterministic_inference",
-                     why="the rank that computes a route, and so the rounding, depends on the batch and on rebalances"),
         untested("moe_a2a_backend", "mooncake", "nixl", "pplx", "mori", "deepep_v2", "flashinfer", "customized"),
         untested("moe_runner_backend", "marlin", "cutlass", "experimental_sgl_marlin", "experimental_sgl_trtllm"),
         untested("enable_torch_compile", True),

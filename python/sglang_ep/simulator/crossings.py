@@ -47,7 +47,9 @@ def send(
     by_link, by_rank = np.zeros((units, units)), np.zeros(ranks)
     replicas = np.bincount(placement)
     slots = (
-        static_targets(placement, ranks, nodes) if dispatch == STATIC else slots_of_experts(placement, len(replicas))
+        static_targets(placement, ranks, nodes)
+        if dispatch == STATIC
+        else slots_of_experts(placement, len(replicas), replicas.max())
     )
     for index in range(units):
         source, ids = index * unit + index % unit, tokens.take(np.arange(size) + index * size, axis=0, mode="wrap")

@@ -163,8 +163,8 @@ class Traffic:
         return found
 
     def guesses(self, model: ModelShape) -> list[str]:
-        """Say of each load whose tokens have to be drawn that they are."""
-        return [note for load in self._loads if load for note in guess_note(load, model)]
+        """Say so, if the tokens have to be drawn for either load."""
+        return [note for load in self._loads if load for note in guess_note(load, model)][-1:]
 
     def phases(self, ranks: int, top_k: int) -> tuple[str | None, ...]:
         """Say which phases to simulate.

@@ -63,7 +63,7 @@ def a_graph_that_keeps_its_first_answer(_):
 
 def in_the_shared_column(_):
     with_shared = Balancer.with_shared
-    return mock.patch.object(Balancer, "with_shared", lambda *args: with_shared(*args) - torch.eye(5).long()[-1])
+    return mock.patch.object(Balancer, "with_shared", lambda *args: with_shared(*args) - torch.tensor([0, 0, 0, 1]))
 
 
 def exchange_two_lines(weight):

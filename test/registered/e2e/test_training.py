@@ -9,29 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 from devtools.server import DP_ATTENTION, serve
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, granite_config, random_prompts, write_checkpoint
+from support.faults import hear_late_on_one_rank
 from support.oracle import COPY_EAGERLY, INCREMENTAL, KEEP_MOVING, SMALL_MODEL, Oracle, generate, serve_through_slots
 
 pytestmark = [pytest.mark.slow, pytest.mark.each_release]
-
-
-def hear_late_on_one_rank():
-    """`prepare`: each of the second rank's control requests reaches it three turns of its loop late."""
-    from sglang.srt.managers.scheduler_components.request_receiver import SchedulerRequestReceiver as Receiver
-
-    pull, late = Receiver._pull_raw_reqs, [[], [], []]
-
-    def pull_late(receiver):
-        if not dist.get_rank():
-            return pull(receiver)
-        work, control = receiver._split_work_and_control_reqs(pull(receiver))
-        late.append(control)
-        return work + late.pop(0)
-
-    Receiver._pull_raw_reqs = pull_late
 
 
 def test_a_pause_and_an_update_reach_all_ranks_between_the_same_steps(tmp_path):

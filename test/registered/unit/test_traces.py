@@ -341,7 +341,7 @@ def test_placements_are_brought_to_the_models_layers(tmp_path, name, content):
         ("a.json", [*ROWS[:2], [0, 1, 2, 3, 0.5, 0]], "has expert 0.5"),
         ("a.json", ROWS * 2, "does not fit"),
         ("a.json", {"logical_count": ROWS}, "not a placement"),
-        ("a.json", ascend(ROWS), "does not fit"),
+        ("a.json", ascend([*ROWS, ROWS[0]]), "does not fit"),
         ("a.json", ascend(ROWS[1:], moe_layer_count=3), "`moe_layer_count` is 3"),
         ("a.json", ascend([ROWS[1], ROWS[2][:5]]), "ragged"),
         ("a.yaml", tensorrt({0: ROWS[1], 1: ROWS[2]}), "has no layer 2"),

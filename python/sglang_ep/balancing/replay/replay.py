@@ -115,7 +115,7 @@ class Replay:
             turns = np.array(deployment.ranks)
         else:
             turns = np.stack([np.bincount(row) for row in placements])
-            table = np.stack([slots_of_experts(row, self.holdings.experts)[:, : turns.max()] for row in placements])
+            table = np.stack([slots_of_experts(row, self.holdings.experts, turns.max()) for row in placements])
         self._plain_for = placements.copy()
         self._plain: tuple[np.ndarray, np.ndarray] = table, turns
         return self._plain

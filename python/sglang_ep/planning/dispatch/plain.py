@@ -6,9 +6,9 @@ from sglang_ep.jit.cache import cached
 from sglang_ep.planning.split import Ints
 
 
-def slots_of_experts(placement: np.ndarray, experts: int) -> np.ndarray:
-    """placement: [slots]. Returns [experts, slots] each one's slots, rising, then -1."""
-    table = np.full((experts, len(placement)), -1)
+def slots_of_experts(placement: np.ndarray, experts: int, most: int | None = None) -> np.ndarray:
+    """placement: [slots]. Returns [experts, most] each one's slots, rising, then -1. By default most is all slots."""
+    table = np.full((experts, most or len(placement)), -1)
     table[placement, replica_numbers(placement)] = np.arange(len(placement))
     return table
 

@@ -1,0 +1,28 @@
+"""What the commands that simulate do meanwhile: show progress, and on first use compile on the other cores too."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from sglang_ep.balancing.warm_up import NEEDED_LATE
+from sglang_ep.cli.terminal import announcing_compilation, progress
+
+_HELPER = "from sglang_ep.balancing.warm_up import NEEDED_LATE\nfor warm_up in NEEDED_LATE[{}::{}]: warm_up()"
+
+
+@contextmanager
+def simulating() -> Iterator[Callable[..., None]]:
+    """Yields a function that takes each further part of 1 that is done."""
+    with ExitStack() as helpers:
+
+        def start_helpers() -> None:
+            # They fill Numba's cache. Whatever is not there in time is compiled here, so their faults do not matter.
+            count = min((os.cpu_count() or 1) - 1, len(NEEDED_LATE))
+            for index in range(count):
+                command, silent = [sys.executable, "-c", _HELPER.format(index, count)], subprocess.DEVNULL
+                helpers.callback(helpers.enter_context(subprocess.Popen(command, stdin=silent, stderr=silent)).kill)
+
+        with progress("Simulating", 1) as advance, announcing_compilation(start_helpers):
+            yield advance

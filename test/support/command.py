@@ -36,8 +36,8 @@ def run_apart(*arguments, prelude="", **options):
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
-def result_of(*arguments, status=0):
-    outcome = run(*arguments, "--json")
+def result_of(*arguments, status=0, after=()):
+    outcome = run(*arguments, "--json", *after)
     assert outcome.status == status, outcome
     return json.loads(outcome.out)
 

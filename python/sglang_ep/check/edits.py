@@ -9,19 +9,20 @@ from sglang_ep.config import BALANCED, CHOICES, MOONEP, OPTIONS, flag
 from sglang_ep.simulator.crossings import DYNAMIC
 from sglang_ep.simulator.settings import LP, METHODS, Flags, Result, Setting, flags_of
 
-# With no load to go by, decode gets a replica on each rank if that leaves this much of the KV cache.
-_LEAST_CACHE_LEFT = 0.85
-_REPLICAS, _BACKEND = "--ep-num-redundant-experts", "--moe-a2a-backend"
+# With no load to go by, a rank gets a replica if it has too few experts to even out, and keeps this much of its cache.
+_FEW_EXPERTS, _LEAST_CACHE_LEFT = 16, 0.85
+_REPLICAS, _BACKEND, _DISPATCH = "--ep-num-redundant-experts", "--moe-a2a-backend", "--ep-dispatch-algorithm"
 
 
-def usual_settings(given: Resolved, keeps_replicas: bool) -> Iterator[Result]:
+def usual_settings(given: Resolved, command: Command, keeps_replicas: bool) -> Iterator[Result]:
     """List what to run where there is no load to go by, as rows of `simulate`'s. Each is for if the last is refused."""
     present, model = given.setting, given.hardware.model
-    if given.plan.moonep or (given.plan.incremental and given.plan.balanced):
+    if given.plan.moonep or (given.plan.incremental and (given.plan.balanced or not command.has(_DISPATCH))):
         return
     fills = given.phase != DECODE and given.server.offers_waterfill(model)
     usual = Setting("balanced", present.redundant, waterfill=present.waterfill or fills)
-    if not (present.redundant or keeps_replicas or usual.waterfill or given.cuts_crossings):
+    wide = model.experts <= _FEW_EXPERTS * given.ranks
+    if wide and not (present.redundant or keeps_replicas or usual.waterfill or given.cuts_crossings):
         more = usual._replace(redundant=given.ranks + -model.experts % given.ranks)
         before, after = (given.memory(each) for each in (usual, more))
         if after["fits"] and after["kv_tokens_per_rank"] >= _LEAST_CACHE_LEFT * before["kv_tokens_per_rank"]:
@@ -48,8 +49,8 @@ def edit_for(row: Result, given: Resolved, command: Command) -> Flags:
         and args.eplb_algorithm in CHOICES["ep_baseline_algorithm"][1:]
     ):
         changes["--ep-baseline-algorithm"] = args.eplb_algorithm
-    balances = row["dispatch"] == MOONEP or changes["--ep-dispatch-algorithm"] == BALANCED
-    if balances and command.value("--ep-dispatch-algorithm") in (DYNAMIC, LP):
+    balances = row["dispatch"] == MOONEP or changes[_DISPATCH] == BALANCED
+    if balances and command.value(_DISPATCH) in (DYNAMIC, LP):
         changes["--ep-baseline-dispatch"] = DYNAMIC
     return changes
 
@@ -61,6 +62,6 @@ def without_us(command: Command) -> Flags:
         changes[_BACKEND] = "deepep"
     if (command.value("--eplb-algorithm") or "").startswith("incremental"):
         changes["--eplb-algorithm"] = None
-    if command.value("--ep-dispatch-algorithm") == BALANCED:
-        changes["--ep-dispatch-algorithm"] = None
+    if command.value(_DISPATCH) == BALANCED:
+        changes[_DISPATCH] = None
     return changes

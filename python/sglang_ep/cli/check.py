@@ -95,14 +95,14 @@ class _Check:
         keeps_replicas = location not in (None, "trivial", saved)
         if keeps_replicas and this_host.lacks_location(command):
             self._notes.append(f"{location} is not on this host, so it is not checked. Its replicas are kept.")
-        rows, simulated = list(edits.usual_settings(given, keeps_replicas)) if given.ranks > 1 else [], None
+        rows, simulated = list(edits.usual_settings(given, command, keeps_replicas)) if given.ranks > 1 else [], None
         if given.ranks == 1:
             self._notes.insert(0, "The experts are not spread over ranks, so there is nothing to balance (--ep-size).")
         if loads:
             with simulating() as advance:
                 simulated = forecast(given, loads[0], loads[1] if loads[1:] else None, keeps_replicas, advance)
             advice = simulated["layouts"][0]["advice"]
-            rows = [advice["setting"], *rows] if advice["setting"] not in (None, advice["present"]) else []
+            rows = [advice["setting"], *rows] if advice["setting"] and not advice["present_is_as_good"] else []
             self._notes += [note for load in loads for note in load.notes] + simulated["notes"]
         elif given.ranks > 1:
             self._notes.append("With no load, this is the usual edit. --load sizes it, and forecasts the gain.")

@@ -41,7 +41,9 @@ def _forecast(forecast: Result, everything: bool) -> Lines:
         yield ""
         yield from simulate_text.verdict(layout, forecast)
         best, present = layout["advice"]["setting"], layout["advice"]["present"]
-        if best and best != present:
+        if best and best != present and layout["advice"]["present_is_as_good"]:
+            yield f"The launch as given ({simulate_text.in_full(present)}) is within 1% of that, in time and in memory."
+        elif best and best != present:
             gain = best["speed_up_over_eplb"] / present["speed_up_over_eplb"]
             yield f"Over the launch as given ({simulate_text.in_full(present)}), that is {gain:.2f}x in MoE time."
         yield simulate_text.settings_table(layout, forecast["batch_overlap"], everything)

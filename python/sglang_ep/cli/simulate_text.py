@@ -145,7 +145,7 @@ def _gain_and_cost(advice: Result, result: Result) -> Iterator[str]:
         f"plain SGLang {limited} ({in_full(baseline)}), {_basis(result)}."
         + (" So plain SGLang is as good." if advice["plain_is_as_good"] else doubt)
     )
-    memory = f"{best['extra_gb_per_rank'] - baseline['extra_gb_per_rank']:+.1f} GB a rank"
+    memory = f"{best['extra_gb_per_rank'] - baseline['extra_gb_per_rank']:+z.1f} GB a rank"
     if baseline["kv_tokens_per_rank"]:
         memory += f", which leaves {best['kv_tokens_per_rank'] / baseline['kv_tokens_per_rank']:.2f}x the KV cache"
     moves = f"{best['moves_per_rebalance']:,} experts, and SGLang's {baseline['moves_per_rebalance']:,}"

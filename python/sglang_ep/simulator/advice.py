@@ -46,7 +46,7 @@ def advise(by_setting: dict[Setting, Result], rest_ms: float, comparison: Compar
     fitting = [row for row in candidates if row["fits"] is not False]
     highest = max((row["estimated_speed_up"] for row in fitting), default=1.0)
     withheld = choose((row for row in rows if not row["candidate"] and row["dispatch"] == MOONEP), time)
-    common = {
+    common: Result = {
         "fits": bool(best),
         "baseline": baseline,
         "baseline_flags": baseline and _launch_flags(baseline, comparison),
@@ -71,14 +71,15 @@ def advise(by_setting: dict[Setting, Result], rest_ms: float, comparison: Compar
         "rules_out": " and ".join(what for what, applies in ruled_out.items() if applies) or None,
         "setting": best,
         "plain_is_as_good": bool(baseline and _as_good(baseline, best, time)),
+        "present_is_as_good": bool(common["present"] and _as_good(common["present"], best, time)),
         "within_error": gpu and best["speed_up_over_eplb"] - 1 < gpu.error,
         # How much faster than any setting without two-batch overlap the best one with it is.
         "overlap_forgone": min(row[PLAIN_TIME] for row in fitting) / overlapped if others and moonep else None,
     }
 
 
-def _as_good(baseline: Result, best: Result, time: str) -> bool:
-    return baseline[time] <= MARGIN * best[time] and baseline["extra_gb_per_rank"] <= MARGIN * best["extra_gb_per_rank"]
+def _as_good(row: Result, best: Result, time: str) -> bool:
+    return row["fits"] is not False and all(row[key] <= MARGIN * best[key] for key in (time, "extra_gb_per_rank"))
 
 
 def _plans_decode(row: Result, comparison: Comparison) -> bool:

@@ -1,0 +1,202 @@
+"""`check`, and the recipes and the manifest under it. All launches share one resolver, as if on H100s."""
+
+import json
+import re
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from sglang_ep import compat
+from sglang_ep.check.command import Command
+from sglang_ep.check.released import CONFIGS
+from sglang_ep.check.resolver import resolver
+from sglang_ep.cli import check
+from sglang_ep.planning.cost.model_shape import MODELS, from_config
+from support.command import refusal, result_of, run, run_apart
+from support.monitoring import DEPLOY
+
+pytestmark = pytest.mark.slow
+
+_DOC = (DEPLOY.parent / "docs/recipes.md").read_text()
+GROUPS = [
+    item["spec"]["leaderWorkerTemplate"]
+    for item in yaml.safe_load((DEPLOY / "kubernetes.yaml").read_text())["items"]
+    if item["kind"] == "LeaderWorkerSet"
+]
+CONTAINERS = [group["workerTemplate"]["spec"]["containers"][0] for group in GROUPS]
+RECIPES = [*re.findall(r"^(python -m sglang.launch_server .*?)```", _DOC, re.M | re.S), *map(yaml.dump, CONTAINERS)]
+V3 = "--model-path /models/DeepSeek-V3 --tp 32 --attn-dp-size 32 --nnodes 4 --mem-fraction-static 0.85"
+DEEPEP = f"{V3} --moe-a2a-backend deepep"
+OURS = {"--enable-eplb": [], "--eplb-algorithm": ["incremental"], "--ep-dispatch-algorithm": ["balanced"]}
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with resolver("h100", {}) as resolve:
+        yield resolve
+
+
+@pytest.fixture(autouse=True)
+def _one_resolver(shared, monkeypatch):
+    def with_variables(_, variables):
+        return nullcontext(lambda *launches: shared(*(launch | {"env": variables} for launch in launches)))
+
+    monkeypatch.setattr(check, "resolver", with_variables)
+
+
+def checked(command, *options, status=0):
+    return result_of("check", *options, status=status, after=("--", command))
+
+
+def added(command, result):
+    before = [flag[:2] for flag in Command(command).flags]
+    return dict(flag[:2] for flag in Command(result["command"]).flags if flag[:2] not in before)
+
+
+def drifting_load(folder, model):
+    """As skewed as V3's recorded loads, and as far apart as two of them."""
+    rng = np.random.default_rng(0)
+    np.save(folder / "fitted.npy", (load := rng.lognormal(9, 0.65, (model.moe_layers, model.experts))).round())
+    np.save(folder / "later.npy", (load * rng.lognormal(0, 0.3, load.shape)).round())
+    return "--load", folder / "fitted.npy", "--score", folder / "later.npy"
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_released_config_has_the_presets_sizes(name):
+    assert from_config(name, CONFIGS[name]) == MODELS[name]
+
+
+@pytest.mark.each_release
+def test_the_common_command_is_edited_as_the_first_recipe_shows():
+    model = "python -m sglang.launch_server --model-path deepseek-ai/DeepSeek-V4-Flash "
+    common = model + re.search(r"^(--tp 8 --dp 8.*?)\n```", _DOC, re.M | re.S)[1]
+    respelt = common.replace("--dp 8 --enable-dp-attention", "--attn-dp-size 8")
+    if not compat.SHOWS_KEYS:
+        assert "use --attn-dp-size" in checked(common, status=1)["refusal"]
+    for command in [common] * compat.SHOWS_KEYS + [respelt]:
+        result = checked(command)
+        assert added(command, result) == added(respelt, {"command": RECIPES[0]})
+        assert [(each["flag"], each["to"]) for each in result["changed_defaults"]] == [
+            ("--moe-runner-backend", "humming")
+        ]
+
+
+@pytest.mark.each_release
+@pytest.mark.parametrize("index", range(4 + 2))
+def test_each_recipe_is_accepted_and_fits_with_batches_that_deepep_takes(index):
+    assert len(RECIPES) == 4 + 2
+    result, given = checked(RECIPES[index]), Command(RECIPES[index]).value
+    assert (result["ok"], result["edited"], result["ranks"]) == (True, False, 8 * int(given("--nnodes") or 1))
+    if result["phase"] == "decode":
+        requests = int(given("--cuda-graph-max-bs-decode"))
+        assert int(given("--max-running-requests")) == requests * result["ranks"]
+        assert requests * int(given("--speculative-num-draft-tokens") or 1) <= 128
+
+
+@pytest.mark.parametrize("index", range(4 + 2))
+def test_each_recipe_is_within_a_hundredth_of_what_is_recommended_for_it(index, tmp_path):
+    load = drifting_load(tmp_path, MODELS["v4-flash" if "V4" in RECIPES[index] else "v3"])
+    (layout,) = checked(RECIPES[index], *load)["forecast"]["layouts"]
+    best, present = layout["advice"]["setting"], layout["advice"]["present"]
+    assert present["estimated_ms_per_step"] <= 1.01 * best["estimated_ms_per_step"], (present, best)
+
+
+def test_the_forecast_is_for_that_very_launch(tmp_path):
+    own = "--enable-eplb --ep-num-redundant-experts 32 --ep-dispatch-algorithm dynamic --enable-two-batch-overlap"
+    command = f"{DEEPEP} --deepep-mode low_latency --disaggregation-mode decode --max-running-requests 2048 {own}"
+    result = checked(command, *drifting_load(tmp_path, MODELS["v3"]))
+    (layout,) = result["forecast"]["layouts"]
+    assert [layout[key] for key in ("ranks", "nodes", "phase", "tokens_per_rank")] == [32, 4, "decode", 64]
+    present = layout["advice"]["present"]
+    assert [present[key] for key in ("method", "redundant", "dispatch", "hierarchical")] == [
+        "eplb",
+        32,
+        "dynamic",
+        True,
+    ]
+    assert result["forecast"]["batch_overlap"]
+    assert not any("moonep" in row["method"] for row in layout["sweep"])
+    assert Command(result["command"]).value("--ep-num-redundant-experts") == str(
+        layout["advice"]["setting"]["redundant"]
+    )
+    np.save(tmp_path / "other.npy", np.ones((3, 256)))
+    assert "has 58 MoE layers" in refusal("check", "--load", tmp_path / "other.npy", "--", command)
+
+
+@pytest.mark.parametrize(
+    ("flags", "more"),
+    [
+        ("--deepep-mode normal", {"--enable-waterfill": []}),
+        ("--deepep-mode normal --disable-shared-experts-fusion", {}),
+        ("--disaggregation-mode decode", {"--ep-num-redundant-experts": ["32"]}),
+        ("--ep-num-redundant-experts 32 --deepep-mode low_latency --ep-dispatch-algorithm lp", {"--ep-baseline-dispatch": ["dynamic"]}),
+    ],
+)  # fmt: skip
+def test_with_no_load_the_edit_is_the_usual_one(flags, more):
+    assert added(command := f"{DEEPEP} {flags}", checked(command)) == OURS | more
+
+
+def test_a_dispatch_that_would_keep_the_balancer_off_is_changed():
+    command = f"{DEEPEP} --disaggregation-mode decode --ep-dispatch-algorithm dynamic --enable-eplb"
+    command += " --eplb-algorithm incremental --ep-num-redundant-experts 32"
+    assert added(command, checked(command))["--ep-dispatch-algorithm"] == ["balanced"]
+
+
+def test_a_faster_path_that_is_lost_is_named():
+    no_all_to_all = checked(f"{V3} --ep-size 32 --moe-runner-backend flashinfer_trtllm")
+    assert ["fused routing" in path for path in no_all_to_all["turned_off"]] == [True]
+    over_nccl = checked(f"{DEEPEP} --disaggregation-mode decode --ep-transport torch")
+    assert {"CUDA graphs in decode.", "DeepEP: tokens travel over NCCL."} <= set(over_nccl["turned_off"])
+
+
+def test_an_edit_that_would_be_refused_is_not_made_and_that_is_said():
+    result = checked(f"{DEEPEP} --ep-num-redundant-experts 32 --enable-deterministic-inference")
+    assert (result["edited"], "would be refused" in result["notes"][0]) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("--no-such-flag", "unrecognized"), ("--enable-eplb --ep-mode off --ep-num-redundant-experts 5", "try")]
+)  # fmt: skip
+def test_a_launch_that_is_refused_says_why(flags, cause):
+    status, out, _ = run("check", "--", f"{DEEPEP} {flags}")
+    assert (status, out.startswith("Refused"), cause in out) == (1, True, True)
+
+
+def test_memory_follows_the_ranks_the_cache_and_the_variables():
+    def memory(command, status=0):
+        return checked(command, status=status)["memory_as_given"]
+
+    one_node = "--model-path DeepSeek-V3 --tp 8 --ep-size 8"
+    assert memory(one_node, status=1)["memory_gb"]["weights"] == pytest.approx(671 / 8, rel=0.02)
+    assert "It does not fit" in run("check", "--", one_node).out
+    narrow, wide = (memory(f"{DEEPEP} {more}")["kv_tokens_per_rank"] for more in ("--kv-cache-dtype fp8_e4m3", ""))
+    assert narrow == pytest.approx(2 * wide, abs=2)
+    flash = "--model-path DeepSeek-V4-Flash --tp 8 --attn-dp-size 8 --moe-a2a-backend deepep"
+    weights = [memory(f"SGLANG_DSV4_FP4_DEQUANT={on} {flash}")["memory_gb"]["weights"] for on in (0, 1)]
+    assert weights[1] - weights[0] == pytest.approx(43 * 32 * 25.17 * 0.469 / 1e3, rel=0.01)
+
+
+def test_a_script_on_standard_input_is_checked_for_its_card_and_runs_no_code_of_the_checkpoints(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["v3"] | {"auto_map": {"AutoConfig": "trap.Config"}}))
+    (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    script = f"#!/bin/sh\nsglang serve {tmp_path} --trust-remote-code \\\n  --tp 8 --moe-a2a-backend deepep\n"
+    status, out, _ = run_apart("check", "--gpu", "b200", input=script)
+    assert (status, out.splitlines()[0].endswith("on b200."), (tmp_path / "ran").exists()) == (0, True, False)
+    assert out.partition("Run this:\n")[2].startswith(script.rstrip() + " \\\n  --enable-eplb")
+
+
+def test_the_manifest_restarts_a_servers_nodes_together_and_keeps_what_they_have_made():
+    for group, container in zip(GROUPS, CONTAINERS, strict=True):
+        args = dict(argument.partition("=")[::2] for argument in container["args"])
+        assert (group["size"], group["restartPolicy"]) == (int(args["--nnodes"]), "RecreateGroupOnPodRestart")
+        assert container["securityContext"]["readOnlyRootFilesystem"]
+        volumes = {volume["name"]: volume for volume in group["workerTemplate"]["spec"]["volumes"]}
+        mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+        home = next(each["value"] for each in container["env"] if each["name"] == "HOME")
+        assert all(
+            "persistentVolumeClaim" in mounts[path] for path in (home, str(Path(args["--eplb-save-placement"]).parent))
+        )
+        assert all(container[f"{kind}Probe"]["timeoutSeconds"] > 20 for kind in ("startup", "readiness", "liveness"))

@@ -1,4 +1,4 @@
-"""Estimate a prefill layer's speed over SGLang's EPLB at its best, from real tokens' routes.
+"""Estimate a prefill layer's speed over plain SGLang at its best, from real tokens' routes.
 
     python -m benchmark.bench_traffic ROUTES.npz [MORE.npz ...] [--score OTHER.npz] [--tokens 700]
     python -m benchmark.bench_traffic --drawn V3_FOLDER
@@ -27,6 +27,7 @@ from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.traffic.drawn import Router, draw_tokens
 from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS, TimeModel
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC, send
+from sglang_ep.simulator.methods import LP_US
 
 V3, STEP_TOKENS = MODELS["v3"], 4096
 # A layer's attention and all else, which overlap can hide travel behind: two fifths of a step on one node.
@@ -74,10 +75,15 @@ def measure(tokens: np.ndarray, placement: np.ndarray, layout: Layout, dispatch:
 
 def sglang_settings(load: np.ndarray, scored: np.ndarray, layout: Layout, groups: int | None) -> Iterator[Figures]:
     kinds = {None, groups if layout.nodes > 1 else None}
-    for replicas, kept, dispatch in product({0, layout.replicas}, kinds, (STATIC, DYNAMIC)):
+    for replicas, kept in product({0, layout.replicas}, kinds):
         nodes = layout.nodes if kept else 1
         placement = sglang_placement(load, ranks=layout.ranks, redundant=replicas, nodes=nodes, groups=kept)
-        yield measure(scored, placement, layout._replace(filler=False), dispatch)
+        for dispatch, fills in product((STATIC, DYNAMIC), {False, layout.filler}):
+            yield measure(scored, placement, layout._replace(filler=fills), dispatch)
+        if replicas:
+            # LPLB splits the routes about as the local split does, and takes time to solve for that.
+            solved = measure(scored, placement, layout._replace(filler=False), BALANCED)
+            yield solved._replace(**{name: getattr(solved, name) + LP_US for name in ("plain", "overlapped", "even")})
 
 
 def compare(load: np.ndarray, fitted: np.ndarray, scored: np.ndarray, layout: Layout, groups: int | None) -> str:

@@ -31,7 +31,7 @@ _MOST_SKIPPED = 2**12
 # A decode server's cache must hold its batch, at no less than this many tokens a request.
 _LEAST_CONTEXT = 1024
 # What LPLB adds to a layer, for its sum over the ranks and its solver. It is its authors' figure.
-_LP_US = 100
+LP_US = 100
 
 
 class Comparison:
@@ -96,7 +96,7 @@ class Comparison:
                 time = costs.layer_time(routes, active, busiest) + work.within[chosen] * copy_us
                 time += plans_batches * costs.plan_us
                 # Under overlap it is solved for each half, of which one may be hidden.
-                solving = _LP_US * (dispatch == LP)
+                solving = LP_US * (dispatch == LP)
                 own, overlap = (
                     weights[chosen] @ (each + solving).sum(axis=1)
                     for each in (time, costs.overlapped_time(routes, active, rest_us, busiest))

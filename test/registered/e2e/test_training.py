@@ -25,8 +25,9 @@ def test_a_pause_and_an_update_reach_all_ranks_between_the_same_steps(tmp_path):
     flags += ("--enable-dp-attention-local-control-broadcast", "--eplb-rebalance-num-iterations", "2")
     with ThreadPoolExecutor() as pool, serve(models[0], flags, forked=True, prepare=hear_late_on_one_rank) as server:
         for model in (*models[::-1], models[1]):
-            steps, running = server.state()["sglang_ep"]["steps"], pool.submit(generate, server, [[3], [4]], 3000)
+            steps, running = server.state()["sglang_ep"]["steps"], pool.submit(generate, server, [[3], [4]], 1000)
             while server.state()["sglang_ep"]["steps"] < steps + 8:
+                assert not running.done(), running.result()
                 time.sleep(0.05)
             server.post("/pause_generation", mode="in_place")
             update = pool.submit(server.post, "/update_weights_from_disk", model_path=str(model), flush_cache=False)

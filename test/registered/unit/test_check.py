@@ -100,8 +100,12 @@ def test_each_recipe_is_accepted_and_fits_with_batches_that_deepep_takes(index):
 def test_each_recipe_is_within_a_hundredth_of_what_is_recommended_for_it(index, tmp_path):
     load = drifting_load(tmp_path, MODELS["v4-flash" if "V4" in RECIPES[index] else "v3"])
     (layout,) = checked(RECIPES[index], *load)["forecast"]["layouts"]
-    best, present = layout["advice"]["setting"], layout["advice"]["present"]
-    assert present["estimated_ms_per_step"] <= 1.01 * best["estimated_ms_per_step"], (present, best)
+    # Where no balancing is advised, the first row is what would run.
+    best, present = layout["advice"]["setting"] or layout["sweep"][0], layout["advice"]["present"]
+    assert present["estimated_ms_per_step"] <= 1.01 * best["estimated_ms_per_step"], [
+        (row["method"], row["redundant"], row["prefetch_slots"], row["estimated_ms_per_step"])
+        for row in (present, best)
+    ]
 
 
 def test_the_forecast_is_for_that_very_launch(tmp_path):
@@ -132,11 +136,15 @@ def test_the_forecast_is_for_that_very_launch(tmp_path):
         ("--deepep-mode normal", {"--enable-waterfill": []}),
         ("--deepep-mode normal --disable-shared-experts-fusion", {}),
         ("--disaggregation-mode decode", {"--ep-num-redundant-experts": ["32"]}),
-        ("--ep-num-redundant-experts 32 --deepep-mode low_latency --ep-dispatch-algorithm lp", {"--ep-baseline-dispatch": ["dynamic"]}),
+        (
+            "--ep-num-redundant-experts 32 --deepep-mode low_latency --ep-dispatch-algorithm lp",
+            {"--ep-baseline-dispatch": ["dynamic"]},
+        ),
     ],
-)  # fmt: skip
+)
 def test_with_no_load_the_edit_is_the_usual_one(flags, more):
-    assert added(command := f"{DEEPEP} {flags}", checked(command)) == OURS | more
+    command = f"{DEEPEP} {flags}"
+    assert added(command, checked(command)) == OURS | more
 
 
 def test_a_dispatch_that_would_keep_the_balancer_off_is_changed():
@@ -158,8 +166,9 @@ def test_an_edit_that_would_be_refused_is_not_made_and_that_is_said():
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"), [("--no-such-flag", "unrecognized"), ("--enable-eplb --ep-mode off --ep-num-redundant-experts 5", "try")]
-)  # fmt: skip
+    ("flags", "cause"),
+    [("--no-such-flag", "unrecognized"), ("--enable-eplb --ep-mode off --ep-num-redundant-experts 5", "try")],
+)
 def test_a_launch_that_is_refused_says_why(flags, cause):
     status, out, _ = run("check", "--", f"{DEEPEP} {flags}")
     assert (status, out.startswith("Refused"), cause in out) == (1, True, True)

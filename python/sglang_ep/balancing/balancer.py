@@ -188,8 +188,11 @@ class Balancer(Holdings):
     def warm_up(self, top_k: int, tokens: Tokens) -> None:
         """Compile the kernels before a request or a graph's capture needs them."""
         ids = self._plain.slots.new_zeros((1, top_k))
+        # A launch that starts as the baseline needs the balancing kernels too, once its mode changes.
+        paused, self.paused = self.paused, False
         for live, split in itertools.product((None, ids.new_ones(())), (False, True)):
             self.rewrite(0, ids, tokens._replace(live=live), split=split)
+        self.paused = paused
 
     def _write_replicas(self, layers: np.ndarray) -> None:
         if self.chooses_jointly and len(layers):

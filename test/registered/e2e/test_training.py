@@ -67,6 +67,8 @@ def test_a_restart_with_other_replicas_starts_from_its_saved_placement_and_keeps
     ) as server:
         Oracle(checkpoint).check(server, random_prompts([30]), 3)
         assert f"has {experts} slots a layer, and this launch {experts + 2}" in server.log
+        with pytest.raises(RuntimeError, match="a rank's tensors are no checkpoint"):
+            server.post("/send_weights_to_remote_instance", master_address="127.0.0.1", ports="")
         hidden, width = granite_config().hidden_size, granite_config().intermediate_size
         # SGLang's EPLB places these replicas.
         assert server.state()["sglang_ep"]["memory_bytes"]["replicas"] == layers * 3 * hidden * width * 2

@@ -92,7 +92,7 @@ def test_moonep_is_not_advised_where_the_overlap_that_it_rules_out_would_be_fast
 
 
 def test_where_plain_sglang_is_as_good_that_is_said():
-    options = *drifting(2, 1, 0), "--ranks", 8, "--phase", "prefill", "--redundant", 0
+    options = *drifting(2, 1, 0), "--ranks", 8, "--phase", "decode", "--redundant", 0, "--prefetch-slots", 0
     out = run("simulate", *options).out
     assert "plain SGLang is as good" in out.split("\n\n")[0]
 

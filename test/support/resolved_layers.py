@@ -11,6 +11,7 @@ def resolve_all(launches, gpu="h100"):
 
 
 def _resolve(launch):
+    from sglang.srt import server_args
     from sglang.srt.eplb.expert_distribution import ExpertDistributionRecorder
     from sglang.srt.layers.moe import initialize_moe_config
     from sglang.srt.layers.moe.fused_moe_triton import layer
@@ -33,7 +34,10 @@ def _resolve(launch):
         "layer": deepseek_v2.get_moe_impl_class(None).__name__,
         "patched": before != patched(),
         "plugin loaded": "core.resolve_launch" in series._applied,
-        "command": getattr(args, "launch_command", None),
+        # As /server_info and the log have them. SGLang 1.0 hides the keys on the way there.
+        "shown": repr(
+            (getattr(server_args, "redact_server_args_secrets", dict)(reply["arguments"]), args.launch_command)
+        ),
     }
 
 

@@ -1,7 +1,5 @@
 """What a launch resolves to with CUDA reported present."""
 
-import json
-
 import pytest
 
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config
@@ -141,4 +139,4 @@ def test_an_untested_backend_runs_if_the_user_insists(resolved):
 
 def test_no_key_is_shown_even_with_none_of_our_flags(resolved):
     assert not resolved[KEYS]["patched"]
-    assert "made-up" not in json.dumps(resolved[KEYS])
+    assert ("api_key" in resolved[KEYS]["shown"], "made-up" in resolved[KEYS]["shown"]) == (True, False)

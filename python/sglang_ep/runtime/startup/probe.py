@@ -15,6 +15,7 @@ from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots, is_moe_
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
 from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, RowIds, Rows
+from sglang_ep.config import EpConfig
 
 # Few enough for any buffer that DeepEP's low-latency mode may have.
 _TOKENS = 16
@@ -24,8 +25,9 @@ def served_phases() -> list[bool]:
     """Whether it is prefill, for each kind of dispatch that this server runs."""
     role = get_server_args().disaggregation_mode
     phases = [True, False] if role == "null" else [role == "prefill"]
-    a2a = get_moe_a2a_backend()
-    return phases if a2a.is_flashinfer() or (a2a.is_deepep() and get_deepep_mode().is_auto()) else phases[:1]
+    a2a, ours = get_moe_a2a_backend(), EpConfig.of(get_server_args()).plan.torch_dispatcher
+    differ = a2a.is_flashinfer() or (a2a.is_deepep() and get_deepep_mode().is_auto() and not ours)
+    return phases if differ else phases[:1]
 
 
 @contextmanager

@@ -77,6 +77,6 @@ class Baseline:
         # The order of a rank's experts makes no difference, so those that stay on it keep their rows.
         new = np.stack([keep_rows(*rows, ranks) for rows in zip(old, planned, strict=True)])
         # SGLang plans for a dense layer too, which has no experts to move.
-        new = np.where(load.any(axis=(0, 2))[:, None], new, old)
+        new = np.where(load.sum(axis=(0, 2))[:, None] > 0, new, old)
         peaks = (rank_loads(load, placement, ranks).max(axis=2).sum(axis=0) for placement in (old, new))
         return new, load.sum(axis=(0, 2)) / ranks, *peaks

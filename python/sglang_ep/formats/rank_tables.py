@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sglang_ep.formats.arrays import narrowed
-from sglang_ep.formats.faults import naming, require_model, require_room
+from sglang_ep.formats.arrays import narrowed, require_fit
+from sglang_ep.formats.faults import naming
 from sglang_ep.formats.trace import Trace
 
 _NAME = re.compile(r".*rank[\W_]*(\d+)(?!\d).*\.(csv|tsv|txt|json|npy|npz)", re.IGNORECASE)
@@ -43,8 +43,8 @@ def sum_ranks(paths: list[Path], read: Callable[[Path], Trace]) -> Trace:
                 )
             if not (own.counts >= 0).all():
                 raise ValueError("it has a count that is negative or NaN")
-            require_model(*np.maximum(shape, counts.shape)[-2:].tolist())
-            require_room((grown := np.maximum(shape, counts.shape)).tolist(), 8)
+            grown = np.maximum(shape, counts.shape)
+            require_fit(grown.tolist(), counts.itemsize)
             counts = np.pad(counts, [(0, more) for more in grown - counts.shape])
             counts[tuple(map(slice, shape))] += own.counts
             doubts += own.doubts

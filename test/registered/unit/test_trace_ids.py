@@ -120,3 +120,8 @@ def test_ranks_that_write_one_number_are_one_recording_if_they_dumped_together(t
         assert read_load(tmp_path).sum() == total
     else:
         assert "keep one recording" in refusal("plan", tmp_path, "--ranks", 2)
+
+
+def test_a_ranks_file_with_no_layers_is_refused_for_its_shape(tmp_path):
+    (tmp_path / "rank0.json").write_text("[1, 2, 3, 4]")
+    assert "its shape is [4], not [layers, experts]" in refusal("plan", tmp_path, "--ranks", 2)

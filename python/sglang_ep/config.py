@@ -12,6 +12,8 @@ INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
 OFF, SHADOW, ON, BASELINE = MODES = ("off", "shadow", "on", "baseline")
 # What the metrics call the mode while a trial runs, and the most seconds that one may.
 TRIAL, LONGEST_TRIAL = "trial", 7200
+# The MoE layers' share of a step's time in `simulate` and `check`, where none is given.
+MOE_SHARE = 0.6
 # What `--init-expert-location` is if it is not given.
 TRIVIAL_LOCATION = "trivial"
 LOAD_ROUTE = "/ep/dump_load"

@@ -101,12 +101,14 @@ class Command:
             parts = filled.split() if word.bare and filled != word.text else [filled]
             for part in parts:
                 if part.startswith("--"):
-                    yield from [flag] * bool(flag.values or flag.name != MODEL_FLAGS[0] or flag.words)
+                    if flag.values or flag.name != MODEL_FLAGS[0] or flag.words:
+                        yield flag
                     name, joined, value = part.partition("=")
                     flag = Flag(name, [value] if joined else [], [word] * word.text.startswith(name))
                 else:
                     flag.values.append(part)
-                    flag.words.extend([word] * bool(flag.words))
+                    if flag.words:
+                        flag.words.append(word)
         yield flag
 
     def _filled(self, text: str) -> str:

@@ -8,6 +8,7 @@ from sglang_ep.check.resolved import Resolved
 from sglang_ep.config import BALANCED, CHOICES, MOONEP, OPTIONS, flag
 from sglang_ep.simulator.crossings import DYNAMIC
 from sglang_ep.simulator.settings import LP, METHODS, Flags, Result, Setting, flags_of
+from sglang_ep.simulator.sweep import usual_redundant
 
 # With no load to go by, a rank gets a replica if it has too few experts to even out, and keeps this much of its cache.
 _FEW_EXPERTS, _LEAST_CACHE_LEFT = 16, 0.85
@@ -23,12 +24,13 @@ def usual_settings(given: Resolved, command: Command, keeps_replicas: bool) -> I
     usual = Setting("balanced", present.redundant, waterfill=present.waterfill or fills)
     wide = model.experts <= _FEW_EXPERTS * given.ranks
     if wide and not (present.redundant or keeps_replicas or usual.waterfill or given.cuts_crossings):
-        more = usual._replace(redundant=given.ranks + -model.experts % given.ranks)
+        more = usual._replace(redundant=usual_redundant(model.experts, given.ranks, given.ranks))
         before, after = (given.memory(each) for each in (usual, more))
         if after["fits"] and after["kv_tokens_per_rank"] >= _LEAST_CACHE_LEFT * before["kv_tokens_per_rank"]:
             usual = more
-    unmoved = present._replace(chosen_dispatch=BALANCED)
-    settings = [usual, usual._replace(waterfill=False), *[unmoved] * bool(present.redundant)]
+    settings = [usual, usual._replace(waterfill=False)]
+    if present.redundant:
+        settings.append(present._replace(chosen_dispatch=BALANCED))
     yield from (setting.as_row(given.cuts_crossings) for setting in dict.fromkeys(settings))
 
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.check.resolved import Resolved
+from sglang_ep.config import MOE_SHARE
 from sglang_ep.simulator.compare import compare
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.inputs import Load
 from sglang_ep.simulator.settings import Result
 from sglang_ep.simulator.sweep import Limits
 from sglang_ep.simulator.traffic import TOKENS_A_RANK, Traffic
-
-_MOE_SHARE = 0.6
 
 
 def forecast(
@@ -31,7 +30,7 @@ def forecast(
         ranks=[given.ranks],
         ranks_per_node=given.ranks // given.nodes,
         phase=given.phase,
-        moe_share=_MOE_SHARE,
+        moe_share=MOE_SHARE,
         batch_overlap=bool(args.enable_two_batch_overlap),
         limits=Limits(redundant=given.setting.redundant if keeps_replicas else None),
         server=given.server,

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.config import BALANCED, MOONEP, TRIVIAL_LOCATION, Plan
 from sglang_ep.planning.cost.backends import sends_once_in_prefill
-from sglang_ep.planning.cost.model import overlap_hides_links
+from sglang_ep.planning.cost.model import prices_crossings
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.hardware import Hardware
@@ -54,8 +54,7 @@ class Resolved:
     @property
     def cuts_crossings(self) -> bool:
         """Whether the balancer would, if it ran."""
-        hidden = self.args.enable_two_batch_overlap and overlap_hides_links(self.nodes)
-        priced = not hidden if (cost := self.reply["ep_crossing_cost"]) is None else cost > 0
+        priced = prices_crossings(self.reply["ep_crossing_cost"], self.args.enable_two_batch_overlap, self.nodes)
         return priced and self.phase != DECODE and self.server.sends_once
 
     @cached_property

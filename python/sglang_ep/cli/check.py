@@ -42,6 +42,7 @@ def run(
         whole = Hardware.of(folder, gpu)
         shape = replace(whole.model, name=Path(model or command.value(*MODEL_FLAGS) or "").name)
         whole = replace(whole, model=_as_loaded(shape, command))
+        # This refuses a variable with no value now, and not after the resolver's slow start.
         this_host.request_for(command, Path(folder))
         with resolver(gpu, variables) as resolve:
             loads = [open_load(path, None, whole.model.experts) for path in (load, score) if path]
@@ -111,12 +112,13 @@ class _Check:
         plain = self._resolved(command.edited(edits.without_us(command))) if given.is_ours else given
         # A launch that only we accept has nothing of SGLang's to compare with.
         plain = given if isinstance(plain, str) else plain
+        memory = edited.memory()
         return {
-            "ok": edited.memory()["fits"],
+            "ok": memory["fits"],
             "accepted": True,
             "ranks": given.ranks,
             "phase": given.phase,
-            "memory": edited.memory(),
+            "memory": memory,
             "memory_as_given": given.memory(),
             "changed_defaults": findings.changed_defaults(plain, edited),
             "turned_off": list(findings.lost_paths(plain, edited)),

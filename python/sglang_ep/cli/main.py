@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from sglang_ep.cli.terminal import CommandError, show
-from sglang_ep.config import CHOICES, LONGEST_TRIAL, MODES
+from sglang_ep.config import CHOICES, LONGEST_TRIAL, MODES, MOE_SHARE
 from sglang_ep.formats.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
 from sglang_ep.planning.cost.cards import CARDS
 from sglang_ep.simulator.errors import InputError
@@ -77,7 +77,7 @@ _DEPLOYMENT = (
         type=click.Choice(["prefill", "decode"]),
         help="What the server does.  [default: as LOAD shows, or both]",
     ),
-    click.option("--moe-share", type=_SHARE, default=0.6, help="The MoE layers' share of a step's time."),
+    click.option("--moe-share", type=_SHARE, default=MOE_SHARE, help="The MoE layers' share of a step's time."),
     click.option("--mem-fraction", type=_SHARE, default=0.85, help="The server's --mem-fraction-static."),
     click.option(
         "--batch-overlap/--no-batch-overlap",

@@ -141,7 +141,7 @@ def _save(client: Client, recorder: _Recorder, output: Path, dump_dir: Path | No
     trace, files = _read(client, recorder, dumps) if dumps else _fetch(client)
     write_load(output, trace.counts, trace.sample, costs := _costs(client))
     left = dumps.tidy(files) if dumps else files
-    remarks = [f"The server's own dump stays in {', '.join(map(str, left))}."] * bool(left)
+    remarks = [f"The server's own dump stays in {', '.join(map(str, left))}."] if left else []
     if trace.sample is not None:
         remarks.append(
             f"It has a sample of {len(trace.sample):,} tokens' routes in each layer. Routes can give away words of "

@@ -7,7 +7,7 @@ from rich.table import Table
 from sglang_ep.cli.loads import describe_load
 from sglang_ep.cli.terminal import Lines, Result, table
 from sglang_ep.config import MOONEP
-from sglang_ep.simulator.advice import LEAST_GAIN, MARGIN
+from sglang_ep.simulator.advice import LEAST_GAIN, MARGIN, OVERLAPPED_TIME, PLAIN_TIME
 from sglang_ep.simulator.settings import METHODS
 
 TITLES = (
@@ -92,7 +92,7 @@ def cells(layout: Result, overlap: bool | None, everything: bool) -> list[tuple[
             f"{row['moves_per_rebalance']:,}",
             f"{row['extra_gb_per_rank']:.2f}",
             {None: "?", False: "no room"}.get(row["fits"]) or f"{row['kv_tokens_per_rank']:,}",
-            f"{row['estimated_ms_with_overlap' if overlap else 'estimated_ms_per_step']:,.1f}",
+            f"{row[OVERLAPPED_TIME if overlap else PLAIN_TIME]:,.1f}",
             f"{row['speed_up_over_eplb']:.3f}x",
         )
         for row in sorted(rows, key=lambda row: (not row["plain"], row["extra_gb_per_rank"]))
@@ -167,8 +167,10 @@ def name_of(row: Result) -> str:
         parts = [f"EPLB {'hierarchical' if row['hierarchical'] else 'flat'}", *[dispatch] * bool(row["redundant"])]
     elif METHODS[method].placement == "incremental":
         parts = ["incremental", *[dispatch] * bool(row["redundant"] or row["waterfill"] or row["cuts_crossings"])]
+    elif method == "none":
+        parts = ["No EPLB"] if row["plain"] else ["No EPLB", dispatch]
     else:
-        parts = [METHODS[method].title, *[dispatch] * (method == "none" and not row["plain"])]
+        parts = ["MoonEP's rule"]
     return ", ".join(parts + ["Waterfill"] * row["waterfill"])
 
 

@@ -159,7 +159,8 @@ def _repetition(repeated: np.ndarray) -> tuple[float, bool]:
 
 def describe(result: Result) -> Lines:
     if "saved" in result:
-        yield from [f"The file that was there is kept as {result['kept']}."] * bool(result["kept"])
+        if result["kept"]:
+            yield f"The file that was there is kept as {result['kept']}."
         yield f"Saved {result['prompts']} answers of {result['url']}. Compare with: --against {result['saved']}"
         return
     yield f"A: {result['servers'][0]}  B: {result['servers'][1]}"

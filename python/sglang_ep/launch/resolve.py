@@ -14,7 +14,7 @@ from sglang_ep.launch.rules import BALANCER
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
 from sglang_ep.models.deepseek_common.v2_config import routing_of
 from sglang_ep.planning.cost.backends import sends_once_in_prefill
-from sglang_ep.planning.cost.model import overlap_hides_links
+from sglang_ep.planning.cost.model import prices_crossings
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +59,8 @@ def _cuts_crossings(launch: Launch) -> bool:
     args = launch.args
     sends_once = launch.on_cpu or sends_once_in_prefill(launch.a2a_backend, args.deepep_mode, args.deepep_v2_mode)
     prefills = args.disaggregation_mode != "decode"
-    hidden = args.enable_two_batch_overlap and not launch.on_cpu and overlap_hides_links(args.nnodes // args.pp_size)
-    priced = not hidden if (cost := launch.config.ep_crossing_cost) is None else cost > 0
+    overlaps = args.enable_two_batch_overlap and not launch.on_cpu
+    priced = prices_crossings(launch.config.ep_crossing_cost, overlaps, args.nnodes // args.pp_size)
     return launch.all_to_all and sends_once and prefills and priced
 
 

@@ -17,7 +17,8 @@ PLAIN_TIME, OVERLAPPED_TIME = "estimated_ms_per_step", "estimated_ms_with_overla
 def choose(rows: Iterable[Result], time: str) -> Result | None:
     """Of those that fit and are about the fastest, take the one with the least memory. Of equals, the faster."""
     fitting = [row for row in rows if row["fits"] is not False]
-    near = [row for row in fitting if row[time] <= MARGIN * min(each[time] for each in fitting)]
+    fastest = min((row[time] for row in fitting), default=0.0)
+    near = [row for row in fitting if row[time] <= MARGIN * fastest]
     return min(near, key=lambda row: (round(row["extra_gb_per_rank"], 6), row[time]), default=None)
 
 

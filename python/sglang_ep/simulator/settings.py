@@ -22,19 +22,18 @@ _WATERFILL_RANKS = (2, 4, 8, 16, 32)
 class Method(NamedTuple):
     """dispatch: empty if the setting chooses among SGLang's."""
 
-    title: str
     placement: str
     dispatch: str
 
 
 METHODS = {
-    "none": Method("No EPLB", "in order", DYNAMIC),
-    "eplb": Method("SGLang's EPLB", "eplb", ""),
-    "incremental": Method("incremental + dynamic", "incremental", DYNAMIC),
-    "balanced": Method("incremental + balanced", "incremental", BALANCED),
-    "moonep_rule": Method("MoonEP's rule", "in order", "rule"),
-    "moonep": Method("moonep", "in order", MOONEP),
-    "incremental_moonep": Method("incremental + moonep", "incremental", MOONEP),
+    "none": Method("in order", DYNAMIC),
+    "eplb": Method("eplb", ""),
+    "incremental": Method("incremental", DYNAMIC),
+    "balanced": Method("incremental", BALANCED),
+    "moonep_rule": Method("in order", "rule"),
+    "moonep": Method("in order", MOONEP),
+    "incremental_moonep": Method("incremental", MOONEP),
 }
 
 

@@ -36,7 +36,7 @@ def sweep(
 ) -> tuple[dict[Setting, Result], float]:
     """Return the figures of every setting tried, and the milliseconds that a step takes besides its MoE part."""
     named, present = _named(comparison, limits), comparison.setup.server.present
-    fitting = [each for each in _swept(comparison, limits) if comparison.memory(each)["fits"] is not False]
+    fitting = [each for each in _swept(comparison, limits, named) if comparison.memory(each)["fits"] is not False]
     settings = list(dict.fromkeys([*named.values(), *([present] if present else []), *fitting]))
     # The rest of a layer is what makes the MoE part the given share, under SGLang's EPLB.
     share = comparison.setup.moe_share
@@ -77,8 +77,8 @@ def _named(comparison: Comparison, limits: Limits) -> dict[str, Setting]:
     }
 
 
-def _swept(comparison: Comparison, limits: Limits) -> list[Setting]:
-    setup, experts, named = comparison.setup, comparison.experts, _named(comparison, limits)
+def _swept(comparison: Comparison, limits: Limits, named: dict[str, Setting]) -> list[Setting]:
+    setup, experts = comparison.setup, comparison.experts
     counts = [named["eplb"].redundant]
     if limits.redundant is None:
         rows = range(min(_MOST_ROWS, experts // setup.ranks) + 1)

@@ -1,6 +1,6 @@
 """Has each rank read `--init-expert-location` with the reader that the launcher checked it with. If that is the file of
-`--eplb-save-placement`, has all ranks take the first one's, fit it to
-their number of slots, and start in order if it has none yet.
+`--eplb-save-placement`, has all ranks take the first one's, fit it to their number of slots, and start in order if it
+has none yet.
 
 Why: SGLang's reader fails on a byte-order mark, UTF-16 or an upper-case extension, and trusts what it reads. Each node
 saves a file of its own, and ranks that began from different placements would send tokens to the wrong experts.

@@ -169,6 +169,13 @@ def overlap_hides_links(nodes: int) -> bool:
     return nodes <= _MOST_NODES_HIDDEN
 
 
+def prices_crossings(given: float | None, overlaps: bool, nodes: int) -> bool:
+    """Say whether crossings have a price. given: --ep-crossing-cost. overlaps: two-batch overlap runs, on GPUs."""
+    if given is not None:
+        return given > 0
+    return not (overlaps and overlap_hides_links(nodes))
+
+
 def gpu_costs(nodes: int = 1) -> Costs:
     """Those of DeepSeek-V3 on H100s. Every cost grows with the experts' size, so they suit other models too."""
     return Costs.of(*(CostModel.of(GPUS["h100"], _V3, phase, nodes) for phase in ("prefill", "decode")))

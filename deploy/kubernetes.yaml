@@ -49,6 +49,7 @@ items:
                   - --mem-fraction-static=0.85
                   - --chunked-prefill-size=65536
                   - --moe-a2a-backend=deepep
+                  - --moe-runner-backend=deep_gemm
                   - --deepep-mode=normal
                   - --ep-num-redundant-experts=32
                   - --enable-eplb
@@ -117,6 +118,7 @@ items:
                   - --max-running-requests=4096
                   - --cuda-graph-max-bs-decode=128
                   - --moe-a2a-backend=deepep
+                  - --moe-runner-backend=deep_gemm
                   - --deepep-mode=low_latency
                   - --ep-num-redundant-experts=32
                   - --enable-eplb

@@ -17,6 +17,8 @@ from sglang_ep.simulator.settings import Flags, as_text
 MODEL_FLAGS = ("--model-path", "--model")
 # As a shell writes them, with or without a default, and as Kubernetes does.
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^}]*))?\}|\((\w+)\))")
+# Too short for a key, and likely to be in a message for another reason.
+_SMALL_NUMBER = re.compile(r"[\d.]{1,4}")
 _LONGEST = 2**20
 
 
@@ -47,6 +49,7 @@ class Command:
         self.text = text.replace("\r\n", "\n").rstrip()
         self._words, variables, self._item = find_launch(self.text)
         self.variables: dict[str, str] = {}
+        self._from_environment: dict[str, str] = {}
         for name, value in variables.items():
             self.variables[name] = self._filled(value)
         self.flags = list(self._flags())
@@ -59,6 +62,19 @@ class Command:
     def value(self, *names: str) -> str | None:
         """The last one given counts, as for SGLang."""
         return next((flag.values[0] for flag in reversed(self.flags) if flag.name in names and flag.values), None)
+
+    def as_written(self, message: str) -> str:
+        """Put each variable of the environment back in place of its value, which may be a key."""
+        names = {
+            spelling: f"${name}"
+            for name, value in self._from_environment.items()
+            # A shell splits a value at its blanks, and SGLang's parser shows one as its `repr`.
+            for word in value.split()
+            for spelling in (word, repr(word)[1:-1])
+            if not _SMALL_NUMBER.fullmatch(word)
+        }
+        values = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        return re.sub(rf"(?<!\w)(?:{values})(?!\w)", lambda found: names[found[0]], message) if names else message
 
     def edited(self, changes: Flags) -> "Command":
         """Change flags where they stand, and add the others after the last. All else stays as it was written."""
@@ -114,6 +130,8 @@ class Command:
     def _filled(self, text: str) -> str:
         def value(found: re.Match[str]) -> str:
             name, default = found[1] or found[2] or found[4], found[0] if found[3] is None else found[3]
+            if name not in self.variables and name in os.environ:
+                self._from_environment[name] = os.environ[name]
             return self.variables.get(name, os.environ.get(name, default))
 
         return _VARIABLE.sub(value, text)

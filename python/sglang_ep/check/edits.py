@@ -57,6 +57,12 @@ def edit_for(row: Result, given: Resolved, command: Command) -> Flags:
     return changes
 
 
+def working_runner(given: Resolved) -> Flags:
+    """Return the change that lets a launch start, if its runner cannot compute its experts and another can."""
+    _, instead = given.reply["runner_fault"] or (None, None)
+    return {"--moe-runner-backend": instead} if instead else {}
+
+
 def without_us(command: Command) -> Flags:
     """Return the changes that leave the nearest launch of plain SGLang's."""
     changes: Flags = dict.fromkeys(map(flag, OPTIONS))

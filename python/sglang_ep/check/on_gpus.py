@@ -11,6 +11,7 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -89,21 +90,33 @@ def resolve_arguments(launch: dict[str, Any]) -> Any:
             args.resolve_once()
             args.check_server_args()
         except SystemExit as stop:
-            return stop.code if isinstance(stop.code, str) else printed.getvalue().rpartition("error: ")[2].strip()
+            return stop.code if isinstance(stop.code, str) else _parsers_refusal(printed.getvalue())
         # SGLang refuses with exceptions of many kinds.
         except Exception as error:
             return " ".join(str(error).split()) or repr(error)
     return args
 
 
+def _parsers_refusal(printed: str) -> str:
+    """Leave out the value of a flag that is not known, since it may be a key."""
+    refusal = printed.rpartition("error: ")[2].strip()
+    return re.sub(r"( --[^\s=]+)(?:[ =](?!--)\S*)*", r"\1", refusal) if "unrecognized" in refusal else refusal
+
+
 def describe(args: Any) -> dict[str, Any]:
     if isinstance(args, str):
         return {"refused": args}
-    return {"arguments": json.loads(json.dumps(args.resolved_dict(), default=repr)), **asdict(EpConfig.of(args))}
+    from sglang_ep.launch.request import Launch
+    from sglang_ep.launch.runners import runner_fault
+
+    # Our rules refuse such a launch of ours. One of plain SGLang's fails only later.
+    fault = None if series.needs_us(args) else runner_fault(Launch(args, EpConfig.of(args)), ours=False)
+    arguments = json.loads(json.dumps(args.resolved_dict(), default=repr))
+    return {"arguments": arguments, "runner_fault": fault, **asdict(EpConfig.of(args))}
 
 
 def resolve(launch: dict[str, Any]) -> dict[str, Any]:
-    """Return SGLang's `arguments` beside the fields of our `EpConfig`; or only `refused`, with the cause."""
+    """Return SGLang's `arguments`, any `runner_fault` and our `EpConfig`'s fields; or `refused`, with the cause."""
     return describe(resolve_arguments(launch))
 
 

@@ -35,6 +35,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 131072,
     },
     "v4-flash": _V4_FLASH,
+    "v4-flash-fp8": _V4_FLASH | {"expert_dtype": "fp8"},
     "v4-pro": _V4_FLASH | {
         "num_hidden_layers": 61, "hidden_size": 7168, "n_routed_experts": 384, "moe_intermediate_size": 3072,
         "num_attention_heads": 128, "q_lora_rank": 1536, "o_groups": 16, "index_topk": 1024,
@@ -46,6 +47,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 CHECKPOINTS = {
     **dict.fromkeys(("deepseek-v3", "deepseek-v3-0324", "deepseek-v3.1", "deepseek-r1", "deepseek-r1-0528"), "v3"),
     "deepseek-v4-flash": "v4-flash",
+    "deepseek-v4-flash-fp8": "v4-flash-fp8",
     "deepseek-v4-pro": "v4-pro",
     "kimi-k2-instruct": "kimi-k2",
 }

@@ -35,6 +35,11 @@ class Resolved:
         return self.plan.balanced or self.plan.incremental
 
     @property
+    def cannot_start(self) -> str | None:
+        """Why a launch that SGLang accepts would fail, as its weights load or in its first step."""
+        return self.reply["runner_fault"] and f"SGLang {self.reply['runner_fault'][0]}"
+
+    @property
     def ranks(self) -> int:
         return int(self.args.ep_size)
 

@@ -20,6 +20,7 @@ from sglang_ep.cli.simulate_text import in_full
 from sglang_ep.cli.simulating import simulating
 from sglang_ep.cli.terminal import CommandError, Result, progress
 from sglang_ep.planning.cost.model_shape import ModelShape
+from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
 
@@ -32,6 +33,17 @@ def run(
     *, words: Sequence[str], gpu: str, model: str | None, load: Path | None, score: Path | None, everything: bool
 ) -> Result:
     command = _read(words)
+    try:
+        result = _check(command, gpu, model, load, score)
+    except InputError as error:
+        raise InputError(command.as_written(str(error))) from None
+    result["notes"] = list(map(command.as_written, result["notes"]))
+    if not result["accepted"]:
+        result["refusal"] = command.as_written(result["refusal"])
+    return {"sglang": metadata.version("sglang"), "gpu": gpu, "all": everything} | result
+
+
+def _check(command: Command, gpu: str, model: str | None, load: Path | None, score: Path | None) -> Result:
     if score and not load:
         raise CommandError("--score needs --load")
     if not util.find_spec("sglang"):
@@ -41,22 +53,32 @@ def run(
         notes = this_host.write_config(command, model, Path(folder))
         whole = Hardware.of(folder, gpu)
         shape = replace(whole.model, name=Path(model or command.value(*MODEL_FLAGS) or "").name)
+        variables |= _v4_precision(shape, variables)
         whole = replace(whole, model=_as_loaded(shape, command))
         # This refuses a variable with no value now, and not after the resolver's slow start.
         this_host.request_for(command, Path(folder))
         with resolver(gpu, variables) as resolve:
             loads = [open_load(path, None, whole.model.experts) for path in (load, score) if path]
-            result = _Check(resolve, Path(folder), whole, notes).run(command, loads)
-    return {"sglang": metadata.version("sglang"), "gpu": gpu, "all": everything} | result
+            return _Check(resolve, Path(folder), whole, notes).run(command, loads)
+
+
+def _v4_precision(model: ModelShape, variables: dict[str, str]) -> dict[str, str]:
+    """Tell SGLang the precision of V4's experts, which a server finds in its weights unless the variable is set."""
+    name, is_fp4 = "SGLANG_DSV4_FP4_EXPERTS", model.precision == "fp4"
+    given = variables.get(name, os.environ.get(name))
+    if model.packed_cache and is_fp4 and given and not _is_on(given):
+        raise InputError(f"the command cannot start: {name} is off, but {model.name} has FP4 experts")
+    return {name: given or str(int(is_fp4))} if model.packed_cache else {}
+
+
+def _is_on(value: str) -> bool:
+    return value.lower() in ("1", "true", "yes", "y")
 
 
 def _as_loaded(model: ModelShape, command: Command) -> ModelShape:
     """A launch may change the experts' precision as it loads them."""
     name = "SGLANG_DSV4_FP4_DEQUANT"
-    widened = model.precision == "fp4" and command.variables.get(name, os.environ.get(name, "")).lower() in (
-        "1",
-        "true",
-    )
+    widened = model.precision == "fp4" and _is_on(command.variables.get(name, os.environ.get(name, "")))
     narrowed = model.precision == "16-bit" and command.value("--quantization") == "fp8"
     return replace(model, precision="fp8") if widened or narrowed else model
 
@@ -91,7 +113,7 @@ class _Check:
 
     def run(self, command: Command, loads: list[Load]) -> Result:
         if isinstance(given := self._resolved(command), str):
-            return {"ok": False, "accepted": False, "refusal": given, "command": None, "notes": self._notes}
+            return self._refused(given)
         location, saved = (command.value(name) for name in ("--init-expert-location", "--eplb-save-placement"))
         keeps_replicas = location not in (None, "trivial", saved)
         if keeps_replicas and this_host.lacks_location(command):
@@ -109,13 +131,16 @@ class _Check:
             self._notes.append("With no load, this is the usual edit. --load sizes it, and forecasts the gain.")
 
         new, edited = self._edit(command, given, rows)
+        if edited.cannot_start:
+            return self._refused(edited.cannot_start)
         plain = self._resolved(command.edited(edits.without_us(command))) if given.is_ours else given
         # A launch that only we accept has nothing of SGLang's to compare with.
         plain = given if isinstance(plain, str) else plain
         memory = edited.memory()
         return {
-            "ok": memory["fits"],
+            "ok": memory["fits"] and not given.cannot_start,
             "accepted": True,
+            "cannot_start_as_given": given.cannot_start,
             "ranks": given.ranks,
             "phase": given.phase,
             "memory": memory,
@@ -128,11 +153,17 @@ class _Check:
             "notes": self._notes,
         }
 
+    def _refused(self, why: str) -> Result:
+        return {"ok": False, "accepted": False, "refusal": why, "command": None, "notes": self._notes}
+
     def _edit(self, command: Command, given: Resolved, rows: Iterable[Result]) -> tuple[Command, Resolved]:
-        """Take the first of the settings that is accepted."""
+        """Take the first of the settings that is accepted, with a runner that works."""
+        runner = edits.working_runner(given)
         for row in rows:
-            new = command.edited(edits.edit_for(row, given, command))
+            new = command.edited(runner | edits.edit_for(row, given, command))
             if not isinstance(edited := self._resolved(new), str):
                 return new, edited
             self._notes.insert(0, f"The edit is not {in_full(row)}, which would be refused: {edited}")
+        if runner and not isinstance(edited := self._resolved(new := command.edited(runner)), str):
+            return new, edited
         return command, given

@@ -10,7 +10,11 @@ def describe(result: Result) -> Lines:
         yield f"Refused, by {host}: {result['refusal']}"
         yield from simulate_text.some_notes(result["notes"], result["all"])
         return
-    yield f"Accepted{', as given and as edited' * result['edited']}, by {host}."
+    if why := result["cannot_start_as_given"]:
+        yield f"As given, it cannot start: {why}."
+        yield f"Accepted as edited, by {host}."
+    else:
+        yield f"Accepted{', as given and as edited' * result['edited']}, by {host}."
     yield _memory(result["memory"], result["memory_as_given"])
     if forecast := result["forecast"]:
         yield from _forecast(forecast, result["all"])

@@ -55,7 +55,8 @@ _experts = click.option("--experts", type=_COUNT, help="The model's experts, if 
 _model = click.option(
     "--model",
     metavar="NAME|PATH",
-    help="A config.json, or one of v3, v4-pro, v4-flash, kimi-k2 and granite.  [default: the one of LOAD's shape]",
+    help="A config.json, or one of v3, v4-pro, v4-flash, v4-flash-fp8, kimi-k2 and granite.  "
+    "[default: the one of LOAD's shape]",
 )
 _crossing_cost = click.option(
     "--crossing-cost",
@@ -118,7 +119,8 @@ def commands() -> None:
 @click.option(
     "--model",
     metavar="NAME|PATH",
-    help="A config.json, or one of v3, v4-pro, v4-flash and kimi-k2.  [default: the command's --model-path]",
+    help="A config.json, or one of v3, v4-pro, v4-flash, v4-flash-fp8 and kimi-k2.  "
+    "[default: the command's --model-path]",
 )
 @click.option("--load", type=_PATH, help="Recorded traffic, to size the edit by and to forecast the gain.")
 @_score

@@ -3,11 +3,14 @@
 import os
 from pathlib import Path
 
+from sglang.srt.lora.utils import get_normalized_target_modules
+
 from sglang_ep import compat
 from sglang_ep.config import TRIVIAL_LOCATION
 from sglang_ep.launch.initial_location import is_first_boot, read_initial_location
 from sglang_ep.launch.request import Launch
 from sglang_ep.models.loading.formats import QUANT_METHODS
+from sglang_ep.planning.cost.model_shape import expert_precision
 
 NEXTN_TARGET = "DeepseekV3ForCausalLM"
 _DEFAULT_DRAFT_STEPS = 3
@@ -50,6 +53,35 @@ def direct_load(launch: Launch) -> str | None:
     how = f"--load-format {form}" if direct else "--remote-instance-weight-loader-start-seed-via-transfer-engine"
     how = "--weight-cache-mode" if args.weight_cache_mode != "off" else how
     return f"cannot run {how} with {given[0]}: it copies a rank's tensors as they are, whichever experts they hold"
+
+
+def lora_on_experts(launch: Launch) -> str | None:
+    args = launch.args
+    reorders = args.enable_eplb or args.ep_num_redundant_experts or args.init_expert_location != TRIVIAL_LOCATION
+    if not (reorders and (args.enable_lora or args.lora_paths)):
+        return None
+    # With no targets given, SGLang takes the adapters' own. It adapts the experts only if both projections are named.
+    targets = get_normalized_target_modules(args.lora_target_modules or "all")
+    if not (targets & {"all", "all-linear"} or targets >= {"gate_up_proj", "down_proj"}):
+        return None
+    return (
+        "cannot run LoRA on the experts with EPLB, a placement or replicas: SGLang keeps the experts' adapters in "
+        "order, wherever the experts are. Give --lora-target-modules without gate_up_proj and down_proj"
+    )
+
+
+def shared_expert_precision(launch: Launch) -> str | None:
+    """A fused shared expert is one more row of the routed experts' tensors, and so has their precision."""
+    model, declared = launch.model_config, launch.quantisation
+    only_routed = model.is_fp4_experts or model.nvfp4_moe_meta is not None or model.quantization == "w4afp8"
+    only_routed |= declared.get("quant_method") == "compressed-tensors" and expert_precision({}, declared) != "fp8"
+    if not (launch.fused_shared_experts and model.quantization and only_routed):
+        return None
+    given = "--enable-waterfill" if launch.args.enable_waterfill else "--enforce-shared-experts-fusion"
+    return (
+        f"cannot run {given} with this checkpoint's 4-bit experts: its shared expert would be cut to 4 bits too, "
+        "and the answers would change. Drop that flag, or serve an FP8 checkpoint"
+    )
 
 
 def expert_bias(launch: Launch) -> str | None:

@@ -1,10 +1,10 @@
-"""What works under `deepep` on a GPU, where SGLang's own choices would fail."""
+"""What carries tokens under `deepep` on a GPU, and in which modes."""
 
-from sglang.srt.environ import envs
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.moe.token_dispatcher import deepep
 
 from sglang_ep.launch.request import Launch
+from sglang_ep.launch.runners import deepep_runner
 
 # They take tokens with this rank's own row ids, which is what our dispatchers give.
 STANDARD_INPUT_RUNNERS = ("deep_gemm", "triton", "humming")
@@ -19,41 +19,12 @@ def why_not_deepep(launch: Launch) -> str | None:
     return None
 
 
-def working_runners(launch: Launch) -> list[str]:
-    """Those of `STANDARD_INPUT_RUNNERS` that compute the model's experts rightly on this GPU, the best first.
-
-    It is empty for a quantisation that we know no more about than SGLang does.
-    """
-    model = launch.model_config
-    if model.quantization not in (None, "fp8") or model.nvfp4_moe_meta is not None:
-        return []
-    if model.quantization and model.is_fp4_experts and not envs.SGLANG_DSV4_FP4_DEQUANT.get():
-        # DeepGEMM multiplies FP4 only on Blackwell.
-        return ["deep_gemm", "humming"] if deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0 else ["humming"]
-    # In BF16, SGLang's DeepGEMM runner ignores the clamp.
-    clamped = not model.quantization and getattr(launch.model, "swiglu_limit", None)
-    return ["deep_gemm", "triton"] if deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM and not clamped else ["triton"]
-
-
-def runner_of(launch: Launch) -> str:
-    """`auto` if the choice is left to SGLang."""
-    given = launch.args.moe_runner_backend
-    return str(given) if given != "auto" else next(iter(working_runners(launch)), "auto")
-
-
 def why_no_low_latency(launch: Launch) -> str | None:
     if launch.plan.torch_dispatcher:
         why = "--ep-transport says so" if launch.config.ep_transport == "torch" else why_not_deepep(launch)
         return f"tokens travel over torch.distributed (NCCL), since {why}"
-    if runner_of(launch) == "triton":
+    if deepep_runner(launch) == "triton":
         return "the experts run on the triton runner, which has no low-latency layout"
-    return None
-
-
-def wrong_runner(launch: Launch) -> str | None:
-    given, working = launch.args.moe_runner_backend, working_runners(launch)
-    if working and given in ("deep_gemm", "triton") and given not in working:
-        return f"cannot run this model's experts here with --moe-runner-backend {given}; use {' or '.join(working)}"
     return None
 
 

@@ -8,7 +8,7 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_STEPS, MOONEP, EpConfig, Plan, flag
 from sglang_ep.cpu.defaults import cpu_defaults
-from sglang_ep.launch import checks, gpu
+from sglang_ep.launch import checks, gpu, runners
 from sglang_ep.launch.request import Launch
 from sglang_ep.launch.rules import BALANCER
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
@@ -95,7 +95,7 @@ def declare_flags(launch: Launch) -> Declared:
 
 def declare_for_model(launch: Launch) -> Declared:
     declared: Declared = {}
-    if launch.plan.balanced and not launch.on_cpu and launch.args.moe_a2a_backend == "deepep":
+    if launch.nvidia and launch.args.moe_a2a_backend == "deepep":
         declared = _declare_deepep(launch)
     if launch.config.plans_batches and declared.get("deepep_mode", launch.args.deepep_mode) == "normal":
         logger.info("MoonEP plans every batch on the host, so CUDA graphs are disabled")
@@ -166,7 +166,7 @@ def _declare_cpu(launch: Launch) -> Declared:
 
 
 def _declare_deepep(launch: Launch) -> Declared:
-    runner, declared = gpu.runner_of(launch), Declared()
+    runner, declared = runners.deepep_runner(launch), Declared()
     # For FP8, SGLang's own choice is the same, and SGLANG_DSV4_FP4_DEQUANT insists on it.
     if runner == "humming" or not launch.model_config.quantization:
         declared["moe_runner_backend"] = runner

@@ -4,7 +4,7 @@ from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm
 
 from sglang_ep.config import BALANCED, HIERARCHICAL, INCREMENTAL_ALGORITHMS, MOONEP, LaunchError
 from sglang_ep.cpu.platform import ATTENTION_BACKEND
-from sglang_ep.launch import checks, gpu
+from sglang_ep.launch import checks, gpu, runners
 from sglang_ep.launch.disaggregation import TCP
 from sglang_ep.launch.request import Launch
 from sglang_ep.launch.rule import Rule, Scope, Stage, config_key, divides, only, set_to, switched_on, untested, when
@@ -66,6 +66,7 @@ TABLE = (
              lambda x: x.args.enable_return_routed_experts and x.args.enable_two_batch_overlap,
              "cannot run --enable-return-routed-experts with --enable-two-batch-overlap: "
              "SGLang writes one half's routes over the other's"),
+        Rule("LoRA that may adapt the experts, with EPLB, a placement or replicas", checks.lora_on_experts),
         Rule("An `--eplb-save-placement` that is not a `.json` file that can be written", checks.placement_file),
     ]),
     Scope("`--enable-eplb`", Stage.FLAGS, lambda x: x.args.enable_eplb, [
@@ -194,6 +195,10 @@ TABLE = (
              lambda x: x.fused_shared_experts > 1 and (x.quantisation or x.args.quantization),
              "cannot divide {model.n_shared_experts} quantised shared experts for --enable-waterfill"),
     ]),
+    Scope("Any launch that needs sglang-ep, on a GPU", Stage.MODEL, lambda x: not x.on_cpu, [
+        Rule("`--enable-waterfill` or `--enforce-shared-experts-fusion` where only the routed experts have 4 bits",
+             checks.shared_expert_precision),
+    ]),
     Scope("Our model files", Stage.MODEL, lambda x: x.runs_our_file, [
         Rule("A quantisation that [the loader](models.md#checkpoints) does not know, or one that the checkpoint lacks",
              checks.quantisation),
@@ -270,10 +275,8 @@ TABLE = (
              "the model has only {layout.num_logical_experts} experts"),
         Rule("Over DeepEP, more than 128 rows on a rank, or 64 with over 8 ranks", checks.deepep_rows),
     ]),
-    Scope("`balanced` and `moonep` under `deepep` on a GPU", Stage.MODEL,
-          lambda x: x.plan.balanced and not x.on_cpu and x.args.moe_a2a_backend == "deepep", [
-        Rule("`deep_gemm` for FP4 experts on Hopper, or for BF16 experts with a `swiglu_limit`; `triton` for FP4",
-             gpu.wrong_runner),
+    Scope("Any launch that needs sglang-ep, under `deepep` on an NVIDIA GPU", Stage.MODEL,
+          lambda x: x.nvidia and x.args.moe_a2a_backend == "deepep", [
         Rule("`--deepep-mode low_latency` or `--enable-single-batch-overlap` over NCCL, or with the `triton` runner",
              gpu.needs_low_latency),
     ]),
@@ -286,7 +289,7 @@ TABLE = (
     ]),
     Scope("`balanced`, `moonep` and `incremental`", Stage.RESOLVED, lambda x: x.plan.balanced or x.plan.incremental, [
         untested("moe_a2a_backend", "mooncake", "nixl", "pplx", "mori", "deepep_v2", "flashinfer", "customized"),
-        untested("moe_runner_backend", "marlin", "cutlass", "experimental_sgl_marlin", "experimental_sgl_trtllm"),
+        untested("moe_runner_backend", "cutlass", "experimental_sgl_marlin", "experimental_sgl_trtllm"),
         untested("enable_torch_compile", True),
     ]),
     Scope("Prefetch slots under `exact` or `shared`", Stage.RESOLVED, lambda x: x.config.reads_peers, [
@@ -304,6 +307,10 @@ TABLE = (
              and x.model_config.quantization in ("fp8", "modelopt_fp8") and not x.quantisation.get("weight_block_size"),
              "cannot move per-tensor FP8 experts under --moe-runner-backend {args.moe_runner_backend}: "
              "there each expert's scales depend on the other experts of its rank"),
+    ]),
+    Scope("Any launch that needs sglang-ep, on an NVIDIA GPU", Stage.RESOLVED, lambda x: x.nvidia and x.layout, [
+        Rule("A runner, the target's or its MTP layer's, that [cannot compute the experts](serving.md#runners) on this "
+             "GPU and behind this all-to-all backend", runners.wrong_runner),
     ]),
 )
 # fmt: on

@@ -11,6 +11,7 @@ import yaml
 
 from sglang_ep import compat
 from sglang_ep.check.command import Command
+from sglang_ep.check.edits import without_us
 from sglang_ep.check.released import CONFIGS
 from sglang_ep.check.resolver import resolver
 from sglang_ep.cli import check
@@ -27,9 +28,14 @@ GROUPS = [
     if item["kind"] == "LeaderWorkerSet"
 ]
 CONTAINERS = [group["workerTemplate"]["spec"]["containers"][0] for group in GROUPS]
-RECIPES = [*re.findall(r"^(python -m sglang.launch_server .*?)```", _DOC, re.M | re.S), *map(yaml.dump, CONTAINERS)]
+RECIPES = [
+    *re.findall(r"^((?:\w+=\w+ )?python -m sglang.launch_server .*?)```", _DOC, re.M | re.S),
+    *map(yaml.dump, CONTAINERS),
+]
 V3 = "--model-path /models/DeepSeek-V3 --tp 32 --attn-dp-size 32 --nnodes 4 --mem-fraction-static 0.85"
 DEEPEP = f"{V3} --moe-a2a-backend deepep"
+TRTLLM = "--moe-runner-backend flashinfer_trtllm"
+FLASH = "--model-path DeepSeek-V4-Flash --tp 8 --attn-dp-size 8"
 OURS = {"--enable-eplb": [], "--eplb-algorithm": ["incremental"], "--ep-dispatch-algorithm": ["balanced"]}
 
 
@@ -77,26 +83,32 @@ def test_the_common_command_is_edited_as_the_first_recipe_shows():
     if not compat.SHOWS_KEYS:
         assert "use --attn-dp-size" in checked(common, status=1)["refusal"]
     for command in [common] * compat.SHOWS_KEYS + [respelt]:
-        result = checked(command)
+        result = checked(command, status=1)
         assert added(command, result) == added(respelt, {"command": RECIPES[0]})
+        assert "auto, which is deep_gemm; use humming" in result["cannot_start_as_given"]
         assert [(each["flag"], each["to"]) for each in result["changed_defaults"]] == [
             ("--moe-runner-backend", "humming")
         ]
 
 
 @pytest.mark.each_release
-@pytest.mark.parametrize("index", range(4 + 2))
+@pytest.mark.parametrize("index", range(6 + 2))
 def test_each_recipe_is_accepted_and_fits_with_batches_that_deepep_takes(index):
-    assert len(RECIPES) == 4 + 2
+    assert len(RECIPES) == 6 + 2
     result, given = checked(RECIPES[index]), Command(RECIPES[index]).value
     assert (result["ok"], result["edited"], result["ranks"]) == (True, False, 8 * int(given("--nnodes") or 1))
-    if result["phase"] == "decode":
+    command = Command(RECIPES[index])
+    assert checked(command.edited(without_us(command)).text)["cannot_start_as_given"] is None
+    assert given("--moe-runner-backend")
+    if result["phase"] == "prefill":
+        assert int(given("--chunked-prefill-size")) == 4096 * result["ranks"]
+    else:
         requests = int(given("--cuda-graph-max-bs-decode"))
         assert int(given("--max-running-requests")) == requests * result["ranks"]
         assert requests * int(given("--speculative-num-draft-tokens") or 1) <= 128
 
 
-@pytest.mark.parametrize("index", range(4 + 2))
+@pytest.mark.parametrize("index", range(6 + 2))
 def test_each_recipe_is_within_a_hundredth_of_what_is_recommended_for_it(index, tmp_path):
     load = drifting_load(tmp_path, MODELS["v4-flash" if "V4" in RECIPES[index] else "v3"])
     (layout,) = checked(RECIPES[index], *load)["forecast"]["layouts"]
@@ -154,8 +166,6 @@ def test_a_dispatch_that_would_keep_the_balancer_off_is_changed():
 
 
 def test_a_faster_path_that_is_lost_is_named():
-    no_all_to_all = checked(f"{V3} --ep-size 32 --moe-runner-backend flashinfer_trtllm")
-    assert ["fused routing" in path for path in no_all_to_all["turned_off"]] == [True]
     over_nccl = checked(f"{DEEPEP} --disaggregation-mode decode --ep-transport torch")
     assert {"CUDA graphs in decode.", "DeepEP: tokens travel over NCCL."} <= set(over_nccl["turned_off"])
 
@@ -174,6 +184,30 @@ def test_a_launch_that_is_refused_says_why(flags, cause):
     assert (status, out.startswith("Refused"), cause in out) == (1, True, True)
 
 
+def test_a_launch_that_sglang_accepts_and_cannot_start_is_told_apart():
+    status, out, _ = run("check", "--", f"{FLASH} --moe-a2a-backend deepep --moe-runner-backend marlin")
+    assert (status, out.startswith("As given, it cannot start")) == (1, True)
+    assert Command(out.partition("Run this:")[2]).value("--moe-runner-backend") == "humming"
+    assert "needs Blackwell" in checked(f"{FLASH} --moe-a2a-backend megamoe", status=1)["refusal"]
+    assert "has FP4 experts" in refusal("check", "--", f"SGLANG_DSV4_FP4_EXPERTS=0 {FLASH}")
+    # A server finds the precision in the weights, so the variable is not needed.
+    assert checked(f"{FLASH.replace('Flash', 'Flash-FP8')} --moe-a2a-backend deepep --mem-fraction-static 0.85")["ok"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--admin-api-kye $KEY", "--api-kye=$KEY", "--page-size 1 -api-key $KEY", "--tp $KEY"]
+)
+def test_a_key_from_the_environment_is_never_printed(flags, monkeypatch):
+    monkeypatch.setenv("KEY", "made-up\\key secret")
+    status, out, err = run("check", "--", f"{DEEPEP} {flags}")
+    assert (status, "made-up" in out + err, "secret" in out + err) == (1, False, False), out
+
+
+def test_a_key_from_a_config_file_is_not_printed_after_a_mistyped_flag(tmp_path):
+    (tmp_path / "server.yaml").write_text("admin-api-kye: made-up\n")
+    assert checked(f"{DEEPEP} --config {tmp_path / 'server.yaml'}", status=1)["refusal"].endswith(": --admin-api-kye")
+
+
 def test_memory_follows_the_ranks_the_cache_and_the_variables():
     def memory(command, status=0):
         return checked(command, status=status)["memory_as_given"]
@@ -183,7 +217,7 @@ def test_memory_follows_the_ranks_the_cache_and_the_variables():
     assert "It does not fit" in run("check", "--", one_node).out
     narrow, wide = (memory(f"{DEEPEP} {more}")["kv_tokens_per_rank"] for more in ("--kv-cache-dtype fp8_e4m3", ""))
     assert narrow == pytest.approx(2 * wide, abs=2)
-    flash = "--model-path DeepSeek-V4-Flash --tp 8 --attn-dp-size 8 --moe-a2a-backend deepep"
+    flash = f"{FLASH} --moe-a2a-backend deepep --enable-eplb --eplb-algorithm incremental"
     weights = [memory(f"SGLANG_DSV4_FP4_DEQUANT={on} {flash}")["memory_gb"]["weights"] for on in (0, 1)]
     assert weights[1] - weights[0] == pytest.approx(43 * 32 * 25.17 * 0.469 / 1e3, rel=0.01)
 
@@ -191,9 +225,10 @@ def test_memory_follows_the_ranks_the_cache_and_the_variables():
 def test_a_script_on_standard_input_is_checked_for_its_card_and_runs_no_code_of_the_checkpoints(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["v3"] | {"auto_map": {"AutoConfig": "trap.Config"}}))
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    script = f"#!/bin/sh\nsglang serve {tmp_path} --trust-remote-code \\\n  --tp 8 --moe-a2a-backend deepep\n"
+    script = f"#!/bin/sh\nsglang serve {tmp_path} --trust-remote-code \\\n  --tp 8 --ep-size 8 {TRTLLM}\n"
     status, out, _ = run_apart("check", "--gpu", "b200", input=script)
     assert (status, out.splitlines()[0].endswith("on b200."), (tmp_path / "ran").exists()) == (0, True, False)
+    assert out.count("fused routing") == 1
     assert out.partition("Run this:\n")[2].startswith(script.rstrip() + " \\\n  --enable-eplb")
 
 

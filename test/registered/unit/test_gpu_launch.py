@@ -14,10 +14,12 @@ MODELS = {
     "fp8": {"quantization_config": FP8},
     "per-tensor": {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}},
     "fp4": {"quantization_config": FP8 | {"routed_experts_quant_method": "mxfp4"}},
+    "w4afp8": {"quantization_config": {"quant_method": "w4afp8"}},
 }
 MOONEP = "--moe-a2a-backend moonep"
 BALANCED = "--moe-a2a-backend deepep --ep-dispatch-algorithm balanced --ep-num-redundant-experts 4"
 NO_DEEPEP = "without-deepep"
+LORA = "--enable-lora --max-lora-rank 16"
 
 NOT_OURS = ["fp8", "fp8 --moe-a2a-backend deepep --deepep-mode normal --enable-eplb --ep-num-redundant-experts 4"]
 INCREMENTAL = "--enable-eplb --eplb-algorithm incremental --ep-num-redundant-experts 4"
@@ -42,6 +44,16 @@ NOT_BALANCED = (
     f"fp8 {INCREMENTAL} --moe-a2a-backend deepep --deepep-mode normal --expert-distribution-recorder-mode stat_approx"
 )
 NO_REPLICAS = "fp8 --enable-eplb --eplb-algorithm incremental --moe-a2a-backend deepep --attn-dp-size 2"
+DECODE = "--enable-eplb --eplb-algorithm incremental --moe-a2a-backend deepep --disaggregation-mode decode"
+# With no balancer: the runner and the layer.
+RUNNERS = {
+    f"fp4 {DECODE} --deepep-mode low_latency": ("humming", "DeepEPMoE"),
+    f"bf16 {DECODE}": ("deep_gemm", "DeepEPMoE"),
+    f"clamped {DECODE}": ("triton", "FusedMoE"),
+    "fp4 --moe-a2a-backend deepep --ep-mode off": ("humming", "DeepEPMoE"),
+    f"fp4 {INCREMENTAL} --ep-size 2 --moe-runner-backend marlin": ("marlin", "FusedMoE"),
+    f"fp8 {INCREMENTAL} --ep-size 2 {LORA} --lora-target-modules o_proj down_proj": ("auto", "FusedMoE"),
+}
 # Whether the balancer runs, to sample tokens.
 CUTS_CROSSINGS = {
     NO_REPLICAS: True,
@@ -54,6 +66,24 @@ REFUSED = {
     f"fp8 {MOONEP} --moe-runner-backend marlin --ep-transport torch": "--moe-runner-backend marlin",
     f"fp4 {MOONEP} --moe-runner-backend deep_gemm": "deep_gemm; use humming",
     f"clamped {BALANCED} --moe-runner-backend deep_gemm": "deep_gemm; use triton",
+    f"fp4 {DECODE} --moe-runner-backend deep_gemm": "deep_gemm; use humming",
+    f"fp4 {DECODE} --moe-runner-backend marlin": "marlin; use humming",
+    f"fp4 {BALANCED} --moe-runner-backend flashinfer_mxfp4": "flashinfer_mxfp4; use humming",
+    f"fp8 {DECODE} --moe-runner-backend humming": "humming; use deep_gemm or triton",
+    f"w4afp8 {DECODE} --moe-runner-backend marlin": "deepep with --moe-runner-backend marlin",
+    f"fp4 {INCREMENTAL} --ep-size 2": "auto, which is triton; use flashinfer_mxfp4 or humming or marlin",
+    f"fp8 {INCREMENTAL} --ep-size 2 --moe-runner-backend marlin": "marlin; use triton",
+    f"fp8 {INCREMENTAL} --ep-size 2 --moe-runner-backend flashinfer_trtllm": "flashinfer_trtllm; use triton",
+    f"fp4 {INCREMENTAL} --moe-a2a-backend megamoe": "which needs Blackwell",
+    f"fp4 {DECODE} --speculative-algorithm NEXTN --speculative-moe-runner-backend deep_gemm": (
+        "--speculative-moe-runner-backend deep_gemm; use humming"
+    ),
+    f"fp4 {INCREMENTAL} --enable-waterfill": "--enable-waterfill with this checkpoint's 4-bit experts",
+    f"w4afp8 {INCREMENTAL} --enable-waterfill": "cut to 4 bits",
+    f"fp4 {DECODE} --enforce-shared-experts-fusion": "--enforce-shared-experts-fusion with this checkpoint's 4-bit",
+    f"fp8 {INCREMENTAL} --ep-size 2 {LORA} --lora-target-modules gate_proj down_proj": "LoRA on the experts",
+    f"fp8 {INCREMENTAL} --ep-size 2 {LORA} --lora-target-modules all": "LoRA on the experts",
+    "fp8 --enable-eplb --ep-size 2 --ep-mode off --lora-paths adapter": "LoRA on the experts",
     f"fp8 {MOONEP} --ep-transport deepep {NO_DEEPEP}": "deep_ep does not import",
     f"fp8 {BALANCED} --deepep-mode low_latency {NO_DEEPEP}": "--deepep-mode low_latency",
     f"clamped {BALANCED} --enable-single-batch-overlap": "--enable-single-batch-overlap: the experts run on the triton",
@@ -61,7 +91,7 @@ REFUSED = {
     f"fp8 {MOONEP} --moonep-slot-memory shared --deepep-mode low_latency": "shared slots serve only prefill",
     f"fp8 {MOONEP} --moonep-slot-memory shared --disaggregation-mode decode": "serves only prefill",
     f"fp8 {MOONEP} --moonep-slot-memory shared --enable-memory-saver": "--enable-memory-saver",
-    f"fp8 {BALANCED} --enable-lora": "--enable-lora",
+    f"fp8 {BALANCED} {LORA} --lora-target-modules o_proj": "--enable-lora",
     f"fp8 {MOONEP} --ep-dispatch-algorithm lp": "--ep-dispatch-algorithm lp",
     f"fp8 {MOONEP} --ep-num-redundant-experts 240": "130 expert rows",
     f"per-tensor {INCREMENTAL} --ep-size 2 --moe-runner-backend flashinfer_trtllm": "cannot move per-tensor FP8",
@@ -74,7 +104,7 @@ REFUSED = {
 }
 
 KEYS = "fp8 --api-key made-up-key --admin-api-key=made-up-admin-key"
-ALLOWED = f"fp8 {INCREMENTAL} --ep-size 2 --moe-runner-backend marlin"
+ALLOWED = f"fp8 {INCREMENTAL} --moe-a2a-backend nixl"
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +119,8 @@ def resolved(tmp_path_factory):
         variables = {} if plugin else {"SGLANG_PLUGINS": "none"}
         return {"argv": [*common, *flags], "env": variables, "deepep": NO_DEEPEP not in line}
 
-    launches = {
-        line: launch(line) for line in (*NOT_OURS, *SERVED, NOT_BALANCED, *CUTS_CROSSINGS, *REFUSED, KEYS, ALLOWED)
-    }
+    lines = (*NOT_OURS, *SERVED, *RUNNERS, NOT_BALANCED, *CUTS_CROSSINGS, *REFUSED, KEYS, ALLOWED)
+    launches = {line: launch(line) for line in lines}
     launches[f"allowed {ALLOWED}"] = launch(ALLOWED) | {"env": {"SGLANG_EP_ALLOW_UNTESTED": "1"}}
     return resolve_all(launches | {f"plain {line}": launch(line, plugin=False) for line in NOT_OURS})
 
@@ -114,6 +143,13 @@ def test_the_balancer_runs_in_front_of_sglangs_layer_and_decode_keeps_its_graphs
     assert (arguments["deepep_mode"], arguments["moe_runner_backend"], dispatcher, launch["layer"]) == SERVED[line]
     assert plan["balanced"]
     assert (arguments["cuda_graph_config"]["decode"]["backend"] == "disabled") == (arguments["deepep_mode"] == "normal")
+
+
+@pytest.mark.parametrize("line", RUNNERS)
+def test_every_launch_of_ours_gets_a_runner_that_works(resolved, line):
+    launch = resolved[line]
+    assert launch.get("patched"), launch
+    assert (launch["arguments"]["moe_runner_backend"], launch["layer"]) == RUNNERS[line]
 
 
 def test_the_default_gives_way_to_a_flag_that_balanced_refuses(resolved):

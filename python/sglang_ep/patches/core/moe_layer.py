@@ -70,7 +70,7 @@ def _takes_our_dispatcher() -> bool:
     # A draft may have another backend than its target.
     if not get_moe_a2a_backend().is_deepep():
         return False
-    return _plan().torch_dispatcher or (_plan().balanced and get_moe_runner_backend().is_triton())
+    return _plan().torch_dispatcher or get_moe_runner_backend().is_triton()
 
 
 def _layer_class(sglangs: Callable[..., type], *args: object, **options: object) -> type:

@@ -53,6 +53,7 @@ MODELS = {
         ModelShape("v3", 61, 58, 256, 8, 7168, 2048, "fp8", 18.86, 70272, 8, 4, True, True),
         ModelShape("v4-pro", 61, 61, 384, 6, 7168, 3072, "fp4", 26.03, 9074, packed_cache=True),
         ModelShape("v4-flash", 43, 43, 256, 6, 4096, 2048, "fp4", 7.8, 6361, packed_cache=True),
+        ModelShape("v4-flash-fp8", 43, 43, 256, 6, 4096, 2048, "fp8", 7.8, 6361, fuses_shared=True, packed_cache=True),
         ModelShape("kimi-k2", 61, 60, 384, 8, 7168, 2048, "fp8", 13.9, 70272, 1, 1, True, True),
         ModelShape("granite", 24, 24, 32, 8, 1024, 512, "16-bit", 0.25, 49152, kv_heads=8),
     )
@@ -92,7 +93,7 @@ def from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
     shared = size("shared_expert_intermediate_size", default=width * size("n_shared_experts", default=0))
     mlps = 3 * hidden * (dense * size("intermediate_size", default=0) + (layers - dense) * shared)
     tables = (1 if config.get("tie_word_embeddings") else 2) * size("vocab_size") * hidden
-    precision = _precision(config, quantisation)
+    precision = expert_precision(config, quantisation)
     # Where experts have 4 bits, the rest has 8 if the method is FP8's, and otherwise is left as it was.
     other = (layers * attention + mlps) * (1 if quantisation.get("quant_method") == "fp8" else 2) + 2 * tables
     top_k = size("num_experts_per_tok")
@@ -125,7 +126,7 @@ def _cached_layers(config: Mapping[str, Any], layers: int) -> int:
     return int(count)
 
 
-def _precision(config: Mapping[str, Any], quantisation: Mapping[str, Any]) -> str:
+def expert_precision(config: Mapping[str, Any], quantisation: Mapping[str, Any]) -> str:
     described = f"{config.get('expert_dtype')} {dict(quantisation)}".lower()
     if "fp4" in described:
         return "fp4"

@@ -1,4 +1,6 @@
-"""Keep a two-rank server busy through many rebalances; then check its errors, its memory and every greedy token.
+"""Keep a two-rank server busy through rebalances, weight updates, trials and changes of mode.
+
+Then check its errors, its audit, its memory and every greedy token.
 
     python -m benchmark.soak
 
@@ -6,13 +8,16 @@ The model is the tests' small random DeepSeek-V4, in float32. The exit status is
 """
 
 import argparse
+import itertools
 import json
 import random
 import shlex
 import sys
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -23,6 +28,7 @@ import torch
 
 from devtools.reference import NEAR_TIE, Reference
 from devtools.server import DP_ATTENTION, Server, serve
+from sglang_ep.config import BASELINE, MODES, OFF, ON
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
 from support.checkpoints import VOCABULARY, deepseek_v4_config, write_checkpoint
@@ -36,6 +42,7 @@ KINDS = {"short": 40, "long": 10, "shared prefix": 15, "streamed": 15, "sampled"
 # The prompts' tokens come from a few ids, which change this often, so that the load drifts.
 REQUESTS_A_SUBJECT, IDS_A_SUBJECT = 50, 24
 MOST_GROWTH = 0.01
+SECONDS_AN_ACTION = 4
 
 
 class Request(NamedTuple):
@@ -94,6 +101,28 @@ def soak(server: Server, batch: list[Request], parallel: int) -> tuple[list[Outc
     return outcomes, np.array(memory)
 
 
+def operate(server: Server, model: Path, done: threading.Event) -> Counter[str]:
+    """Do in turn what an operator or a trainer might, until `done` is set. Returns how often each was done."""
+
+    def update() -> None:
+        # With the same checkpoint, so that the requests that are running keep their answers.
+        server.post("/pause_generation", mode="in_place")
+        assert server.post("/update_weights_from_disk", model_path=str(model), flush_cache=False)["success"]
+        server.post("/continue_generation")
+
+    def set_state(**state: int) -> None:
+        assert all(server.post("/set_internal_state", server_args=state))
+
+    modes = [("mode changes", partial(set_state, ep_mode=MODES.index(mode))) for mode in (BASELINE, ON, OFF, ON)]
+    actions, counts = [("updates", update), *modes[:2], ("trials", partial(set_state, ep_trial=60))], Counter[str]()
+    for kind, action in itertools.cycle([*actions, ("updates", update), *modes[2:]]):
+        if done.wait(SECONDS_AN_ACTION):
+            break
+        action()
+        counts[kind] += 1
+    return counts
+
+
 def report(passed: bool, text: str) -> bool:
     print(f"{'ok    ' if passed else 'FAILED'} {text}", flush=True)
     return passed
@@ -135,17 +164,25 @@ def main() -> None:
         model = write_checkpoint(deepseek_v4_config(), Path(folder), args.seed)
         with serve(model, (*DP_ATTENTION, *FLAGS)) as server:
             started = time.perf_counter()
-            outcomes, memory = soak(server, batch, args.parallel)
+            with ThreadPoolExecutor(1) as operator:
+                operating = operator.submit(operate, server, model, done := threading.Event())
+                try:
+                    outcomes, memory = soak(server, batch, args.parallel)
+                finally:
+                    done.set()
             print(f"{dict(Counter(request.kind for request in batch))} in {time.perf_counter() - started:.0f} s")
             errors = [outcome.error for outcome in outcomes if outcome.error]
             tracebacks, rebalances = server.log.count("Traceback"), server.log.count("EPLB rebalance end")
             copies = 0 if errors else server.moonep_totals()["copies"]
+            alarms, audit = server.log.count("audit stops"), None if errors else server.state()["sglang_ep"]["audit"]
+            actions = {} if errors else dict(operating.result())
         # The first quarter is the warm-up, in which buffers reach their largest size.
         peaks = [quarter.max() / 2**20 for quarter in np.array_split(memory, 4)]
         growth = peaks[-1] / peaks[1] - 1
         checks = [
             report(not errors and not tracebacks, f"{len(errors)} errors, {tracebacks} tracebacks {errors[:1] or ''}"),
             report(rebalances >= args.rebalances, f"{rebalances} rebalances, and {copies} copies into prefetch slots"),
+            report(not alarms and len(actions) == 3, f"{alarms} alarms from the audit of {audit}, with {actions}"),
             report(
                 growth <= MOST_GROWTH,
                 f"peak memory by quarter {', '.join(f'{peak:.0f}' for peak in peaks)} MiB: {growth:+.2%} after the 2nd",

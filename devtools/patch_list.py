@@ -28,8 +28,8 @@ Only the patches replace SGLang's functions. Other code changes the objects of a
 _SECTIONS = {
     "In every launch": series.ENTRY,
     "In a launch that needs sglang-ep": series.ANY_HOST,
-    "Under `balanced` or `moonep`": series.BALANCER,
-    "Under those, with `--enable-waterfill`": series.FILLER,
+    "Under `balanced`, `moonep` or `incremental`": series.BALANCER,
+    "Under `balanced` or `moonep`, with `--enable-waterfill`": series.FILLER,
     "Where our model files are preferred": series.OUR_MODEL_FILES,
     "On the CPU platform": series.CPU_PLATFORM,
 }

@@ -27,12 +27,14 @@ def compile_cpu_kernels(weights: str, cache: str) -> None:
     from sglang_ep.balancing.balancer import Balancer
     from sglang_ep.balancing.rows import Rows
     from sglang_ep.kernels.balance import Source, Tokens
+    from sglang_ep.kernels.cpu.audit import warm_up_audit
     from sglang_ep.kernels.cpu.warm_up import warm_up_attention
     from sglang_ep.layers.moe.cpu_runner import warm_up_runner
     from sglang_ep.planning.cost.crossings import Links
 
     warm_up_runner(getattr(torch, weights))
     warm_up_attention(getattr(torch, cache))
+    warm_up_audit()
     for crossing in (0, 1):
         layer = np.zeros((1, 2), np.int64), Rows(2, 1), Source(0, 2, crossing=crossing), 0, torch.device("cpu")
         Balancer(*layer, top_k=1, links=Links(1)).warm_up(1, Tokens())

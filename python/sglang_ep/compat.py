@@ -22,6 +22,9 @@ _IS_1 = Version(installed_sglang()).major >= 1
 # Whether `/server_info` and the log have the API keys.
 SHOWS_KEYS = not _IS_1
 
+# The functions that map a router's ids and count them for the recorder in one kernel.
+MAPS_THAT_RECORD = ["sglang.srt.eplb.expert_location_dispatch.topk_ids_logical_to_physical_and_record"] * _IS_1
+
 # The module under `sglang.srt` that has each name: in 0.5, and in 1.0.
 _MOVED = {
     "get_cpu_ids_by_node": ("utils.common", "utils.device"),

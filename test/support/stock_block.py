@@ -181,6 +181,9 @@ class Block:
         with rank.writing_homes():
             mover.commit(0)
         _switch(layer, old[::-1].copy())
+        if leave_out:
+            # Its caller is to see the wrong result.
+            self.runtime.weights_reset()
 
     def step(self, seed, tokens, prefill=True, padding=0):
         """tokens: each rank's. With no all-to-all, both have the first rank's."""
@@ -204,6 +207,7 @@ class Block:
         )
         shared = _over_ranks(self.runtime.rank.step_counts().traffic[self.model.layer, BY_RANK:])
         self.runtime.after_step()
+        self.runtime.stop_on_mismatch()
         return {
             "shared": shared.tolist(),
             "error": errors.nan_to_num(torch.inf).max().item() if live else 0.0,

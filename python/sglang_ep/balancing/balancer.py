@@ -114,8 +114,8 @@ class Balancer(Holdings):
         return rows
 
     def with_shared(self, layer: int) -> torch.Tensor:
-        """Hand over the layer's last rows with their shared experts, as `Rewritten.with_shared` has them."""
-        ids = self._with_shared.pop(layer)
+        """Return the layer's last rows with their shared experts, as `Rewritten.with_shared` has them."""
+        ids = self._with_shared[layer]
         assert ids is not None
         return ids
 

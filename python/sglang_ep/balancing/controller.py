@@ -167,6 +167,14 @@ class Controller:
         if self.eplb:
             self.eplb.count(window.steps)
 
+    def empty_slots(self) -> None:
+        if self.slots:
+            self.slots.cancel()
+        if self.holdings.rows.prefetch:
+            self.holdings.set_prefetched(np.arange(len(self.holdings.held)), LogicalIds(np.array(-1)))
+            if self.tables:
+                self.tables.rows_changed()
+
     def _count(self, phase: str) -> None:
         self._device.count(phase)
         self._open[phase] += 1
@@ -256,17 +264,9 @@ class Controller:
         self._mixed_weights = self.deployment.config.reads_peers and not self._weights_agree()
         if updated and self._weights_agree():
             self._shared_updates = self._updates
-            self._empty_slots()
+            self.empty_slots()
             if self.eplb:
                 self.eplb.migrator.weights_updated()
             self._device.weights_updated()
         elif self._mixed_weights:
-            self._empty_slots()
-
-    def _empty_slots(self) -> None:
-        if self.slots:
-            self.slots.cancel()
-        if self.holdings.rows.prefetch:
-            self.holdings.set_prefetched(np.arange(len(self.holdings.held)), LogicalIds(np.array(-1)))
-            if self.tables:
-                self.tables.rows_changed()
+            self.empty_slots()

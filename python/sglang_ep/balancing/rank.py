@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from sglang_ep.balancing.audit.audit import Audit
+from sglang_ep.balancing.audit.weights import Audited
 from sglang_ep.balancing.balancer import Balancer, StepCounts
 from sglang_ep.balancing.controller import Controller, jobs_of
 from sglang_ep.balancing.deployment import Deployment
@@ -48,6 +51,7 @@ class Experts(NamedTuple):
     placements: [layers, slots] at the start. layers: those whose tensors this rank has, in order.
     switched: is told of a layer's new placement, [slots], once its experts are there.
     top_k: of the tokens to sample, or 0 for none. timed: the layers that call the timer, or None for no timer.
+    audited: None for no audit.
     """
 
     placements: np.ndarray
@@ -57,6 +61,7 @@ class Experts(NamedTuple):
     switched: Callable[[int, np.ndarray], None] = lambda *_: None
     top_k: int = 0
     timed: Sequence[int] | None = None
+    audited: Audited | None = None
 
 
 class Rank:
@@ -82,7 +87,7 @@ class Rank:
         transport: of the expert-parallel ranks. same_tokens: every rank routes every token.
         static: the baseline's dispatch is that, and otherwise `dynamic`. plan_baseline: under `incremental`.
         """
-        config, (placements, layers, tensors_of, device, _, top_k, timed) = deployment.config, experts
+        config, (placements, layers, tensors_of, device, _, top_k, timed, audited) = deployment.config, experts
         self.deployment, self.observer, self.experts, self._transport = deployment, observer, experts, transport
         self.rows = rows = Rows(deployment.ranks, placements.shape[1] // deployment.ranks, config.prefetch_slots)
         self._same_tokens = same_tokens
@@ -100,11 +105,7 @@ class Rank:
         self.holdings = holdings = self.balancer or Holdings.of(placements, rows, deployment.node_size)
 
         self.rank_sum = RankSum(new_group("counts"), device, observer.late)
-        self._meter = BalanceMeter(
-            *((len(placements), holdings.experts), rows, device, self.rank_sum, observer),
-            home=transport.rank if deployment.shared else None,
-            crosses=bool(self.balancer and links.unit),
-        )
+        self._crosses = bool(self.balancer and links.unit)
         self._baseline: PlainDispatch | None = None
         if plan_baseline:
             self._baseline = PlainDispatch(placements, rows.ranks, deployment.nodes, transport.rank, static, device)
@@ -135,15 +136,52 @@ class Rank:
             self.copier = PeerCopier(holdings, transport.rank, tensors_of, self.peers.addresses, paged.pages, device)
             if layers and not config.plans_batches:
                 self._shared_slots = SharedSlots(holdings, self.copier, layers)
-        self.exact: ExactSlots | None = None
-        if self.balancer and config.plans_batches:
-            self.exact = ExactSlots(deployment, self.balancer, self.copier, transport)
         self._report_memory()
 
+        self.audit: Audit | None = None
+        if audited:
+            parts = audited, holdings, layers, transport.rank, device, self.rank_sum
+            self.audit = Audit(*parts, shared=deployment.shared, slots_in_step=config.reads_peers)
+        self._start_controller(plan_baseline)
+
+    def _start_controller(self, plan_baseline: PlanBaseline | None = None) -> None:
+        """Build the parts that remember earlier steps, and enter the launch's mode."""
+        deployment, holdings, observer = self.deployment, self.holdings, self.observer
+        self._meter = BalanceMeter(
+            *((len(holdings.held), holdings.experts), self.rows, self.experts.device, self.rank_sum, observer),
+            home=self._transport.rank if deployment.shared else None,
+            crosses=self._crosses,
+        )
+        self.exact: ExactSlots | None = None
+        if self.balancer and deployment.config.plans_batches:
+            self.exact = ExactSlots(deployment, self.balancer, self.copier, self._transport)
         self._shadow: Shadow | None = None
         self._counts: StepCounts | None = None
         self.controller = Controller(deployment, holdings, self, self.ranks, observer, plan_baseline, self.times)
         self.controller.start()
+
+    @contextmanager
+    def before_serving(self) -> Iterator[None]:
+        """Give the block's steps a controller and an observer of their own, so that the server learns nothing of them.
+
+        That controller starts as `on`, plans no placement, and copies an expert wherever that evens out a batch.
+        The block must leave the experts where it found them.
+        """
+        serving, deployment, holdings = dict(vars(self)), self.deployment, self.holdings
+        self.observer, self.times = Observer(), None
+        config, costs = replace(deployment.config, ep_mode=ON), deployment.costs._replace(copy=0)
+        self.deployment = replace(deployment, config=config, costs=costs, interval=2**62, local_control=False)
+        self._start_controller()
+        try:
+            yield
+        finally:
+            self.controller.empty_slots()
+            vars(self).update(serving)
+            holdings.place(np.arange(len(holdings.held)), holdings.placements.copy())
+            holdings.pause(self.controller.serving != ON)
+            if self.balancer:
+                self.balancer.clear_counts()
+                self.balancer.sampler.clear()
 
     # The step, as the server runs it.
 
@@ -154,6 +192,8 @@ class Rank:
         """
         controller = self.controller
         controller.before_step(phase)
+        if self.audit:
+            self.audit.before_step(phase)
         if self.times:
             self.times.before_step(
                 phase, controller.serving, controller.trial.stage if controller.trial else None, size
@@ -178,13 +218,17 @@ class Rank:
         """Have `exact` plan a batch. Call it only if the controller `plans_batch`."""
         assert self.exact
         assert self.controller.phase
-        return self.exact.redirect(layer, rows, self.deployment.read_cost(self.controller.phase))
+        planned = self.exact.redirect(layer, rows, self.deployment.read_cost(self.controller.phase))
+        if self.audit and self.balancer and self.audit.samples(layer):
+            self.audit.check_routes(layer, self.balancer.experts_of(layer, rows), planned, held=self.exact.held(layer))
+        return planned
 
     def after_dispatch(self, layer: int) -> None:
-        if self.exact:
-            self.exact.after_dispatch(layer)
+        filled = self.exact.after_dispatch(layer) if self.exact else self.controller.fills_shared_slots
         if self.copier:
             self.copier.join(layer)
+        if self.audit and filled:
+            self.audit.slots_filled(layer, anew=self.deployment.config.shares_slots)
 
     def step_counts(self) -> StepCounts | None:
         """Return the counts of the step that has just run: the balancer's, or else those given to `recorded`."""
@@ -205,10 +249,14 @@ class Rank:
         self.controller.after_step(counted=self.step_counts() is not None)
         if self.times:
             self.times.after_step(self._counts)
+        if self.audit:
+            self.audit.after_step(self.observer, self.controller.steps)
 
     def weights_changed(self) -> None:
         """Get ready for an update, which may replace any tensor and outdates every copy of an expert."""
         self.controller.weights_changed()
+        if self.audit:
+            self.audit.weights_changed()
         if self.peers:
             self.peers.disconnect()
 
@@ -291,6 +339,8 @@ class Rank:
             self.peers.connect(self.experts.device)
         if self.deployment.config.sends_experts:
             self.mover.reserve(self.experts.layers)
+        if self.audit:
+            self.audit.weights_loaded()
         self._report_memory()
 
     def _report_memory(self) -> None:

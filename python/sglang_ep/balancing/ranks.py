@@ -60,6 +60,22 @@ class RankSum:
 
         self._on_host(tensor.clone(), collect)
 
+    def all_gather(self, tensor: torch.Tensor, then: Callable[[np.ndarray], Result]) -> Future[Result]:
+        """Bring every rank's tensor to all, and there call `then` with an array [ranks, n]. tensor: [n]."""
+
+        def collect(own: torch.Tensor) -> Result:
+            every = own.new_empty((self.ranks, len(own)))
+            dist.all_gather(list(every), own, group=self._group)
+            return then(every.numpy())
+
+        return self._on_host(tensor, collect)
+
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], np.ndarray | None]:
+        """Start bringing a tensor to this rank's host alone. Returns a function that gives it, or None until then."""
+        on_host, copied = tensor.to("cpu", non_blocking=True), self._new_event()
+        copied.record()
+        return lambda: on_host.numpy() if copied.query() else None
+
     def deal(self, tensor: torch.Tensor) -> Future[dict[int, np.ndarray]]:
         """Bring the n-th of R ranks every R-th entry from n of all ranks' tensors, each joined along its rows.
 

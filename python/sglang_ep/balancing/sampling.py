@@ -38,6 +38,11 @@ class Sampler:
         self.step.fill_(step_word(self._position, period, alone))
         self._position += own
 
+    def clear(self) -> None:
+        self.tokens.fill_(-1)
+        self.step.zero_()
+        self._position = self._seen = 0
+
     def restart(self) -> None:
         """Let the next tokens replace the sample, which stays until they have."""
         self._seen = 0

@@ -70,6 +70,9 @@ def _describe(result: Result) -> Lines:
     taken = [f"{size / 2**20:,.1f} MiB of {_MEMORY[use]}" for use, size in result["memory_bytes"].items() if size]
     yield f"Memory on each rank: {', '.join(taken) or 'none'}"
     yield from _rebalances(result)
+    # A server of an earlier release has no audit.
+    if audit := result.get("audit"):
+        yield f"Audit: {audit['experts']:,} experts in their rows and {audit['routes']:,} routes checked, none wrong."
     for job, times in result["late_jobs"].items():
         yield f"Warning: the background job `{job}` has missed its deadline {times} time(s)."
     options = ((flag(name), "none" if value is None else str(value)) for name, value in result["options"].items())

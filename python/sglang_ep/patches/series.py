@@ -29,9 +29,9 @@ ANY_HOST = _in(
     recorder_counts recorder_rings mode token_sample load_route stale_prefixes checkpoint_update rows_as_stored
     control_in_step""",
 )
-# Under `balanced` or `moonep`, on any host.
+# Under `balanced`, `moonep` or `incremental`, on any host.
 BALANCER = _in("core", "balancer direct_updates")
-# Under those, with `--enable-waterfill`.
+# Under `balanced` or `moonep`, with `--enable-waterfill`.
 FILLER = _in("core", "waterfill shared_experts")
 # Where our model files are preferred, on any host.
 OUR_MODEL_FILES = _in("models", "checkpoint_reader v4_config v4_cache")
@@ -93,8 +93,8 @@ def apply_for(server_args: Arguments, *, runs_model: bool = True) -> None:
         apply_patches(CPU_PLATFORM if runs_model else _CPU_DP_CONTROLLER)
     if runs_model and needs_us(server_args):
         apply_patches(ANY_HOST)
-        if EpConfig.of(server_args).plan.balanced:
-            apply_patches(BALANCER + FILLER * server_args.enable_waterfill)
+        if (plan := EpConfig.of(server_args).plan).balanced or plan.incremental:
+            apply_patches(BALANCER + FILLER * (plan.balanced and server_args.enable_waterfill))
         if host.prefers_our_files(EpConfig.of(server_args).ep_model_files):
             apply_patches(OUR_MODEL_FILES)
 

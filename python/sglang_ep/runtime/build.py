@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation, get_global_expert_location_metadata
-from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
+from sglang_ep.balancing.audit.weights import Audited
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.holdings import SlotUse
 from sglang_ep.balancing.interfaces import PlanBaseline
@@ -78,6 +79,7 @@ def build_rank(
             dist.new_subgroups(parallel.tp_size, backend="gloo")[0] if config.measures else parallel.tp_group.cpu_group
         )
 
+    audits = _audits(config, deployment.ranks)
     rank = Rank(
         deployment,
         Experts(
@@ -88,6 +90,7 @@ def build_rank(
             switch,
             top_k,
             sorted(timed) if config.measures else None,
+            Audited(partial(_audited_tensors, layers, config), fused, parallel.moe_tp_rank) if audits else None,
         ),
         Transport(parallel.moe_ep_group.device_group, timeout),
         new_group,
@@ -111,6 +114,22 @@ def build_rank(
     _check_split(rank)
     _log_memory(rank, list(timed.values()))
     return rank
+
+
+def _audits(config: EpConfig, ranks: int) -> bool:
+    if config.ep_skip_startup_check or not (config.plan.balanced or config.plan.incremental) or ranks == 1:
+        return False
+    if dummy := get_server_args().load_format == "dummy":
+        log_once("The start-up check and the audit are off, since with dummy weights an expert's replicas differ")
+    return not dummy
+
+
+def _audited_tensors(layers: dict[int, FusedMoE], config: EpConfig, layer: int) -> dict[str, torch.Tensor]:
+    """Some of FlashInfer's runners derive an expert's scalars from all of its rank's. We move no expert under those."""
+    by_rank = get_moe_runner_backend().value.startswith("flashinfer")
+    by_rank &= not (config.plan.incremental or config.prefetch_slots)
+    tensors = expert_tensors(layers[layer]).items()
+    return {name: tensor for name, tensor in tensors if not by_rank or tensor[0].numel() > 2}
 
 
 def _describe_deployment(

@@ -1,5 +1,6 @@
 """`EpRuntime`: joins a rank's balancing to SGLang's model and its step. It is the same on a GPU and on the CPU."""
 
+import time
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,10 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.utils import is_moe_input_scattered_across_dp_ranks
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
+from sglang_ep.balancing.audit.audit import AuditError
 from sglang_ep.balancing.balancer import StepCounts
+from sglang_ep.balancing.controller import Controller
+from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.warm_up import warm_up_for
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.config import EpConfig
@@ -20,7 +24,7 @@ from sglang_ep.models import MODEL_FILES
 from sglang_ep.runtime.baseline import SglangsPlanner
 from sglang_ep.runtime.build import build_rank, log_once
 from sglang_ep.runtime.maps import logical_counts
-from sglang_ep.runtime.startup import check_layers
+from sglang_ep.runtime.startup.check import StartupCheck
 
 _LISTED = "routed_experts_weights_of_layer"
 
@@ -38,6 +42,7 @@ class EpRuntime:
     def __init__(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
         self.config, self._metadata = EpConfig.of(get_server_args()), get_global_expert_location_metadata()
         self._model, self._device = model, self._metadata.physical_to_logical_map.device
+        self._vocabulary = model_config.vocab_size
         self.rows, plan = placed_rows(self._metadata), self.config.plan
         self._tensors: dict[int, list[torch.Tensor]] = {}
         # With no all-to-all every rank routes every token. Each then counts only its own, which are this many.
@@ -52,9 +57,17 @@ class EpRuntime:
         baseline = SglangsPlanner(self.config, model_config) if plan.incremental else None
         self.baseline_algorithm = baseline and baseline.algorithm.name
         self.rank = build_rank(model, model_config, self.layers, self.tensors_of, self.same_tokens, baseline)
-        self.controller, self.balancer, self.observer = self.rank.controller, self.rank.balancer, self.rank.observer
+        self.balancer, self.audit = self.rank.balancer, self.rank.audit
         with one_compiler_at_a_time():
             self._compile()
+
+    @property
+    def controller(self) -> Controller:
+        return self.rank.controller
+
+    @property
+    def observer(self) -> Observer:
+        return self.rank.observer
 
     @property
     def runs_our_file(self) -> bool:
@@ -114,10 +127,20 @@ class EpRuntime:
         if self.observer.file:
             self.observer.file.check_deadline()
 
+    def stop_on_mismatch(self) -> None:
+        """Raise if the audit has found one. SGLang then ends every process of the server."""
+        if self.audit and (fault := self.audit.fault()):
+            raise AuditError(f"sglang-ep's audit stops the server, since its answers would be wrong: {fault}")
+
     def weights_changed(self) -> None:
         """Get ready for an update, which may replace any tensor."""
         self._tensors = {}
         self.rank.weights_changed()
+
+    def weights_reset(self) -> None:
+        """Take note that the tensors have been overwritten with no meaning, until an update restores them."""
+        if self.audit:
+            self.audit.weights_changed()
 
     def layer_reloaded(self, layer: int) -> None:
         """Put a layer's new tensors in pages at once: that frees the old ones, and a graph may be captured next."""
@@ -135,13 +158,10 @@ class EpRuntime:
 
     def check(self) -> None:
         """Run the start-up check. Every rank calls this, before the first step."""
-        plan = self.config.plan
-        if self.config.ep_skip_startup_check or not (plan.balanced or plan.incremental) or self.rows.ranks == 1:
-            return
-        if get_server_args().load_format == "dummy":
-            log_once("The start-up check is skipped, since with dummy weights an expert's replicas differ")
-        else:
-            log_once("The start-up check passed in %.1f s", check_layers(self._model, self.layers, self.rank))
+        if self.audit:
+            started = time.perf_counter()
+            tokens = StartupCheck(self, self._model, self._vocabulary).run()
+            log_once("The start-up check passed in %.1f s, on %d tokens", time.perf_counter() - started, tokens)
 
     def _follow_placement(self) -> None:
         if self.balancer:

@@ -34,6 +34,7 @@ def status_of(runtime: EpRuntime) -> dict[str, object]:
         "moves": observer.moves,
         "last_rebalance": observer.last_rebalance,
         "last_skipped_rebalance": observer.last_skip,
+        "audit": dict(observer.audit) if runtime.rank.audit else None,
         "late_jobs": dict(observer.late_jobs),
     }
 

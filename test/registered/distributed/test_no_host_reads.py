@@ -50,6 +50,8 @@ def run_all():
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
+    from sglang_ep.balancing.audit.audit import Audit
+    from sglang_ep.balancing.audit.weights import Audited
     from sglang_ep.balancing.balancer import Balancer
     from sglang_ep.kernels.balance import Source
     from sglang_ep.planning.cost.crossings import Links
@@ -65,6 +67,10 @@ def run_all():
         served.placements, served.rows, served.source, None, meta
     )
     topk._is_cuda = True
+    parts = Audited(dict), balancer, [], dist.get_rank(), meta, None
+    audit = runtime.audit = Audit(*parts, shared=0, slots_in_step=False)
+    # Layer 1 is not sampled in a phase's first step.
+    audit.before_step("decode")
 
     hidden, weights, ids = (
         torch.empty(40, 8, device=meta),
@@ -90,6 +96,8 @@ def run_all():
     )
     seen["joint"] = Spy().watch(lambda: route(ForwardMode.EXTEND))
     runtime.balancer = runtime.rank.balancer = balancer
+    with mock.patch.object(audit, "period", 1):
+        seen["audited"] = Spy().watch(lambda: route(ForwardMode.DECODE))
     faults = {"read": lambda: ids.max().item(), "copy": ids.cpu, "collective": lambda: dist.all_reduce(on_host)}
     on_host = torch.zeros(1)
     for name, fault in faults.items():
@@ -108,6 +116,10 @@ def test_a_layer_takes_two_launches_in_prefill_and_one_in_decode_and_nothing_els
     assert seen["EXTEND"] == ["count_routes", "split_routes"]
     assert seen["joint"] == ["choose_jointly"]
     assert seen["DECODE"] == seen["TARGET_VERIFY"] == ["_look_up"]
+
+
+def test_the_audit_adds_one_launch_to_a_layer_that_it_samples(seen):
+    assert seen["audited"] == ["_look_up", "_check_routes"]
 
 
 def test_a_host_read_or_a_collective_would_be_seen(seen):

@@ -84,12 +84,16 @@ CASES = {"balanced": UNDER_BALANCED, "ahead": UNDER_BOTH | LOW_LATENCY, "shared"
 WITH_DRAFTS = ("balanced", "ahead")
 # Each is a copy that post-processing has derived, and that the checkpoint does not have.
 LEFT_BEHIND = {"FP4, MegaMoE, hashed": "mega_l2_weights[1]", "NVFP4, TRT-LLM": "g1_scale_c"}
-# For the start-up check: the balancer, the case, the tensor that is not moved or copied, and where that shows.
+# For the start-up check: the balancer, the case, the tensor that is not moved or copied, and when that shows.
 NOT_MOVED = {
-    "a scale": ("balanced", "FP8, DeepGEMM, DeepEP", "w2_weight_scale_inv", "after a trial move"),
-    "a transformed copy": ("balanced", "FP4, MegaMoE, hashed", "mega_l2_weights[1]", "after a trial move"),
-    "a derived scale": ("balanced", "NVFP4, TRT-LLM", "g1_scale_c", "after a trial move"),
-    "a slot's scale": ("ahead", "FP8, Triton, DeepEP", "w13_weight_scale_inv", "in a prefetch slot"),
+    "a scale": ("balanced", "FP8, DeepGEMM, DeepEP", "w2_weight_scale_inv", " a rebalance"),
+    "a transformed copy": ("balanced", "FP4, MegaMoE, hashed", "mega_l2_weights[1]", " a rebalance"),
+    "a derived scale": ("balanced", "NVFP4, TRT-LLM", "g1_scale_c", " a rebalance"),
+    "a slot's scale": ("ahead", "FP8, Triton, DeepEP", "w13_weight_scale_inv", "prefetch slots"),
+}
+IN_DEEPEP = {
+    "zeros": (lambda results, *rest: (0 * results, *rest), "gives zeros when it is computed alone"),
+    "a large batch": (lambda results, *rest: (results.roll(len(results) // 512, 0), *rest), "from a plain computation"),
 }
 
 
@@ -152,6 +156,24 @@ def check_with_a_wrong_row():
         return failed_check(block)
 
 
+def check_with_a_wrong_combine(change, model, backend):
+    combine = fake_deepep.Buffer.combine
+    with (
+        model.scope(),
+        backend.scope(),
+        patch.object(fake_deepep.Buffer, "combine", lambda *args, **options: change(*combine(*args, **options))),
+    ):
+        return failed_check(Block(model))
+
+
+def check_with_the_halves_exchanged(model, backend):
+    with model.scope(), backend.scope():
+        block = Block(model)
+        dispatcher = block.experts.dispatcher
+        dispatcher.combine_b = lambda *_: dispatcher._combined.popitem()[1]
+        return failed_check(block)
+
+
 def refusal(model, backend):
     with model.scope(), backend.scope(), pytest.raises(LaunchError) as raised:
         Block(model)
@@ -171,6 +193,9 @@ def run_all(balancer):
         results[fault] = under == balancer and check_without(tensor, *UNDER_BALANCED[case])
     if balancer == "balanced":
         results |= {name: move_without(name, *UNDER_BALANCED[case]) for case, name in LEFT_BEHIND.items()}
+        for fault, (change, _) in IN_DEEPEP.items():
+            results[fault] = check_with_a_wrong_combine(change, *UNDER_BALANCED["FP8, DeepGEMM, DeepEP"])
+        results["halves"] = check_with_the_halves_exchanged(*UNDER_BALANCED["BF16, Triton, NCCL, two batches"])
         results["refusal"] = refusal(Model("fp8"), Backend("marlin", torch_dispatcher=True))
     return results
 
@@ -181,6 +206,11 @@ def run_filled():
     deepseek_v2.silu_and_mul_clamp = fake_gemms.clamped_activation
     fake_gpu.install()
     drafts = {name: serve_draft(*case) for name, case in DRAFTS.items() if case[0].fused}
+    model, backend = FILLED["V3, DeepEP"]
+    with model.scope(), backend.scope():
+        block = Block(model)
+        block.module.topk.waterfill_balancer._weight *= 2
+        assert "differ from a plain computation" in failed_check(block)
     return {name: serve(*case) for name, case in FILLED.items()}, drafts
 
 
@@ -259,14 +289,25 @@ def test_the_start_up_check_names_a_tensor_that_stays_behind(ranks, fault):
     (message,), (model, backend) = {results[fault] for results in ranks[balancer]}, UNDER_BALANCED[case]
     for part in (f"layer {model.layer},", f"backend {backend.a2a}", f"runner {backend.runner}", where):
         assert part in message
-    assert f"These tensors differ between the two rows: {tensor}. " in message
+    assert f"These of its tensors differ: {tensor}. " in message
 
 
 @pytest.mark.slow
 def test_the_start_up_check_tells_a_wrong_row_from_a_wrong_tensor(ranks):
     for results in ranks["ahead"]:
-        assert "in a prefetch slot" in results["wrong row"]
-        assert "the runner has used a wrong row" in results["wrong row"]
+        assert "with experts in the prefetch slots" in results["wrong row"]
+        assert "differ from a plain computation" in results["wrong row"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", IN_DEEPEP)
+def test_the_start_up_check_stops_a_fault_in_deepep(ranks, fault):
+    assert all(IN_DEEPEP[fault][1] in results[fault] for results in ranks["balanced"])
+
+
+@pytest.mark.slow
+def test_the_start_up_check_stops_a_fault_that_needs_two_batches_under_way(ranks):
+    assert all("failed under two-batch overlap" in results["halves"] for results in ranks["balanced"])
 
 
 @pytest.mark.slow

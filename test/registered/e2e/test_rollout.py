@@ -142,6 +142,10 @@ class TestEverythingOn:
         wanted = {"ep_transport": "torch", "ep_model_files": "plugin", "moe_a2a_backend": "moonep", "eplb_move_cost": 0}
         assert now["options"].items() >= wanted.items()
         assert all(word in run("status", server.url, *KEY).out for word in ("Mode: on", "MiB of prefetch", "moves"))
+        exported = metrics(server)
+        assert 0 < now["audit"]["experts"] <= exported["audited_total:experts"]
+        assert 0 < now["audit"]["routes"] <= exported["audited_total:routes"]
+        assert "routes checked, none wrong" in run("status", server.url, *KEY).out
 
     def test_the_dashboard_and_the_alerts_name_only_what_a_server_exports(self, server):
         exported = monitoring.exported_series(requests.get(f"{server.url}/metrics", timeout=60).text)

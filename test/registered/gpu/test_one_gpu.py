@@ -12,7 +12,8 @@ import torch
 
 from sglang_ep.balancing.moonep import paged_weights
 from sglang_ep.kernels.clock import clock_for
-from support import kernel_cases, one_device
+from sglang_ep.kernels.cpu import audit as audit_twins
+from support import audit_cases, kernel_cases, one_device
 from support.kernel_cases import CASES, JOINT_CASES, Case
 
 ON_GPU = bool(torch.cuda.device_count())
@@ -24,6 +25,12 @@ FULL_SIZE = [
 ]
 
 needs_a_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+@needs_a_gpu
+def test_the_audits_kernels_equal_their_numba_twins():
+    twins = audit_cases.checksums(audit_twins, "cpu"), audit_cases.tallies(audit_twins, "cpu")
+    assert audit_cases.on_triton(DEVICE) == twins
 
 
 @needs_a_gpu

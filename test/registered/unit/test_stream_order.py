@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sglang_ep.balancing import balancer, rank
+from sglang_ep.balancing.audit import audit, weights
+from sglang_ep.balancing.audit.weights import Audited
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.moonep.peer_copies import PeerCopier
 from sglang_ep.balancing.mover import Mover
@@ -94,11 +96,14 @@ def build(gpu, monkeypatch, **options):
     ranks.group = None
     pages = SimpleNamespace(copy=lambda *_: gpu.queue("copy engine"))
     peers = mock.Mock(addresses=dict.fromkeys(np.ndindex(2, LAYERS), (0, 0)))
-    sums = mock.Mock(submit=lambda *_: summed(ROUTES), is_first=False)
+    sums = mock.Mock(submit=lambda *_: summed(ROUTES), is_first=False, fetch=lambda _: lambda: None)
     for name, stand_in in {"GlooRanks": ranks, "RankSum": sums, "pages_for": pages, "PeerWeights": peers}.items():
         monkeypatch.setattr(rank, name, lambda *_, stand_in=stand_in: stand_in)
     peers.paged.saved_bytes = 0
     monkeypatch.setattr(balancer, "kernels_for", lambda _: None)
+    for module in (audit, weights):
+        kernels = mock.Mock(add_checksums=lambda *_: gpu.queue("checksum"))
+        monkeypatch.setattr(module, "audit_kernels_for", lambda _, kernels=kernels: kernels)
     monkeypatch.setattr(rank, "clock_for", lambda _: lambda *_: gpu.queue("stamp"))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(StepTimer, "take_fit", lambda _: None)
@@ -118,7 +123,7 @@ def build(gpu, monkeypatch, **options):
     experts = Experts(
         placements, range(LAYERS), tensors.__getitem__, META, lambda *new: switch_layer(metadata, *new, rank=0, nodes=1)
     )
-    experts = experts._replace(timed=range(LAYERS))
+    experts = experts._replace(timed=range(LAYERS), audited=Audited(lambda layer: dict(enumerate(tensors[layer]))))
     return Rank(Deployment(config, 2, 1, Costs(0, 0, 0), interval=8), experts, transport, str, Observer()), ranks
 
 
@@ -126,6 +131,7 @@ def serve(monkeypatch, **options):
     """Prefill until slots have been filled and experts have moved. Returns the `Gpu`."""
     gpu = Gpu(monkeypatch)
     parts, ranks = build(gpu, monkeypatch, **options)
+    parts.audit.weights_loaded()
     gpu.log.clear()
     with gpu:
         for _ in range(16):
@@ -139,6 +145,8 @@ def serve(monkeypatch, **options):
                 gpu.queue("experts")
             gpu.in_forward = False
             parts.after_step()
+            assert not parts.audit.fault()
+    assert any(what == "checksum" for what, *_ in gpu.log)
     assert parts.observer.slots.copies > 0
     assert parts.observer.last_rebalance["moves"] > 0
     return gpu
@@ -221,7 +229,7 @@ def test_a_shared_slots_copies_overlap_the_layer_before_and_its_experts_wait_for
     log = [
         what
         for what, *_ in serve(monkeypatch, moonep_slot_memory="shared").log
-        if not what.startswith(("aten", "stamp"))
+        if not what.startswith(("aten", "stamp", "checksum"))
     ]
     copies, joined = ["side stream waits", "copy engine", "copy engine"], ["dispatch", "wait for the side stream"]
     step = [*copies, *copies, *joined, "experts", *copies, *joined, "experts", *joined, "experts"]

@@ -85,6 +85,17 @@ class SlotsAhead:
         self.has_copies = bool((wanted >= 0).any())
         return {layer: copies[layer_of == layer] for layer in layers.tolist()}
 
+    def fill_with(self, planned: LogicalIds) -> None:
+        """Have the slots hold these experts, [layers, ranks, B], as soon as they can be copied."""
+        differs = planned != self._holdings.prefetched
+        if not len(changed := np.flatnonzero(differs.any(axis=(1, 2)))):
+            return
+        self._unchanged[changed] = 0
+        if self._policy.shared:
+            self._set_shared(changed, planned[changed])
+        else:
+            self._wanted, self.has_copies = np.where(differs, planned, -1), True
+
     def experts_moved(self, layers: np.ndarray) -> None:
         if self._policy.shared:
             self._set_shared(layers, self._holdings.prefetched[layers])
@@ -103,16 +114,8 @@ class SlotsAhead:
     def _take_up(self, plan: PendingPlan) -> None:
         if plan.fault:
             logger.error("The prefetch slots keep their experts: %s", plan.fault)
-            return
-        (planned,) = plan.arrays
-        differs = planned != self._holdings.prefetched
-        if not len(changed := np.flatnonzero(differs.any(axis=(1, 2)))):
-            return
-        self._unchanged[changed] = 0
-        if self._policy.shared:
-            self._set_shared(changed, planned[changed])
         else:
-            self._wanted, self.has_copies = np.where(differs, planned, -1), True
+            self.fill_with(LogicalIds(plan.arrays[0]))
 
     def _set_shared(self, layers: np.ndarray, slots: np.ndarray) -> None:
         """Set shared slots, but for those whose expert has left the node: only a peer's memory can be read."""

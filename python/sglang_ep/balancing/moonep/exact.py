@@ -55,11 +55,16 @@ class ExactSlots:
         self._seconds += time.perf_counter() - started
         return on_device
 
-    def after_dispatch(self, layer: int) -> None:
-        """Enter the new copies in the holdings. Only the counts need that, so it waits until the tokens have left."""
-        if self._copied:
+    def held(self, layer: int) -> LogicalIds:
+        """Return the expert in each row by the layer's last plan, [ranks, width]."""
+        return LogicalIds(np.hstack((self._balancer.resident(layer), self._planners[layer].prefetched)))
+
+    def after_dispatch(self, layer: int) -> bool:
+        """Enter the new copies in the holdings, and say if there were any. That can wait until the tokens have left."""
+        copied, self._copied = self._copied, False
+        if copied:
             self._balancer.set_prefetched(np.array([layer]), LogicalIds(self._planners[layer].prefetched))
-            self._copied = False
+        return copied
 
     def report(self, observer: Observer) -> None:
         """Tell the observer of the step that has run."""

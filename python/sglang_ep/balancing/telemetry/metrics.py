@@ -9,6 +9,7 @@ from sglang_ep.config import MODES, TRIAL
 
 SKIP_REASONS = ("balanced", "not_worth_it", "no_load", "failed")
 TRIAL_FIGURES = ("speed_up", "low", "high")
+AUDITED = ("experts", "routes")
 JOBS = ("counts", "slots", "table", "placement", "baseline", "costs", "save", "shadow")
 
 
@@ -39,11 +40,13 @@ class Metrics:
         self.moves = Counter("sglang_ep_moves", "Experts that a rebalance brought to a rank that lacked them.")
         self.rebalances = Counter("sglang_ep_rebalances", "Rebalances carried out.")
         self.skipped = Counter("sglang_ep_skipped_rebalances", "Rebalances not carried out.", ["reason"])
+        self.audited = Counter("sglang_ep_audited", "Experts in rows, and routes, that the audit has checked.", ["of"])
         # An alert cannot see the first increase of a series that did not exist before.
         for metric, labels in (
             (self.planner, ("step", "slots", "table", "placement", "baseline", "costs")),
             (self.skipped, SKIP_REASONS),
             (self.late, JOBS),
+            (self.audited, AUDITED),
             (self.steps, PHASES),
             (self.mode, (*MODES, TRIAL)),
         ):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sglang_ep.balancing.telemetry.metrics import Metrics
+from sglang_ep.balancing.telemetry.metrics import AUDITED, Metrics
 from sglang_ep.balancing.telemetry.placement_file import PlacementFile
 from sglang_ep.balancing.telemetry.times import TimeFigures
 from sglang_ep.balancing.windows import PHASES
@@ -73,7 +73,7 @@ class Rebalance:
 class Observer:
     """Is told of all that happens, and keeps the figures, the metrics, the log and the placement file up to date.
 
-    totals: by phase, since the start. memory: bytes on this rank, by use.
+    totals: by phase, since the start. memory: bytes on this rank, by use. audit: what all ranks have checked.
     last_rebalance: the last that was carried out. last_skip: the last that was not.
     """
 
@@ -93,6 +93,7 @@ class Observer:
         self.last_rebalance: dict[str, float | None] | None = None
         self.last_skip: dict[str, object] | None = None
         self.late_jobs: dict[str, int] = {}
+        self.audit = dict.fromkeys(AUDITED, 0)
         # The mean load and the peak, by stage and phase.
         self._recent: dict[tuple[str, str], np.ndarray] = {}
         # The tokens, and their crossings as the baseline and as computed, by phase.
@@ -156,6 +157,12 @@ class Observer:
         self.late_jobs[job] = self.late_jobs.get(job, 0) + 1
         if self.metrics:
             self.metrics.late.labels(job).inc()
+
+    def audited(self, **totals: int) -> None:
+        for kind, total in totals.items():
+            if self.metrics:
+                self.metrics.audited.labels(kind).inc(total - self.audit[kind])
+            self.audit[kind] = total
 
     def prefetched(self, copies: int) -> None:
         self.slots.copies += copies

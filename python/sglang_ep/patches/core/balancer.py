@@ -1,4 +1,5 @@
 """Under `balanced` and `moonep`, has every router's expert ids rewritten by the balancer, in place of SGLang's map.
+Shows the audit the ids and their rows, whichever of the two has chosen them.
 
 Why: SGLang's dispatch algorithms are a fixed list, and its map is given neither the layer nor the padding.
 
@@ -13,6 +14,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import has_per_rank_fused_shared_slots
 from sglang.srt.runtime_context import get_exec
 
+from sglang_ep import compat
 from sglang_ep.config import BALANCED
 from sglang_ep.patches import hooks
 from sglang_ep.patches.batches import current_batch, has_prefill, router_tokens
@@ -27,12 +29,14 @@ class Routing(NamedTuple):
     """Travels through SGLang's routers in place of its `ExpertLocationDispatchInfo`, whose first two fields these are.
 
     layer: None for a draft's, whose ids stay as they are. live: the tokens that are not padding.
+    sglangs: the `ExpertLocationDispatchInfo`, if there is no balancer and so SGLang's map chooses the rows.
     """
 
     ep_dispatch_algorithm: str
     num_physical_experts: int
     layer: int | None
     live: torch.Tensor | None
+    sglangs: object = None
 
 
 def apply() -> None:
@@ -40,6 +44,8 @@ def apply() -> None:
     hooks.around("sglang.srt.eplb.expert_location_dispatch.topk_ids_logical_to_physical", _map)
     # On CUDA this calls the map under torch.compile, and then masks the padding in a further kernel.
     hooks.around(f"{_TOPK}._biased_grouped_topk_postprocess", _map)
+    for fused in compat.MAPS_THAT_RECORD:
+        hooks.around(fused, _map_and_record)
     hooks.around("sglang.srt.layers.moe.mega_gate.run_mega_gate", _gate_without_map)
     hooks.after("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__", _note_draft)
 
@@ -53,7 +59,10 @@ def _note_draft(_: None, layer: FusedMoE, *__: object, **___: object) -> None:
 def _resolve(resolve: Callable[..., Any], *, layer_id: int, is_draft: bool, **inputs: object) -> tuple[object, object]:
     runtime = EpRuntime.current
     if not runtime or not runtime.balancer:
-        return resolve(layer_id=layer_id, is_draft=is_draft, **inputs)
+        live, info = resolve(layer_id=layer_id, is_draft=is_draft, **inputs)
+        if runtime and runtime.audit and info:
+            return live, Routing(info.ep_dispatch_algorithm, info.num_physical_experts, layer_id, live, info)
+        return live, info
     # As a draft, since SGLang then looks up only the padding.
     live, _ = resolve(layer_id=layer_id, is_draft=True, **inputs)
     if is_draft:
@@ -68,7 +77,22 @@ def _map(
 ) -> torch.Tensor:
     if not isinstance(info, Routing):
         return sglangs(ids, info, *args, **options)
-    return sglangs(ids, None, *args, **options) if info.layer is None else _rewrite(ids, info.layer, info.live)
+    if info.layer is None:
+        return sglangs(ids, None, *args, **options)
+    if info.sglangs:
+        return _audited(ids, sglangs(ids, info.sglangs, *args, **options), info.layer, info.live)
+    rows = _rewrite(ids, info.layer, info.live)
+    return rows.long() if options.get("cast_to_int64") else rows
+
+
+def _map_and_record(
+    sglangs: Callable[..., torch.Tensor | None], ids: torch.Tensor, info: object, *args: object, **options: object
+) -> torch.Tensor | None:
+    """It returns None for any algorithm but `static`, and the router then calls the plain map."""
+    if not isinstance(info, Routing) or not info.sglangs or info.layer is None:
+        return sglangs(ids, info, *args, **options)
+    rows = sglangs(ids, info.sglangs, *args, **options)
+    return None if rows is None else _audited(ids, rows, info.layer, info.live)
 
 
 @torch.compiler.disable
@@ -77,7 +101,18 @@ def _rewrite(ids: torch.Tensor, layer: int, live: torch.Tensor | None) -> torch.
     assert runtime
     assert runtime.balancer
     split = runtime.rank.splits(batch is None or has_prefill(batch))
-    return runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), split=split)
+    rows = runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), split=split)
+    # Under Waterfill, the dispatcher is given the rows with the shared expert's.
+    _audited(ids, runtime.balancer.with_shared(layer) if runtime.rank.deployment.shared else rows, layer, live)
+    return rows
+
+
+@torch.compiler.disable
+def _audited(ids: torch.Tensor, rows: torch.Tensor, layer: int, live: torch.Tensor | None) -> torch.Tensor:
+    audit = EpRuntime.current and EpRuntime.current.audit
+    if audit and audit.samples(layer):
+        audit.check_routes(layer, ids, rows, live)
+    return rows
 
 
 def _gate_without_map(

@@ -33,8 +33,8 @@ _HELP = {
     "batch from all ranks' counts, while the device waits. Default: %(default)s.",
     "moonep_slot_memory": "per-layer: each MoE layer has its own slots, which keep their experts. shared: all layers "
     "share two sets, which are refilled in every prefill step. Default: %(default)s.",
-    "ep_skip_startup_check": "Do not check, before serving, that routes reach their experts in replicas, in slots "
-    "and after moves.",
+    "ep_skip_startup_check": "Do not check that routes reach their experts: neither before serving, nor by the audit "
+    "while serving.",
     "ep_transport": "What carries tokens under deepep and moonep. torch: torch.distributed. auto: DeepEP if it can "
     "run, and otherwise torch. Default: %(default)s.",
     "eplb_max_moves_per_step": "Under incremental EPLB, the most experts that one rank sends between two steps, and "

@@ -1,6 +1,6 @@
 """Builds a rank's `EpRuntime` once the weights are loaded, has it check itself before serving, calls it round every
-step, and tells it of weight updates, layer by layer, and of SGLang's own rebalances. Under `incremental`, leaves
-SGLang's EPLB manager out.
+step, stops the server if its audit says so, and tells it of weight updates, layer by layer, and of SGLang's own
+rebalances. Under `incremental`, leaves SGLang's EPLB manager out.
 
 Why: SGLang has no hook for any of these. Its manager plans on the serving thread from no knowledge of where experts
 are, and moves a layer whole, through memory that it allocates then.
@@ -45,6 +45,9 @@ def apply() -> None:
     hooks.around("sglang.srt.eplb.expert_location_updater.ExpertLocationUpdater.update", _rebalance)
     for name in _UPDATES:
         hooks.before(f"{_UPDATER}.{name}", _weights_change)
+    # A trainer that writes into the ranks' memory by itself does so during a pause.
+    hooks.before("sglang.srt.managers.scheduler.Scheduler.continue_generation", _weights_change)
+    hooks.before(f"{_RUNNER}.check_weights", _weights_checked)
 
 
 def _sglangs_manager(build: Callable[[ModelRunner], None], runner: ModelRunner) -> None:
@@ -85,12 +88,18 @@ def _step(
     runtime.before_step(own_tokens, has_prefill(forward_batch), forward_batch.global_num_tokens_cpu, context)
     output = forward(runner, forward_batch, *args, **kwargs)
     runtime.after_step()
+    runtime.stop_on_mismatch()
     return output
 
 
 def _weights_change(*_: object, **__: object) -> None:
     if EpRuntime.current:
         EpRuntime.current.weights_changed()
+
+
+def _weights_checked(_: ModelRunner, action: str, *__: object, **___: object) -> None:
+    if EpRuntime.current and action == "reset_tensors":
+        EpRuntime.current.weights_reset()
 
 
 def _rebalance(

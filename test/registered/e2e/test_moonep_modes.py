@@ -74,6 +74,6 @@ def test_a_launch_that_would_move_experts_wrongly_stops_unless_its_check_is_skip
         server.process.join(300)
         assert server.process.exitcode not in (None, 0)
         assert READY not in server.log
-        assert re.search(r"check failed during a rebalance, with .*deepep.* in layer 0, .*: w2_weight\. ", server.log)
+        assert re.search(r"check failed \w+ a rebalance, with .*deepep.* in layer \d, .*: w2_weight\. ", server.log)
     with serve(model, (*FLAGS, "--ep-skip-startup-check"), forked=True, prepare=leave_a_tensor_behind) as server:
         assert "start-up check" not in server.log

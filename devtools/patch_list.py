@@ -27,6 +27,7 @@ Only the patches replace SGLang's functions. Other code changes the objects of a
 """
 _SECTIONS = {
     "In every launch": series.ENTRY,
+    "In every launch, in the processes that take requests": series.FRONT_END,
     "In a launch that needs sglang-ep": series.ANY_HOST,
     "Under `balanced`, `moonep` or `incremental`": series.BALANCER,
     "Under `balanced` or `moonep`, with `--enable-waterfill`": series.FILLER,

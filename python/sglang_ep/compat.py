@@ -19,8 +19,12 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
 _IS_1 = Version(installed_sglang()).major >= 1
-# Whether `/server_info` and the log have the API keys.
+# Whether `/server_info`, the log and the dumps have the API keys.
 SHOWS_KEYS = not _IS_1
+# Whether a tokenizer worker asks for the API keys when it is one of several.
+WORKERS_CHECK_KEYS = _IS_1
+# The module that opens the files of request dumps and of the crash dump.
+DUMP_WRITER = "sglang.srt.observability.request_dump" if _IS_1 else "sglang.srt.managers.tokenizer_manager"
 
 # The functions that map a router's ids and count them for the recorder in one kernel.
 MAPS_THAT_RECORD = ["sglang.srt.eplb.expert_location_dispatch.topk_ids_logical_to_physical_and_record"] * _IS_1

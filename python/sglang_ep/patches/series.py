@@ -21,7 +21,9 @@ def _in(folder: str, names: str) -> tuple[str, ...]:
 
 
 # In every process. But for hiding the keys, they change nothing until a launch needs us.
-ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry hidden_keys")
+ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry every_process hidden_keys")
+# In every launch, in the processes that take requests.
+FRONT_END = _in("core", "private_dumps worker_keys")
 # In a launch that needs us, on any host.
 ANY_HOST = _in(
     "core",
@@ -41,7 +43,7 @@ CPU_PLATFORM = _CPU_DP_CONTROLLER + _in(
     "cpu",
     """branches device_module cores memory rope unpadded_config collectives attention draft_chain weights forked_start
     kv_transfer prefill_delayer node_ports lost_rank token_ids expert_method overlap recorder_utilisation
-    routed_experts""",
+    routed_experts worker_start""",
 )
 
 

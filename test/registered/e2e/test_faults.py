@@ -10,6 +10,7 @@ import requests
 from devtools.server import DP_ATTENTION, serve
 from support import faults
 from support.checkpoints import VOCABULARY, deepseek_v4_config, random_prompts, write_checkpoint
+from support.dumps import read_private_dump
 from support.oracle import COPY_EAGERLY, KEEP_MOVING, SMALL_MODEL, Oracle, generate, rebalances
 
 pytestmark = pytest.mark.slow
@@ -30,7 +31,8 @@ def oracle(checkpoint):
 @pytest.fixture(scope="module")
 def server(checkpoint):
     """The last test to use it kills it."""
-    with serve(checkpoint, (*DP_ATTENTION, *FLAGS, "--enable-metrics"), forked=True, prepare=faults.traps) as running:
+    flags = (*DP_ATTENTION, *FLAGS, "--enable-metrics", "--crash-dump-folder", "crashes")
+    with serve(checkpoint, flags, forked=True, prepare=faults.traps) as running:
         yield running
 
 
@@ -82,8 +84,11 @@ def test_the_server_outlives_sglangs_profiler(server, oracle, tmp_path):
     assert len(list(tmp_path.glob("*.trace.json.gz"))) == 2
 
 
-def test_a_rank_killed_during_dispatch_ends_the_server(server, oracle):
+@pytest.mark.each_release
+def test_a_rank_killed_during_dispatch_ends_the_server_with_a_private_dump(server, oracle):
     faults.kill_while_streaming(server, oracle, faults.DISPATCH, rank=1)
+    (dump,) = server.folder.glob("crashes/*/*.pkl")
+    assert [len(body["input_ids"]) for body, _ in read_private_dump(dump)[-2:]] == [41, 263]
 
 
 def test_a_rank_killed_during_a_rebalance_ends_the_server(checkpoint, oracle):

@@ -37,7 +37,7 @@ def test_every_patch_is_in_the_series_and_in_the_docs():
     folder = Path(patches.__file__).parent
     files = {f"{file.parent.name}.{file.stem}" for file in folder.glob("*/[!_]*.py")}
     listed = series.ENTRY, series.ANY_HOST, series.BALANCER, series.FILLER, series.OUR_MODEL_FILES, series.CPU_PLATFORM
-    assert files == set().union(*listed)
+    assert files == set(series.FRONT_END).union(*listed)
     assert patch_list.PAGE.read_text() == patch_list.render(), "run python -m devtools.patch_list"
 
 

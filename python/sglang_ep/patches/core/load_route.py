@@ -7,15 +7,18 @@ Drop when: SGLang's route returns what it has dumped.
 """
 
 import asyncio
+import fcntl
 import io
-import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from fastapi import Response
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
+from sglang.srt.managers.multi_tokenizer_mixin import get_main_process_id
+from sglang.srt.runtime_context import get_exec, get_parallel, get_serving
 
 from sglang_ep import compat
 from sglang_ep.config import LOAD_ROUTE
@@ -23,8 +26,7 @@ from sglang_ep.formats.dumps import DumpError, Dumps
 from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
 from sglang_ep.patches import hooks
 from sglang_ep.patches.core.token_sample import fetch_sample
-
-_HTTP_SERVER = "sglang.srt.entrypoints.http_server"
+from sglang_ep.patches.http_server import http_app
 
 
 def apply() -> None:
@@ -32,8 +34,7 @@ def apply() -> None:
 
 
 def _add_route(_: None, manager: Any, *__: object, **___: object) -> None:
-    # `sglang.Engine` has no HTTP server.
-    if not (server := sys.modules.get(_HTTP_SERVER)):
+    if not (app := http_app()):
         return
     one_at_a_time = asyncio.Lock()
 
@@ -42,16 +43,28 @@ def _add_route(_: None, manager: Any, *__: object, **___: object) -> None:
         if not (mode := get_exec().moe.expert_distribution_recorder_mode):
             return Response("The recorder is off: launch with --expert-distribution-recorder-mode stat", 400)
         folder, parallel = Path(envs.SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR.get()), get_parallel()
-        async with one_at_a_time:
+        async with one_at_a_time, _one_worker_at_a_time():
             dumps = Dumps(folder, mode, parallel.tp_size, parallel.dp_size)
             await manager.dump_expert_distribution_record()
             # Routes can give away a prompt. With no admin key, this route is open to every client.
-            sample = await fetch_sample(manager) if get_server_args().admin_api_key else None
+            sample = await fetch_sample(manager) if get_serving().admin_api_key else None
             return await asyncio.to_thread(_reply, dumps, sample)
 
-    server.app.add_api_route(LOAD_ROUTE, dump_load, methods=["POST"])
-    routes = {getattr(route, "path", None): route for route in server.app.routes}
+    app.add_api_route(LOAD_ROUTE, dump_load, methods=["POST"])
+    routes = {getattr(route, "path", None): route for route in app.routes}
     compat.protect_like(routes[LOAD_ROUTE], routes["/dump_expert_distribution_record"])
+
+
+@asynccontextmanager
+async def _one_worker_at_a_time() -> AsyncIterator[None]:
+    """A dump is told from others only by when its file appears."""
+    if get_serving().tokenizer_worker_num == 1:
+        yield
+        return
+    # The launcher leaves its arguments in this file, which only its own workers open.
+    with Path(f"/dev/shm/multi_tokenizer_args_{get_main_process_id()}").open("rb") as shared:
+        await asyncio.to_thread(fcntl.flock, shared, fcntl.LOCK_EX)
+        yield
 
 
 def _reply(dumps: Dumps, sample: np.ndarray | None) -> Response:

@@ -8,8 +8,10 @@ Drop when: SGLang calls plugins with the resolved arguments and the process's ro
 
 from typing import Any
 
+from sglang.srt.environ import envs
+
 from sglang_ep.patches import hooks
-from sglang_ep.patches.series import apply_for
+from sglang_ep.patches.series import FRONT_END, apply_for, apply_patches
 
 
 def apply() -> None:
@@ -17,5 +19,8 @@ def apply() -> None:
 
 
 def _on_publish(_: Any, server_args: Any, *, role: str, **__: Any) -> None:
+    # SGLang's Rust server runs inside a scheduler.
+    if role == "tokenizer" or (role == "scheduler" and envs.SGLANG_RUST_SERVER.get()):
+        apply_patches(FRONT_END)
     if role != "detokenizer":
         apply_for(server_args, runs_model=role != "dp_controller")

@@ -3,7 +3,7 @@
 All go as bytes, since not every backend knows FP8.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
@@ -55,9 +55,8 @@ class Transport:
         """
         peers = [peer for peer in range(self.size) if peer != self.rank]
         sent, received = torch.zeros((2, len(peers), 256), dtype=torch.uint8, device=device)
-        before = _free_bytes(device)
-        self.copy(list(zip(peers, sent, strict=True)), list(zip(peers, received, strict=True)))
-        return max(before - _free_bytes(device), 0)
+        sends, receives = list(zip(peers, sent, strict=True)), list(zip(peers, received, strict=True))
+        return memory_taken_by(lambda: self.copy(sends, receives), device)
 
     def copy(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
         """Send and receive tensors of any strides. Two peers must list theirs in the same order.
@@ -95,6 +94,13 @@ class Transport:
             raise RuntimeError(
                 f"rank {self.rank} could not exchange an expert with rank {names}{within}: {error}"
             ) from error
+
+
+def memory_taken_by(action: Callable[[], None], device: torch.device) -> int:
+    """Run it, and return the bytes of a GPU that are no longer free. NCCL's are not in torch's own count."""
+    before = _free_bytes(device)
+    action()
+    return max(before - _free_bytes(device), 0)
 
 
 def _free_bytes(device: torch.device) -> int:

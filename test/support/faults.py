@@ -7,7 +7,7 @@ import pkgutil
 import re
 import signal
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import requests
@@ -110,6 +110,25 @@ def kill_while_streaming(server, oracle, point, rank):
     for prompt, reply in zip(prompts, replies, strict=True):
         assert reply["meta_info"]["finish_reason"] is None
         check_so_far(oracle, prompt, reply)
+
+
+@contextmanager
+def schedulers_stopped(server, seconds):
+    """They go on so many seconds after the block. They are the processes that hold gloo's threads."""
+    stopped = [process for process in server.processes() if _runs_gloo(process)]
+    assert stopped
+    for process in stopped:
+        process.suspend()
+    try:
+        yield
+        time.sleep(seconds)
+    finally:
+        for process in stopped:
+            process.resume()
+
+
+def _runs_gloo(process):
+    return any("gloo" in name.read_text() for name in Path(f"/proc/{process.pid}/task").glob("*/comm"))
 
 
 def hear_late_on_one_rank():

@@ -117,6 +117,16 @@ class Oracle:
         assert reported.shape == chosen.shape
         return torch.maximum(expected.amax(dim=-1) - chosen, (reported - chosen).abs())
 
+    def check_override(self, server):
+        """`/v1/score`, with an embedding in place of one of the prompt's tokens."""
+        tokens, labels, embed = [7, 3, 8, 9], [4, 5], self.model.get_input_embeddings()
+        embeddings = embed(torch.tensor(tokens))
+        embeddings[1] = embed.weight[10:14].mean(dim=0)
+        given = {"embed_override_token_id": tokens[1], "query_embed_overrides": [embeddings[1].tolist()]}
+        reply = server.post("/v1/score", query=tokens[:-1], items=[tokens[-1:]], label_token_ids=labels, **given)
+        expected = self.model(inputs_embeds=embeddings[None]).logits[0, -1].log_softmax(dim=0)[labels]
+        assert (torch.tensor(reply["scores"][0]).log() - expected).abs().max() <= NEAR_TIE
+
     def routes(self, prompt):
         """By MoE layer, [tokens, top_k] the experts that transformers' own routers choose."""
         found = {}

@@ -29,7 +29,7 @@ ANY_HOST = _in(
     "core",
     """model_registry runtime server_info moe_layer expert_slots standard_routes initial_location eplb_algorithm
     recorder_counts recorder_rings mode token_sample load_route stale_prefixes checkpoint_update rows_as_stored
-    control_in_step hash_routes send_buffers""",
+    control_in_step token_prompts hash_routes send_buffers split_batches""",
 )
 # Under `balanced`, `moonep` or `incremental`, on any host.
 BALANCER = _in("core", "balancer direct_updates")
@@ -43,7 +43,7 @@ CPU_PLATFORM = _CPU_DP_CONTROLLER + _in(
     "cpu",
     """branches device_module cores memory rope unpadded_config collectives attention draft_chain weights forked_start
     kv_transfer prefill_delayer node_ports lost_rank token_ids expert_method overlap recorder_utilisation
-    routed_experts worker_start""",
+    routed_experts embeddings worker_start""",
 )
 
 

@@ -38,7 +38,9 @@ VARIANTS = {
 
 def check(checkpoint, reference, flags, **options):
     with serve(checkpoint, (*flags, *SMALL_MODEL), **{"forked": True} | options) as server:
-        Oracle(reference).check(server, random_prompts([1, 33, 301]), 12)
+        (oracle := Oracle(reference)).check(server, random_prompts([1, 33, 301]), 12)
+        if "--pp-size" in flags and oracle.model.config.model_type == "deepseek_v3":
+            oracle.check_override(server)
         assert (rebalances(server) > 0) == ("--enable-eplb" in flags)
 
 

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import requests
+import torch
 
 from devtools.server import ADMIN_KEY, DP_ATTENTION, serve
 from sglang_ep.config import LOAD_ROUTE
 from sglang_ep.formats.load import read_trace
 from support.checkpoints import DEEPSEEK_CONFIGS, RELEASED_V3_KEYS, random_prompts, write_checkpoint
 from support.command import result_of, run
+from support.faults import schedulers_stopped
 from support.oracle import COPY_EAGERLY, INCREMENTAL, SMALL_MODEL, Oracle, generate, metrics
 from support.overlap import log_overlapped_steps
 
@@ -44,6 +46,8 @@ def checkpoint(setup, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(setup, checkpoint):
     flags = (*INCREMENTAL, *SETUPS[setup][1], "--enable-waterfill", "--enable-metrics", *SMALL_MODEL)
+    # SGLang takes embeddings only without it.
+    flags += ("--disable-radix-cache",)
     with serve(checkpoint, flags, forked=True, prepare=log_overlapped_steps) as running:
         yield running
 
@@ -74,6 +78,47 @@ def test_tokens_equal_transformers_while_the_crossings_are_cut(server, setup, ch
     assert "Crossings a token" in run("status", server.url).out
     if "two-batch" in setup:
         assert all(f"A {mode} step runs in halves" in server.log for mode in ("EXTEND", "DECODE"))
+
+
+def greedy_after(model, embeddings, new_tokens):
+    """transformers' tokens, and their log-probabilities."""
+    tokens, logprobs = [], []
+    for _ in range(new_tokens):
+        given = torch.cat([embeddings, model.get_input_embeddings()(torch.tensor(tokens, dtype=torch.long))])
+        best = model(inputs_embeds=given[None]).logits[0, -1].log_softmax(dim=0).max(dim=0)
+        tokens, logprobs = [*tokens, int(best.indices)], [*logprobs, float(best.values)]
+    return tokens, logprobs
+
+
+def test_embeddings_are_answered_as_transformers_does_unless_a_layer_routes_by_token(server, setup, checkpoint):
+    oracle, random = Oracle(checkpoint), torch.Generator().manual_seed(0)
+    width, scale = oracle.model.config.hidden_size, oracle.model.get_input_embeddings().weight.std()
+    prompts = [torch.randn(length, width, generator=random) * scale for length in (9, 40, 1)]
+
+    def ask(rows, **options):
+        sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
+        return server.post("/generate", input_embeds=rows, sampling_params=sampling, return_logprob=True, **options)
+
+    if "v4" in setup:
+        for request in (lambda: ask(prompts[0].tolist()), lambda: oracle.check_override(server)):
+            with pytest.raises(RuntimeError, match=r"400 .*hash layers route by token id"):
+                request()
+        return
+    for bad in ([[0.5] * (width - 1)], [[0.5] * width, [0.5]], [[1e300] * width]):
+        with pytest.raises(RuntimeError, match=f"400 .*must be {width} finite numbers"):
+            ask(bad)
+    with pytest.raises(RuntimeError, match=r"400 .*session"):
+        ask(prompts[0].tolist(), session_params={"id": "any"})
+    # The schedulers then find embeddings and tokens waiting, and prefill them in one batch.
+    with ThreadPoolExecutor() as pool, schedulers_stopped(server, seconds=1):
+        of_tokens = pool.submit(oracle.check, server, random_prompts([12, 30, 5], seed=7), 4)
+        of_embeddings = pool.submit(ask, [prompt.tolist() for prompt in prompts])
+    of_tokens.result()
+    for prompt, reply in zip([*prompts, prompts[0]], [*of_embeddings.result(), ask(prompts[0].tolist())], strict=True):
+        tokens, logprobs = greedy_after(oracle.model, prompt, 4)
+        assert reply["output_ids"] == tokens
+        assert [each[0] for each in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(logprobs, abs=1e-4)
+    oracle.check_override(server)
 
 
 def test_record_saves_real_tokens_in_no_order_and_only_for_the_admin(server, checkpoint, tmp_path):

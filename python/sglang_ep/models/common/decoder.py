@@ -144,6 +144,10 @@ class CausalLM(nn.Module):
             return PPProxyTensors({_STREAM: hidden})
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
 
+    def get_input_embeddings(self) -> nn.Module:
+        """For the model runner, when a request replaces some of its tokens' embeddings."""
+        return self.model.embed_tokens
+
     def get_embed_and_head(self) -> tuple[torch.Tensor, torch.Tensor]:
         """For a draft model to share."""
         return self.model.embed_tokens.weight, self.lm_head.weight

@@ -1,6 +1,6 @@
 """V4's config. transformers reads both its own keys and those of DeepSeek's releases; SGLang needs the latter."""
 
-from transformers import DeepseekV4Config
+from transformers import DeepseekV4Config, PretrainedConfig
 
 _SLIDING, _HASHED = "sliding_attention", "hash_moe"
 
@@ -16,3 +16,8 @@ class V4Config(DeepseekV4Config):
 
     def is_hash_routed(self, layer: int) -> bool:
         return bool(self.mlp_layer_types[layer] == _HASHED)
+
+
+def has_hash_layers(config: PretrainedConfig) -> bool:
+    """Whether any layer routes by token id. config: of any model, in transformers' class or in SGLang's."""
+    return bool(getattr(config, "num_hash_layers", 0)) or _HASHED in (getattr(config, "mlp_layer_types", None) or ())

@@ -14,23 +14,26 @@ _DRAFT = f"model.layers.{LAYERS}"
 _FAINT = 0.05
 
 
-def write_nextn_checkpoint(folder, seed=0):
-    """The first layer does most of the target's work, and the draft is a copy that sees mostly the embedding."""
+def write_nextn_checkpoint(folder, seed=0, dense=0):
+    """The first MoE layer does most of the target's work, and the draft is a copy that sees mostly the embedding.
+
+    dense: the layers before it. SGLang's file overlaps two batches only after a dense layer.
+    """
     model = random_model(
-        deepseek_v3_config(**RELEASED_V3_KEYS, num_hidden_layers=LAYERS, first_k_dense_replace=0), seed
+        deepseek_v3_config(**RELEASED_V3_KEYS, num_hidden_layers=LAYERS, first_k_dense_replace=dense), seed
     )
     model.requires_grad_(False)
     embedding = model.model.embed_tokens.weight
     width = embedding.shape[1]
     embedding.copy_(rms_norm(embedding, [width]))
-    for name, weight in model.model.layers[1:].named_parameters():
-        if "o_proj" in name or "down_proj" in name:
+    for name, weight in model.model.layers.named_parameters():
+        if not name.startswith(f"{dense}.") and ("o_proj" in name or "down_proj" in name):
             weight *= _FAINT
     model.save_pretrained(folder / "target")
 
     tensors, config = formats.read(folder / "target")
-    first = {name: tensor for name, tensor in tensors.items() if name.startswith("model.layers.0.")}
-    tensors |= {name.replace("model.layers.0", _DRAFT): tensor.clone() for name, tensor in first.items()}
+    first = {name: tensor for name, tensor in tensors.items() if name.startswith(f"model.layers.{dense}.")}
+    tensors |= {name.replace(f"model.layers.{dense}", _DRAFT): tensor.clone() for name, tensor in first.items()}
     own = {
         "enorm": torch.ones(width),
         "hnorm": torch.ones(width),
@@ -47,7 +50,7 @@ class DraftOracle(Oracle):
         super().__init__(checkpoint.with_name("target"))
         self._join = formats.read(checkpoint)[0][f"{_DRAFT}.eh_proj.weight"]
         self._draft = copy.deepcopy(self.model.model)
-        self._draft.layers = self._draft.layers[:1]
+        self._draft.layers = self._draft.layers[self.model.config.first_k_dense_replace :][:1]
 
     def chains(self, prompt, output, steps):
         """For each pass of the target after prefill: the tokens before it, and the draft's guesses that it checks."""

@@ -8,7 +8,7 @@ def log_overlapped_steps():
     run = two_batch_overlap.execute_overlapped_operations
 
     def logged(inputs_arr, **options):
-        print(f"A {inputs_arr[0]['forward_batch'].global_forward_mode.name} step runs in halves", flush=True)
+        print(f"A {inputs_arr[0]['forward_batch'].forward_mode.name} step runs in halves", flush=True)
         return run(inputs_arr, **options)
 
     two_batch_overlap.execute_overlapped_operations = logged

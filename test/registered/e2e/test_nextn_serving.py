@@ -1,5 +1,7 @@
 """V3 with its NextN draft in a server: the same tokens, accepted as often as transformers' own draft would be."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,25 +9,26 @@ from devtools.server import DP_ATTENTION, serve
 from support.checkpoints import random_prompts
 from support.nextn import DraftOracle, write_nextn_checkpoint
 from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL, generate, rebalances
+from support.overlap import log_overlapped_steps
 
 pytestmark = pytest.mark.slow
 
 INCREMENTAL = ("--eplb-algorithm", "incremental", "--eplb-move-cost", "0", "--eplb-max-moves-per-step", "2")
+BALANCED = ("--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced", *INCREMENTAL)
+OVERLAPPED = "SGLang's file, two-batch overlap"
 # The guesses a step, and the flags. Chains of three tokens over two attention ranks need padding.
 SETUPS = {
     "moonep, incremental": (3, (*DP_ATTENTION, *COPY_EAGERLY, *INCREMENTAL)),
     "no all-to-all, SGLang's EPLB": (2, ("--tp", "2", "--ep-size", "2")),
-    "balanced, padded": (
-        2,
-        ("--tp", "2", "--moe-a2a-backend", "deepep", "--ep-dispatch-algorithm", "balanced", *INCREMENTAL),
-    ),
+    "balanced, padded": (2, ("--tp", "2", *BALANCED)),
+    OVERLAPPED: (2, (*DP_ATTENTION, *BALANCED, "--ep-model-files", "sglang", "--enable-two-batch-overlap")),
 }
 NEW_TOKENS = 24
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return write_nextn_checkpoint(tmp_path_factory.mktemp("model"))
+    return write_nextn_checkpoint(tmp_path_factory.mktemp("model"), dense=1)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,10 @@ def oracle(checkpoint):
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.each_release] * (name == OVERLAPPED)) for name in SETUPS],
+)
 def setup(request):
     return request.param
 
@@ -50,7 +56,8 @@ def steps(setup):
 @pytest.fixture(scope="module")
 def server(setup, steps, checkpoint):
     nextn = ("--speculative-algorithm", "NEXTN", "--speculative-num-steps", str(steps), "--chunked-prefill-size", "128")
-    with serve(checkpoint, (*SETUPS[setup][1], *nextn, *REBALANCE_OFTEN, *SMALL_MODEL), forked=True) as running:
+    flags = (*SETUPS[setup][1], *nextn, *REBALANCE_OFTEN, *SMALL_MODEL)
+    with serve(checkpoint, flags, forked=True, prepare=log_overlapped_steps) as running:
         yield running
 
 
@@ -62,6 +69,20 @@ def test_greedy_output_and_acceptance_survive_rebalances(server, oracle, steps):
         assert passes == [len(list(chains)) for chains in expected]
         assert sum(passes) < len(prompts) * NEW_TOKENS / 1.5
     assert rebalances(server) >= 2
+
+
+@pytest.mark.each_release
+@pytest.mark.parametrize("setup", [OVERLAPPED], indirect=True)
+def test_guesses_are_checked_in_halves(server, oracle):
+    oracle.check(server, random_prompts([30, 31, 9, 10, 50, 3], seed=5), NEW_TOKENS)
+    assert set(re.findall(r"A (\w+) step runs in halves", server.log)) >= {"EXTEND", "TARGET_VERIFY"}
+
+
+@pytest.mark.each_release
+@pytest.mark.parametrize("setup", [OVERLAPPED], indirect=True)
+def test_embeddings_are_refused(server, oracle):
+    with pytest.raises(RuntimeError, match=r"400 .*draft model needs the prompt's tokens"):
+        oracle.check_override(server)
 
 
 def test_only_the_targets_passes_are_counted(server, oracle, steps):

@@ -1,9 +1,10 @@
-"""Makes `torch.get_device_module()` give `torch.cpu`, with the two calls added that EPLB makes on it.
+"""Makes `torch.get_device_module()` give `torch.cpu`, with the two calls added that EPLB makes on it. Has
+`torch.cuda.synchronize()` return at once.
 
 Why: a CUDA build of torch answers `torch.cuda` even on a host with no GPU, and EPLB and the recorder then synchronise
-a device that is not there.
+a device that is not there. SGLang's model files do so by name when a draft takes its target's embedding.
 
-Drop when: SGLang's `eplb` package goes through `current_platform`.
+Drop when: SGLang's `eplb` package and model files go through `current_platform`.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,7 @@ _CPU = SimpleNamespace(**vars(torch.cpu), empty_cache=lambda: None, is_current_s
 
 def apply() -> None:
     hooks.around("torch.get_device_module", _device_module)
+    hooks.assign("torch.cuda.synchronize", torch.cpu.synchronize)
 
 
 def _device_module(original: Callable[..., Any], device: Any = None) -> Any:

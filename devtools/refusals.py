@@ -26,7 +26,7 @@ ELSEWHERE = {
     "layers/moe/layout.py": "A model file without SGLang's `FusedMoE` and `TopK`, or that ignores redundant experts",
     "runtime/build.py": "Shared slots with too many ranks and replicas for [the local split](gpu.md#backends)",
     "balancing/moonep/peer_weights.py": "Slots under `exact` or `shared`, if the runner interleaves experts in memory",
-    "runtime/startup/common.py": "A failure of [the start-up check](serving.md#the-start-up-check)",
+    "runtime/startup/check.py": "A failure of [the start-up check](serving.md#the-start-up-check)",
 }
 _OTHER_ERRORS = """
 A launch also stops at [a bad checkpoint](models.md#checkpoints), and under `exact` or `shared` if a node's GPUs cannot

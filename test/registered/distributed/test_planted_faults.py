@@ -28,7 +28,7 @@ from support.runner import model_runner
 
 pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 
-# The start-up check compares the results of layers 1 and 3. Rank 1's last four placed rows are experts 0 to 3.
+# The start-up check compares the last layer's results. Rank 1's last four placed rows are experts 0 to 3.
 MIDDLE, LAST, REPLICA = 2, 3, 8
 
 
@@ -134,7 +134,7 @@ def is_later(*_):
     return EpRuntime.current.controller.steps > 1
 
 
-DIFFERS = rf"in layer [1{LAST}], \d+ of rank \d's .* differ from a plain computation.*expert \d+ in row \d+ of rank"
+DIFFERS = rf"in layer {LAST}, \d+ of rank \d's .* differ from a plain computation.*expert \d+ in row \d+ of rank"
 NO_REPLICA = (
     f"in layer {MIDDLE}, row {REPLICA} of rank 1 does not hold expert 2 as loaded. These of its tensors differ: "
 )

@@ -1,7 +1,7 @@
 """Run one of the model's MoE blocks, from its router on, with no attention and no request."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -39,11 +39,12 @@ class Batch(NamedTuple):
 class Block:
     """The module that has a layer's router, its experts and any shared expert. Every rank makes the same calls."""
 
-    def __init__(self, model: torch.nn.Module, layer: FusedMoE) -> None:
-        self.layer, self._module = layer, _parent(model, layer)
+    def __init__(self, layer: FusedMoE, parents: Mapping[torch.nn.Module, torch.nn.Module]) -> None:
+        """parents: for each of the model's modules, the one that has it."""
+        self.layer, self._module = layer, parents[layer]
         self._parameters = list(inspect.signature(self._module.forward).parameters.values())[1:]
         # Our model files give the ids only to a hash layer.
-        self._takes_token_ids = getattr(_parent(model, self._module), "mlp_takes_token_ids", False)
+        self._takes_token_ids = getattr(parents.get(self._module), "mlp_takes_token_ids", False)
 
     @property
     def can_run(self) -> bool:
@@ -93,10 +94,6 @@ def from_all_ranks(own: Any) -> list[Any]:
     gathered: list[Any] = [None] * group.size()
     dist.all_gather_object(gathered, own, group)
     return gathered
-
-
-def _parent(model: torch.nn.Module, child: torch.nn.Module) -> torch.nn.Module:
-    return next((module for module in model.modules() if child in module.children()), model)
 
 
 def _forward_batch(token_ids: torch.Tensor, batch: Batch) -> ForwardBatch:

@@ -19,6 +19,7 @@ from sglang.srt.runtime_context import get_parallel, get_schedule, get_server_ar
 
 from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.config import BASELINE, LaunchError
+from sglang_ep.layers.moe.cpu_method import runs_on_cpu
 from sglang_ep.layers.moe.dispatcher import StandardInputDispatcher
 from sglang_ep.layers.moe.expert_tensors import expert_tensors
 from sglang_ep.runtime.startup.block import Batch, Block, from_all_ranks, in_micro_batches
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 # A rank's batches are drawn from so many tokens, so that a large batch needs no more reference than a small one.
 _DISTINCT_TOKENS = 32
 _USUAL_TOKENS, _PADDING, _MOST_IN_DECODE, _MOST_IN_PREFILL = 45, 3, 128, 4096
+_CPU_MULTIPLICATIONS, _LEAST_LARGE = 2**32, 530
 # Of a result's norm, by the bytes of its values. Quantised activations round by the batch that they are in.
 _ROUNDING, _QUANTISED_ROUNDING = {4: 0.001, 2: 0.02}, 0.15
 
@@ -54,13 +56,13 @@ class StartupCheck:
     def __init__(self, runtime: "EpRuntime", model: torch.nn.Module, vocabulary: int) -> None:
         assert runtime.audit
         self._runtime, self._rank, self._audit, self._vocabulary = runtime, runtime.rank, runtime.audit, vocabulary
-        every = [Block(model, layer) for _, layer in sorted(runtime.layers.items())]
+        parents = {child: module for module in model.modules() for child in module.children()}
+        every = [Block(layer, parents) for _, layer in sorted(runtime.layers.items())]
         if not all(block.can_run for block in every):
             logger.warning("The start-up check cannot call this model's MoE blocks, so it checks only the weights")
             every = []
-        # The first of each kind, and the last, in case an index is off by one.
-        firsts = {block.kind: block for block in reversed(every)}.values()
-        self._blocks = {block.layer.layer_id: block for block in every if block in firsts or block is every[-1]}
+        # The last of each kind, since a layer's index that is lost or stale is often right for the first.
+        self._blocks = {block.layer.layer_id: block for block in {block.kind: block for block in every}.values()}
         role = get_server_args().disaggregation_mode
         self._phases = [True, False] if role == "null" else [role == "prefill"]
         # With no all-to-all, every rank has the same tokens.
@@ -86,7 +88,7 @@ class StartupCheck:
         controller, placements = self._rank.controller, self._rank.holdings.placements.copy()
         for prefill in self._phases:
             self._step(self._batch(prefill, 1))
-            self._step(self._batch(prefill, _most_tokens(prefill), _PADDING), list(self._blocks)[-1:])
+            self._step(self._batch(prefill, self._largest(prefill), _PADDING), sorted(self._blocks)[-1:])
         self._usual_steps("as loaded", idle=True)
         if is_tbo_enabled():
             with ExitStack() as halves:
@@ -127,6 +129,14 @@ class StartupCheck:
             if idle and not self._runtime.same_tokens:
                 batch.sizes[0] = 0
             self._step(batch)
+
+    def _largest(self, prefill: bool) -> int:
+        """A CPU takes seconds over a real model's largest batch, so there the work is limited too."""
+        most = _most_tokens(prefill)
+        for layer in (block.layer for block in self._blocks.values() if runs_on_cpu(block.layer)):
+            a_token = 3 * layer.top_k * layer.w2_weight[0].numel()
+            most = min(most, max(_CPU_MULTIPLICATIONS // a_token, _LEAST_LARGE))
+        return most
 
     def _batch(self, prefill: bool, tokens: int, padding: int = 0) -> Batch:
         return Batch(prefill, [tokens] * get_parallel().tp_size, padding if tokens > padding else 0)

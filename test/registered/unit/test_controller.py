@@ -157,3 +157,13 @@ def test_thousands_of_moves_take_under_a_hundred_steps(ranks, share):
         steps += 1
     assert migration.moves > 3700
     assert steps <= 100
+
+
+def test_a_plan_that_only_leaves_slots_empty_copies_nothing():
+    replay = server(MOONEP)
+    serve(replay, 20)
+    filled = replay.holdings.prefetched.copy()
+    assert (filled >= 0).any()
+    replay.controller.slots.fill_with(np.full_like(filled, -1))
+    serve(replay, 1)
+    np.testing.assert_array_equal(replay.holdings.prefetched, filled)

@@ -94,7 +94,8 @@ class SlotsAhead:
         if self._policy.shared:
             self._set_shared(changed, planned[changed])
         else:
-            self._wanted, self.has_copies = np.where(differs, planned, -1), True
+            self._wanted = np.where(differs, planned, -1)
+            self.has_copies = bool((self._wanted >= 0).any())
 
     def experts_moved(self, layers: np.ndarray) -> None:
         if self._policy.shared:

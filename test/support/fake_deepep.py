@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import pad
 
 from support.fake_gemms import quantise
 from support.installed import stands_in
@@ -84,27 +85,39 @@ class Buffer:
         self.calls.append("low_latency")
         assert (num_experts, x.dtype, topk_idx.dtype) == (self._sized_for, torch.bfloat16, torch.int64)
         assert len(x) <= num_max_dispatch_tokens_per_rank
-        everyone, local = self._exchange([[x, topk_idx]] * self.group_size), num_experts // self.group_size
-        packed = x.new_zeros(local, self.group_size * num_max_dispatch_tokens_per_rank, x.shape[1])
-        tokens, ids = (torch.cat(pieces) for pieces in zip(*everyone, strict=True))
-        chosen = [(ids == self.rank * local + expert).any(dim=1) for expert in range(local)]
-        for rows, wanted in zip(packed, chosen, strict=True):
-            rows[: wanted.sum()] = tokens[wanted]
-        handle = (ids, sum(len(piece[0]) for piece in everyone[: self.rank]))
-        counts = torch.stack(chosen).sum(dim=1, dtype=torch.int32)
-        return quantise(packed) if use_fp8 else packed, counts, handle, _EVENT, lambda: None
+        assert ((topk_idx >= -1) & (topk_idx < num_experts)).all()
+        # As in DeepEP, no shape depends on how many tokens the other ranks have.
+        spare, local = (0, 0, 0, num_max_dispatch_tokens_per_rank - len(x)), num_experts // self.group_size
+        tokens, ids = self._gather(pad(x, spare)), self._gather(pad(topk_idx, spare, value=-1))
+        chosen = (ids[..., None] == self.rank * local + torch.arange(local)).sum(dim=1).T
+        assert chosen.max() <= 1, "a token goes to a row at most once"
+        order = chosen.argsort(dim=1, descending=True, stable=True).contiguous()
+        packed = tokens[order]
+        if use_fp8:
+            values, scales = quantise(tokens)
+            packed = values[order], scales[order].mT.contiguous().mT
+        return packed, chosen.sum(dim=1, dtype=torch.int32), (ids,), _EVENT, lambda: None
 
     @method("low_latency_combine")
     def low_latency_combine(self, x, topk_idx, topk_weights, handle, overlap):
         if overlap:
             self.calls.append("overlapped")
-        ids, mine = handle[0], slice(handle[1], handle[1] + len(topk_idx))
+        assert (x.dtype, topk_weights.dtype) == (torch.bfloat16, torch.float32)
+        (ids,) = handle
+        first = self.rank * len(ids) // self.group_size
+        mine = slice(first, first + len(topk_idx))
         assert torch.equal(ids[mine], topk_idx)
         results = torch.zeros(*ids.shape, x.shape[-1], dtype=torch.float32)
         for expert, rows in enumerate(x, start=self.rank * len(x)):
             results[ids == expert] = rows[: (ids == expert).sum()].float()
         dist.all_reduce(results, group=self.group)
-        return (results[mine] * topk_weights[..., None]).sum(dim=1).bfloat16(), _EVENT, lambda: None
+        weighted = (results[mine] * topk_weights[..., None]).masked_fill(topk_idx[..., None] < 0, 0)
+        return weighted.sum(dim=1).bfloat16(), _EVENT, lambda: None
+
+    def _gather(self, rows):
+        every = rows.new_empty(self.group_size * len(rows), rows.shape[1])
+        dist.all_gather(list(every.chunk(self.group_size)), rows, group=self.group)
+        return every
 
     def _exchange(self, outgoing):
         """outgoing: a list of tensors for each rank. Returns what each had for this one."""
@@ -123,4 +136,3 @@ def install():
 
     deepep.Buffer, deepep.use_deepep, deepep.sglang_per_token_group_quant_fp8 = Buffer, True, per_token_group_quant
     deepep._is_mnnvl_fabric_supported = lambda: False
-    torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=2 * Buffer.num_sms)

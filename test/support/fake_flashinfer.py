@@ -5,7 +5,7 @@ They round only the tokens that SGLang quantises before the call, but apply ever
 
 import torch
 
-from support.fake_gemms import FP4_VALUES, dequantise, mix, python_body, quantise, swiglu
+from support.fake_gemms import FP4_VALUES, decoded_once, dequantise, mix, python_body, quantise, swiglu
 from support.installed import stands_in
 
 _CORE, _FP4 = "flashinfer/fused_moe/core.py", "flashinfer/quantization/fp4_quantization.py"
@@ -109,6 +109,23 @@ def _trtllm_fp4(
     return [output.copy_(mix(hidden, ids - local_expert_offset, weights, local_num_experts, expert))]
 
 
+@stands_in("flashinfer/fused_moe/prepare.py", "interleave_moe_weights_for_sm90_mixed_gemm")
+def _interleave_for_hopper(weight):
+    assert (weight.ndim, weight.dtype) == (3, torch.uint8)
+    return weight.flip(1)
+
+
+@decoded_once
+def _folded_matrix(weight, scales, *common):
+    """One MXFP4 expert's. FlashInfer has folded its scales into tiles of 64 rows by 4 groups.
+
+    common: for FP8 tokens, 64 times a scale of the whole expert. The others are then exponents above it.
+    """
+    tiles = scales.view(torch.uint8).unflatten(-1, (4, 4))
+    exponents = tiles.permute(0, 3, 2, 1, 4).reshape(len(weight), -1).float()
+    return dequantise(weight.flip(0), 2**exponents * common[0] / 64 if common else 2 ** (exponents - 127))
+
+
 @stands_in(_CORE, "cutlass_fused_moe")
 def _cutlass(
     input,
@@ -119,16 +136,27 @@ def _cutlass(
     quant_scales,
     swiglu_limit,
     ep_rank,
+    use_w4_group_scaling,
     output,
 ):
-    first_in, first_blocks, first_out, second_in, second_blocks, second_out = quant_scales
+    assert (token_selected_experts.dtype, token_final_scales.dtype) == (torch.int32, torch.float32)
+    assert token_selected_experts.is_contiguous()
+    local = len(fc1_expert_weights)
+
+    def multiply(tokens, row, weights, scales):
+        if use_w4_group_scaling:
+            blocks, *common = (each for each in scales if each.ndim)
+            assert {len(each) for each in (blocks, *common)} == {local}
+            return tokens @ _folded_matrix(weights[row], blocks[row], *(each[row] for each in common)).T
+        before, blocks, after = scales
+        return tokens * before @ _swizzled_matrix(weights, blocks, row).T * after[row]
 
     def expert(row, tokens):
-        up_gate = tokens * first_in @ _swizzled_matrix(fc1_expert_weights, first_blocks, row).T * first_out[row]
-        inner = swiglu(_gate_first(up_gate), None if swiglu_limit is None else swiglu_limit[row]) * second_in
-        return inner @ _swizzled_matrix(fc2_expert_weights, second_blocks, row).T * second_out[row]
+        half = len(quant_scales) // 2
+        up_gate = multiply(tokens, row, fc1_expert_weights, quant_scales[:half])
+        inner = swiglu(_gate_first(up_gate), None if swiglu_limit is None else swiglu_limit[row])
+        return multiply(inner, row, fc2_expert_weights, quant_scales[half:])
 
-    local = len(fc1_expert_weights)
     return [output.copy_(mix(input, token_selected_experts - ep_rank * local, token_final_scales, local, expert))]
 
 
@@ -166,6 +194,8 @@ def install():
         setattr(fused_moe.core, name, lambda _, weight, *__, **___: _reversed_rows(weight))
     fused_moe.trtllm_fp8_block_scale_routed_moe, fused_moe.trtllm_fp4_block_scale_routed_moe = _trtllm_fp8, _trtllm_fp4
     fused_moe.cutlass_fused_moe, flashinfer_cutlass.is_flashinfer_available = _cutlass, lambda: True
+    for module in (fused_moe, fused_moe.prepare):
+        module.interleave_moe_weights_for_sm90_mixed_gemm = _interleave_for_hopper
     flashinfer_trtllm.per_token_group_quant_fp8, flashinfer_trtllm.fp4_quantize = _quantise_fp8, _quantise_fp4
     name = "trtllm_fp8_block_scale_routed_moe_out_wrapper"
     setattr(flashinfer_trtllm, name, python_body(getattr(flashinfer_trtllm, name)))

@@ -1,4 +1,4 @@
-"""The CUDA kernels under SGLang's three runners, in torch. The runners and quantisation methods are the real ones."""
+"""The CUDA kernels under SGLang's DeepGEMM and Triton runners, in torch. The runners are the real ones."""
 
 import functools
 import inspect
@@ -37,6 +37,27 @@ def dequantise(values, scales=None):
     )
 
 
+def decoded_once(decode):
+    """Decoding an expert takes longer than using it. So results are kept, by the bytes that they were decoded from."""
+    kept = {}
+
+    @functools.wraps(decode)
+    def decoded(*tensors):
+        key = tuple(
+            (each.shape, each.dtype, hash(each.flatten().view(torch.uint8).numpy().tobytes())) for each in tensors
+        )
+        if key not in kept:
+            if len(kept) > 256:
+                kept.clear()
+            kept[key] = decode(*tensors)
+        return kept[key]
+
+    return decoded
+
+
+matrix = decoded_once(dequantise)
+
+
 def swiglu(gate_up, limit=None):
     gate, up = gate_up.float().chunk(2, dim=-1)
     return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) if limit else silu(gate) * up
@@ -70,10 +91,25 @@ def per_token_group_quant(x, group_size):
     return quantise(x)
 
 
+def _check_operands(a, b, d):
+    """DeepGEMM's own conditions. It takes int8 for packed FP4."""
+    assert (a[0].dtype, a[1].dtype, d.dtype) == (torch.float8_e4m3fn, torch.float32, torch.bfloat16)
+    fp4_on_blackwell = b[0].dtype == torch.int8 and torch.cuda.get_device_capability()[0] in (10, 12)
+    assert b[0].dtype == torch.float8_e4m3fn or fp4_on_blackwell, "DeepGEMM takes FP4 weights only on Blackwell"
+    assert a[0].stride(-1) == b[0].stride(-1) == d.stride(-1) == 1
+    assert d.shape[-1] == b[0].shape[-2]
+
+
+@stands_in("deep_gemm/__init__.py", "fp8_fp4_gemm_nt")
+def _dense_fp8(a, b, d):
+    _check_operands(a, b, d)
+    d.copy_(dequantise(*a) @ matrix(*b).T)
+
+
 @stands_in("deep_gemm/__init__.py", "m_grouped_fp8_fp4_gemm_nt_contiguous")
 def _contiguous_fp8(a, b, d, grouped_layout):
-    assert (a[0].dtype, a[1].dtype) == (torch.float8_e4m3fn, torch.float32)
-    _contiguous(dequantise(*a), functools.cache(lambda row: dequantise(b[0][row], b[1][row])), d, grouped_layout)
+    _check_operands(a, b, d)
+    _contiguous(dequantise(*a), lambda row: matrix(b[0][row], b[1][row]), d, grouped_layout)
 
 
 @stands_in("deep_gemm/__init__.py", "m_grouped_bf16_gemm_nt_contiguous")
@@ -92,9 +128,11 @@ def _contiguous(a, weights_of, d, layout):
 
 @stands_in("deep_gemm/__init__.py", "m_grouped_fp8_fp4_gemm_nt_masked")
 def _masked_fp8(a, b, d, masked_m):
+    _check_operands(a, b, d)
+    assert masked_m.dtype == torch.int32
     for out, size, x, x_scales, *weights in zip(d, masked_m, *a, *b, strict=True):
         if size:
-            out[:size] = dequantise(x[:size], x_scales[:size]) @ dequantise(*weights).T
+            out[:size] = dequantise(x[:size], x_scales[:size]) @ matrix(*weights).T
 
 
 @stands_in(f"{_RUNNERS}/deep_gemm.py", "_varlen_deep_gemm_silu_mul_quant")
@@ -108,7 +146,7 @@ def clamped_activation(input, output, swiglu_limit):
 
 
 @stands_in("sglang/kernels/ops/activation/activation.py", "silu_and_mul")
-def _activation(input, out):
+def activation(input, out):
     out.copy_(swiglu(input))
 
 
@@ -136,51 +174,18 @@ def _run_triton(
     return (hidden_states if inplace else torch.empty_like(hidden_states)).copy_(total * (routed_scaling_factor or 1))
 
 
-@stands_in("sglang/srt/layers/quantization/humming_utils.py", "prepare_humming_moe_layer")
-def _prepare_humming(layer):
-    """Leaves the weights packed as they came, and describes them as Humming does."""
-    from humming.config import config
-    from humming.layer import HummingLayerMeta
-    from sglang.srt.layers.quantization.humming_utils import configure_humming_deepep_dispatch
-
-    config.current_device = SimpleNamespace(sm_version=90, is_ppu=False)
-    configure_humming_deepep_dispatch(layer)
-    types = {"a_dtype": "float8e4m3", "b_dtype": "float4e2m1", "c_dtype": "bfloat16", "bs_dtype": "float8e8m0"}
-    sizes = {"shape_n": 256, "shape_k": 128, "input_scale_group_size": 128, "weight_scale_group_size": 32}
-    layer.humming_metas = {
-        name: HummingLayerMeta(sublayer_name=name, num_experts=layer.num_local_experts, **types, **sizes)
-        for name in ("w13", "w2")
-    }
-
-
-@stands_in(f"{_RUNNERS}/humming.py", "humming_moe_runner_core_run")
-def _run_humming(
-    moe_runner_id, hidden_states, hidden_states_scale, topk_ids, topk_weights, apply_routed_scaling_factor
-):
-    from sglang.srt.layers.moe.moe_runner.humming import HummingRunnerCore
-
-    core = HummingRunnerCore.runner_cores[moe_runner_id]
-    layer, hidden = core.layer, dequantise(hidden_states, hidden_states_scale)
-    for meta in layer.humming_metas.values():
-        # Its launcher checks each tensor against the number that the kernel was compiled for.
-        sizes = {len(getattr(layer, name)) for name in (meta.weight_name, meta.weight_scale_name)}
-        assert sizes == {meta.num_experts} == {core.num_experts} != {core.global_num_experts}
-    matrices = (layer.w13_weight, layer.w13_weight_scale), (layer.w2_weight, layer.w2_weight_scale)
-    total = _experts(hidden, topk_ids, topk_weights, *matrices, core.swiglu_limit)
-    return (total * ((apply_routed_scaling_factor and core.config.routed_scaling_factor) or 1)).bfloat16()
-
-
 def install():
     from sglang.kernels.ops.quantization import fp8_kernel
     from sglang.srt.layers import deep_gemm_wrapper
-    from sglang.srt.layers.moe.moe_runner import deep_gemm, humming
+    from sglang.srt.layers.moe.moe_runner import deep_gemm
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
-    from sglang.srt.layers.quantization import humming_utils, unquant
+    from sglang.srt.layers.quantization import unquant
 
     deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM, deep_gemm_wrapper.DEEPGEMM_NEED_TMA_ALIGNED_SCALES = True, False
     deep_gemm_wrapper.compile_utils._maybe_compile_deep_gemm_one_type_all = lambda *_: None
     deep_gemm_wrapper.entrypoint._ensure_cuda = lambda tensors: tensors
     deep_gemm_wrapper.entrypoint.deep_gemm = deep_gemm_wrapper.compile_utils.deep_gemm = SimpleNamespace(
+        fp8_gemm_nt=_dense_fp8,
         m_grouped_fp8_gemm_nt_contiguous=_contiguous_fp8,
         m_grouped_bf16_gemm_nt_contiguous=_contiguous_bf16,
         fp8_m_grouped_gemm_nt_masked=_masked_fp8,
@@ -189,12 +194,10 @@ def install():
         set_num_sms=lambda _: None,
     )
     fp8_kernel.sglang_per_token_group_quant_fp8 = per_token_group_quant
-    deep_gemm.silu_and_mul_clamp, deep_gemm._legacy_silu_and_mul = clamped_activation, _activation
+    deep_gemm.silu_and_mul_clamp, deep_gemm._legacy_silu_and_mul = clamped_activation, activation
     deep_gemm._varlen_deep_gemm_silu_mul_quant = _masked_activation
     fused_moe._prepare_fused_moe_run, fused_moe._fused_moe_kernel_sequence = _prepare_triton, _run_triton
     fused_moe.inplace_fused_experts = python_body(fused_moe.inplace_fused_experts)
     fused_moe.outplace_fused_experts = python_body(fused_moe.outplace_fused_experts)
-    humming_utils.prepare_humming_moe_layer, humming.humming_moe_runner_core_run = _prepare_humming, _run_humming
-    torch.cuda.get_device_capability = lambda *_: (9, 0)
     method = unquant.UnquantizedFusedMoEMethod
     method.forward = method.forward_cuda

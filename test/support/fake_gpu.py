@@ -4,11 +4,14 @@ import contextlib
 import functools
 import inspect
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from sglang.srt.batch_overlap import single_batch_overlap
-from sglang.srt.layers.moe import mega_gate, mega_moe, mega_moe_sm90
+from sglang.srt.environ import envs
+from sglang.srt.layers.moe import mega_gate, mega_moe, mega_moe_sm90, topk
+from sglang.srt.layers.moe.moe_runner import deep_gemm
 from sglang.srt.layers.moe.token_dispatcher import deepep
 from sglang.srt.layers.moe.utils import DeepEPMode, MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.models import deepseek_v2
@@ -16,13 +19,23 @@ from sglang.srt.runtime_context import get_flags, get_resources, get_server_args
 
 from sglang_ep.config import EpConfig
 from sglang_ep.patches.core import moe_layer
-from support import fake_deepep, fake_flashinfer, fake_gemms, fake_megamoe, fake_permutes, fake_routers
+from support import fake_deepep, fake_flashinfer, fake_gemms, fake_humming, fake_megamoe, fake_permutes, fake_routers
 
 
 def install():
     """For good: the CPU's experts cannot be built afterwards."""
-    for kernels in (fake_gemms, fake_permutes, fake_deepep, fake_routers, fake_flashinfer, fake_megamoe):
+    for kernels in (fake_gemms, fake_permutes, fake_deepep, fake_routers, fake_flashinfer, fake_humming, fake_megamoe):
         kernels.install()
+    torch.cuda.device = contextlib.nullcontext
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=132)
+    # The runner's other way to the device is through pinned memory.
+    deep_gemm.get_offloader = lambda: SimpleNamespace(forbid_copy_engine_usage=True)
+    deep_gemm.copy_list_to_gpu_no_ce = lambda counts: torch.tensor(counts, dtype=torch.int32)
+    envs.SGLANG_OPT_DEEPGEMM_MEGA_GATE.set(True)
+    topk._is_cuda, topk._is_cpu, topk.TopK.forward = True, False, topk.TopK.forward_cuda
+    # V3's router has a torch form in SGLang itself.
+    topk.biased_grouped_topk = topk.biased_grouped_topk_impl
     sglangs = inspect.unwrap(deepseek_v2.get_moe_impl_class)
     deepseek_v2.get_moe_impl_class, deepseek_v2._is_cuda = functools.partial(moe_layer._layer_class, sglangs), True
     # For single-batch overlap. Here all work is done at once, in the order given.

@@ -1,6 +1,4 @@
-"""The Triton kernels that sort tokens by expert for DeepGEMM, and gather its results, in torch."""
-
-from types import SimpleNamespace
+"""The kernels that sort tokens by expert for a runner, and gather its results, in torch."""
 
 import torch
 
@@ -49,12 +47,32 @@ def _reorder(down_output, output, src2dst, topk_ids, topk_weights, routed_scalin
     _gather(down_output, topk_ids, topk_weights * routed_scaling_factor, src2dst, output)
 
 
+@stands_in("sglang/srt/layers/moe/moe_runner/triton_utils/moe_align_block_size.py", "moe_align_block_size")
+def align(topk_ids, block_size, num_experts, ignore_invalid_expert):
+    """Returns the routes in blocks of one row each, padded with their count; each block's row; the length in use."""
+    ids = topk_ids.flatten()
+    assert ((ids >= -1) & (ids < num_experts)).all()
+    blocks = len(ids) // block_size + num_experts + 1
+    routes, rows, used = ids.new_full((blocks * block_size,), len(ids)), ids.new_full((blocks,), -1), 0
+    for row in ids[ids >= (0 if ignore_invalid_expert else -1)].unique().tolist():
+        (own,) = (ids == row).nonzero(as_tuple=True)
+        routes[used * block_size :][: len(own)], rows[used:] = own, row
+        used += -(-len(own) // block_size)
+    return routes.int(), rows.int(), torch.tensor([used * block_size], dtype=torch.int32)
+
+
+def routes_by_row(routes, rows, length, count):
+    """Read what `align` gives. count: the batch's routes. Yields each row but -1, with its routes."""
+    rows = rows.repeat_interleave(len(routes) // len(rows))[: length[0]]
+    routes = routes[: length[0]].long()
+    for row in rows[rows >= 0].unique().tolist():
+        yield row, routes[(rows == row) & (routes < count)]
+
+
 def install():
     from sglang.kernels.ops.moe import ep_moe_kernels as kernels
-    from sglang.srt.layers.moe.moe_runner import deep_gemm
+    from sglang.srt.layers.moe import fused_moe_triton
 
+    fused_moe_triton.moe_align_block_size = align
     kernels.fused_moe_dispatch_index, kernels.ep_scatter = _count, _scatter
     kernels.ep_gather, kernels.post_reorder_deepgemm = _gather, _reorder
-    # Its other way to the device is through pinned memory.
-    deep_gemm.get_offloader = lambda: SimpleNamespace(forbid_copy_engine_usage=True)
-    deep_gemm.copy_list_to_gpu_no_ce = lambda counts: torch.tensor(counts, dtype=torch.int32)

@@ -1,7 +1,7 @@
 """The CUDA kernels under SGLang's routers, in torch, so that its CUDA branches run."""
 
 import torch
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from support.installed import stands_in
 
@@ -31,11 +31,36 @@ def _fused_gate(
     weights, ids = _choose(scores, bias, topk - num_fused_shared_experts)
     if num_fused_shared_experts:
         # It numbers the shared expert after the logical ones.
-        ids = torch.nn.functional.pad(ids, (0, 1), value=scores.shape[1])
-        weights = torch.nn.functional.pad(weights, (0, 1), value=1 / routed_scaling_factor)
+        ids = pad(ids, (0, 1), value=scores.shape[1])
+        weights = pad(weights, (0, 1), value=1 / routed_scaling_factor)
     if num_token_non_padded is not None:
         ids[num_token_non_padded:] = -1
-    return weights * (routed_scaling_factor if apply_routed_scaling_factor_on_output else 1), ids
+    return weights * (routed_scaling_factor if apply_routed_scaling_factor_on_output else 1), ids.int()
+
+
+@stands_in("sglang/kernels/ops/moe/dsv4.py", "hash_topk")
+def _hash_gate(router_logits, input_ids, tid2eid, num_fused_shared_experts, routed_scaling_factor, scoring_func):
+    assert (scoring_func, router_logits.dtype, tid2eid.dtype) == ("sqrtsoftplus", torch.float32, torch.int32)
+    weights, ids = _choose(router_logits, None, None, tid2eid[input_ids].long())
+    shared = 0, num_fused_shared_experts
+    return pad(weights, shared, value=1 / routed_scaling_factor), pad(ids, shared, value=router_logits.shape[1]).int()
+
+
+@stands_in("sglang/kernels/ops/moe/dsv4.py", "mask_topk_ids")
+def _mask_padding(topk_ids, num_token_non_padded):
+    topk_ids[num_token_non_padded:] = -1
+
+
+@stands_in("flashinfer/fused_moe/fused_routing_dsv3.py", "fused_topk_deepseek")
+def _grouped_gate(scores, bias, n_group, topk_group, topk, routed_scaling_factor, topk_values, topk_indices):
+    """V3's. A group is judged by its best two experts."""
+    scores = scores.sigmoid()
+    groups = (scores + bias).unflatten(1, (n_group, -1))
+    losers = groups.topk(2).values.sum(dim=2).topk(n_group - topk_group, largest=False).indices
+    ids = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1).topk(topk).indices
+    weights = scores.gather(1, ids)
+    topk_values.copy_(routed_scaling_factor * weights / weights.sum(dim=1, keepdim=True))
+    topk_indices.copy_(ids)
 
 
 @stands_in("sglang/kernels/ops/moe/mega_gate.py", "bf16_mega_gate")
@@ -49,12 +74,9 @@ def _mega_gate(
 
 
 def install():
-    from sglang.kernels.ops.moe import moe_fused_gate
-    from sglang.srt.environ import envs
+    from sglang.kernels.ops.moe import dsv4, moe_fused_gate
     from sglang.srt.layers.moe import mega_gate, topk
 
-    envs.SGLANG_OPT_DEEPGEMM_MEGA_GATE.set(True)
-    topk._is_cuda, topk._is_cpu, topk.TopK.forward = True, False, topk.TopK.forward_cuda
-    # V3's router has a torch form in SGLang itself.
-    topk.biased_grouped_topk = topk.biased_grouped_topk_impl
     moe_fused_gate.moe_fused_gate, mega_gate.bf16_mega_gate = _fused_gate, _mega_gate
+    dsv4.hash_topk, topk._fused_topk_deepseek = _hash_gate, _grouped_gate
+    topk.mask_topk_ids = _mask_padding

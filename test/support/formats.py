@@ -22,16 +22,15 @@ def _tensor(values, dtype):
 
 def _blockwise(weight, block, top, cast, powers_of_two=False):
     """Returns the codes, the scales and the values that they stand for."""
-    codes, values = np.zeros(weight.shape, cast), np.zeros(weight.shape, np.float32)
-    scales = np.zeros([-(-size // step) for size, step in zip(weight.shape, block, strict=True)], np.float32)
-    for row, column in np.ndindex(scales.shape):
-        region = np.s_[row * block[0] : (row + 1) * block[0], column * block[1] : (column + 1) * block[1]]
-        # The factor makes neighbouring scales differ even when they are powers of two.
-        scale = np.abs(weight[region]).max() / top * 2 ** ((row + column) % 2)
-        scales[row, column] = scale = np.float32(2 ** np.ceil(np.log2(scale)) if powers_of_two else scale)
-        codes[region] = (weight[region] / scale).round() if cast is np.int8 else weight[region] / scale
-        values[region] = codes[region].astype(np.float32) * scale
-    return codes, scales, values
+    blocks = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)]
+    padded = np.pad(weight, [(0, -size % step) for size, step in zip(weight.shape, block, strict=True)])
+    largest = np.abs(padded).reshape(blocks[0], block[0], blocks[1], block[1]).max(axis=(1, 3))
+    # The factor makes neighbouring scales differ even when they are powers of two.
+    scales = largest / top * 2 ** (np.indices(blocks).sum(axis=0) % 2)
+    scales = (2 ** np.ceil(np.log2(scales)) if powers_of_two else scales).astype(np.float32)
+    each = scales.repeat(block[0], axis=0).repeat(block[1], axis=1)[: len(weight), : weight.shape[1]]
+    codes = ((weight / each).round() if cast is np.int8 else weight / each).astype(cast)
+    return codes, scales, codes.astype(np.float32) * each
 
 
 def fp8_block(weight):

@@ -5,18 +5,28 @@ The source is parsed and not imported, since DeepEP and DeepGEMM do not import w
 
 import ast
 import functools
-import importlib.util
 import inspect
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 _P = inspect.Parameter
 
 
+def launch(stand_in, **arguments):
+    """Every stand-in is called through this. The pretended GPU replaces it, to run each as a kernel of its own."""
+    return stand_in(**arguments)
+
+
+@functools.cache
+def _parsed(file):
+    package, _, rest = file.partition("/")
+    return ast.parse((Path(PathFinder.find_spec(package).origin).parent / rest).read_text())
+
+
 @functools.cache
 def installed_signature(file, name):
     """file: from its package's folder on, as `deep_ep/buffers/legacy.py`. name: a function's, or `Class.method`."""
-    package, _, rest = file.partition("/")
-    node = ast.parse((Path(importlib.util.find_spec(package).origin).parent / rest).read_text())
+    node = _parsed(file)
     for part in name.split("."):
         kinds = (ast.FunctionDef, ast.ClassDef)
         node = next((n for n in ast.walk(node) if isinstance(n, kinds) and n.name == part), None)
@@ -48,7 +58,7 @@ def stands_in(file, name):
         def checked(*args, **kwargs):
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return stand_in(**{each: bound.arguments[each] for each in wanted})
+            return launch(stand_in, **{each: bound.arguments[each] for each in wanted})
 
         return checked
 

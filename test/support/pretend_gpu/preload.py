@@ -1,0 +1,43 @@
+"""Importing this module makes a process one that ranks can fork from: SGLang is imported, and sees an H100."""
+
+import gc
+import importlib
+
+from support.pretend_gpu import card
+
+# Otherwise each rank would import these for itself.
+_LATE_IMPORTS = (
+    "numba.np.arraymath",
+    "numba.np.linalg",
+    "sglang.srt.managers.tp_worker",
+    "sglang.srt.speculative.eagle_worker_v2",
+    "support.pretend_gpu.script",
+)
+
+
+def _preload():
+    card.install()
+    from numba.core.registry import cpu_target
+
+    from sglang_ep.check import on_gpus
+
+    on_gpus._import_once()
+    from sglang.srt.models import deepseek_nextn, deepseek_v2, deepseek_v4
+    from sglang.srt.models.registry import ModelRegistry
+    from sglang.srt.plugins import load_plugins
+
+    from support.pretend_gpu import attention, kernels, nccl, streams
+
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
+    # To find one of these, the registry would import every model that it has.
+    models = deepseek_v2.DeepseekV3ForCausalLM, deepseek_nextn.DeepseekV3ForCausalLMNextN
+    ModelRegistry.models.update({each.__name__: each for each in (*models, deepseek_v4.DeepseekV4ForCausalLM)})
+    for part in (streams, nccl, kernels, attention):
+        part.install()
+    load_plugins()
+    cpu_target.target_context.refresh()
+    gc.freeze()
+
+
+_preload()

@@ -4,6 +4,7 @@ from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm
 
 from sglang_ep.config import BALANCED, HIERARCHICAL, INCREMENTAL_ALGORITHMS, MOONEP, LaunchError
 from sglang_ep.cpu.platform import ATTENTION_BACKEND
+from sglang_ep.host import ALLOW_UNTESTED, allows_untested
 from sglang_ep.launch import checks, gpu, runners
 from sglang_ep.launch.disaggregation import TCP
 from sglang_ep.launch.request import Launch
@@ -290,6 +291,11 @@ TABLE = (
     Scope("`balanced`, `moonep` and `incremental`", Stage.RESOLVED, lambda x: x.plan.balanced or x.plan.incremental, [
         untested("moe_a2a_backend", "mooncake", "nixl", "pplx", "mori", "deepep_v2", "flashinfer", "customized"),
         untested("moe_runner_backend", "cutlass", "experimental_sgl_marlin", "experimental_sgl_trtllm"),
+        when(f"`--moe-runner-backend marlin` for any but V4's FP4 experts, unless `{ALLOW_UNTESTED}=1`",
+             lambda x: x.args.moe_runner_backend == "marlin" and x.model_config.quantization not in (None, "fp8")
+             and not allows_untested(),
+             "has been tested with --moe-runner-backend marlin only for V4's FP4 experts: "
+             f"set {ALLOW_UNTESTED}=1 to try it, and run `sglang-ep verify`"),
         untested("enable_torch_compile", True),
     ]),
     Scope("Prefetch slots under `exact` or `shared`", Stage.RESOLVED, lambda x: x.config.reads_peers, [

@@ -23,19 +23,6 @@ def expert_tensors(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(found.values())
 
 
-def possible_expert_tensors(layer: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """A wider search, to name what a failed check has missed. It may find tensors that are not the experts' at all."""
-    yield from expert_tensors(layer).items()
-    owners = {"": layer, "quant_method.": layer.quant_method, "runner.": getattr(layer.quant_method, "runner", None)}
-    for prefix, owner in owners.items():
-        for key, value in getattr(owner, "__dict__", {}).items():
-            inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            named = {key: value} | {f"{key}.{name}": item for name, item in inner.items() if key != "_parameters"}
-            for name, tensor in (pair for entry in named.items() for pair in _tensors_in(*entry)):
-                if tensor.shape[:1] == (layer.num_local_experts,):
-                    yield prefix + name, tensor
-
-
 def _tensors_in(name: str, value: object) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield name, value

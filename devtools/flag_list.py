@@ -19,6 +19,7 @@ These are all that sglang-ep adds to `python -m sglang.launch_server`. `sglang.E
 | Flag | Meaning |
 |---|---|
 | `--ep-dispatch-algorithm balanced` | [Split each batch's routes](serving.md#backends) over the experts' replicas |
+| `--load-balance-method balanced` | [Cut prefill batches by time, and choose each request's DP rank](requests.md) |
 | `--moe-a2a-backend moonep` | As `deepep` with `balanced`, and with [prefetch slots](moonep.md) |
 | `--eplb-algorithm incremental` | [Rebalance](eplb.md) from the live placement, while serving goes on |
 | `--eplb-algorithm incremental_hierarchical` | The same, with each expert group kept within one node |

@@ -34,6 +34,8 @@ _MOVED = {
     "get_cpu_ids_by_node": ("utils.common", "utils.device"),
     "set_weight_attrs": ("utils", "layers.utils.common"),
     "_CONFIG_REGISTRY": ("utils.hf_transformers.common", "hf_transformers.common"),
+    "PrefillAdder": ("managers.schedule_policy", "managers.scheduler_components.prefill_admission"),
+    "AddReqResult": ("managers.schedule_policy", "managers.scheduler_components.prefill_admission"),
     "get_config": ("utils.hf_transformers.config", "hf_transformers.config"),
 }
 # The arguments that only 0.5 has, and those that only 1.0 has, of those that our launch rules read.

@@ -48,12 +48,14 @@ class Plan:
     balanced: the balancer chooses each route's replica. It does so under `moonep` too.
     incremental: our rebalancer runs in place of SGLang's.
     torch_dispatcher: under `deepep`, our dispatcher carries the tokens over torch.distributed, in place of DeepEP.
+    requests: we choose each request's DP rank, and cut the ranks' prefill batches by time.
     """
 
     balanced: bool = False
     moonep: bool = False
     incremental: bool = False
     torch_dispatcher: bool = False
+    requests: bool = False
 
 
 @dataclass(frozen=True)

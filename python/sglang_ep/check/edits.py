@@ -13,6 +13,7 @@ from sglang_ep.simulator.sweep import usual_redundant
 # With no load to go by, a rank gets a replica if it has too few experts to even out, and keeps this much of its cache.
 _FEW_EXPERTS, _LEAST_CACHE_LEFT = 16, 0.85
 _REPLICAS, _BACKEND, _DISPATCH = "--ep-num-redundant-experts", "--moe-a2a-backend", "--ep-dispatch-algorithm"
+_METHOD = "--load-balance-method"
 
 
 def usual_settings(given: Resolved, command: Command, keeps_replicas: bool) -> Iterator[Result]:
@@ -63,6 +64,12 @@ def working_runner(given: Resolved) -> Flags:
     return {"--moe-runner-backend": instead} if instead else {}
 
 
+def balanced_requests(given: Resolved, command: Command) -> Flags:
+    """Return the change that balances the requests, unless they are already or the command names another method."""
+    unnamed = command.value(_METHOD) in (None, "auto")
+    return {_METHOD: BALANCED} if given.args.attn_dp_size > 1 and unnamed and not given.plan.requests else {}
+
+
 def without_us(command: Command) -> Flags:
     """Return the changes that leave the nearest launch of plain SGLang's."""
     changes: Flags = dict.fromkeys(map(flag, OPTIONS))
@@ -70,6 +77,7 @@ def without_us(command: Command) -> Flags:
         changes[_BACKEND] = "deepep"
     if (command.value("--eplb-algorithm") or "").startswith("incremental"):
         changes["--eplb-algorithm"] = None
-    if command.value(_DISPATCH) == BALANCED:
-        changes[_DISPATCH] = None
+    for name in (_DISPATCH, _METHOD):
+        if command.value(name) == BALANCED:
+            changes[name] = None
     return changes

@@ -17,6 +17,7 @@ _WHY = {
     "expert_distribution_recorder_mode": "A rebalance is planned from the counts of routes.",
     "expert_distribution_recorder_buffer_size": "So many steps are kept for `sglang-ep record`.",
     "expert_balancedness_report_mode": "--enable-expert-distribution-metrics asks for it.",
+    "load_balance_method": "It sends a request to the rank where it costs least, and cuts prefill batches by time.",
     "mem_fraction_static": "SGLang derives it from the other flags.",
 }
 # The edit itself shows these, and `lost_paths` the graphs.
@@ -46,7 +47,7 @@ def lost_paths(plain: Resolved, edited: Resolved) -> Iterator[str]:
     maps_ids = after.ep_dispatch_algorithm is not None and before.ep_dispatch_algorithm is None
     if maps_ids and after.moe_runner_backend == "flashinfer_trtllm":
         yield "flashinfer_trtllm's fused routing and deferred finalise, an estimated 5 to 12 µs a layer."
-    if edited.is_ours and after.moe_a2a_backend == "megamoe":
+    if (edited.plan.balanced or edited.plan.incremental) and after.moe_a2a_backend == "megamoe":
         yield "The fused gate's writing of ids straight into MegaMoE's buffer, an estimated 5 to 10 µs a layer."
     for phase, graphs in after.cuda_graph_config.items():
         had = isinstance(graphs, dict) and before.cuda_graph_config[phase].get("backend") != "disabled"

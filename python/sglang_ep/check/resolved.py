@@ -32,7 +32,7 @@ class Resolved:
 
     @property
     def is_ours(self) -> bool:
-        return self.plan.balanced or self.plan.incremental
+        return self.plan.balanced or self.plan.incremental or self.plan.requests
 
     @property
     def cannot_start(self) -> str | None:

@@ -64,6 +64,11 @@ def _describe(result: Result) -> Lines:
     yield f"Mode: {result['mode']}, {when}" + ". Experts are on their way to a new placement." * result["moving"]
     yield from _trial(result["trial"])
     yield from _balance(result)
+    if (requests := result.get("requests")) and requests["cached"] is not None:
+        yield (
+            f"Prompts of late: {requests['cached']:.0%} of their tokens were cached. The mean rank waits an estimated "
+            f"{requests['attention_wait']:.0%} of a prefill step for the slowest one's attention."
+        )
     if any((result["time"] or {}).values()):
         yield time_table("Time of late", {phase.capitalize(): parts for phase, parts in result["time"].items()})
     yield from describe_costs(result["costs"], result["options"])

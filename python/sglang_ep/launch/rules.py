@@ -48,6 +48,14 @@ BALANCER = Scope("`balanced` and `moonep`", Stage.FLAGS, lambda x: x.plan.balanc
     set_to("expert_distribution_recorder_mode", "stat_approx", why="use stat"),
 ])
 
+REQUESTS = Scope("`--load-balance-method balanced`", Stage.FLAGS, lambda x: x.plan.requests, [
+    when("No DP attention", lambda x: x.args.attn_dp_size == 1, "needs DP attention: give --attn-dp-size"),
+    when("Separate replicas (`--dp-size`)", lambda x: x.args.dp_size > 1,
+         "cannot run with separate replicas (--dp-size), which have no all-gather to tell one another their queues"),
+    *switched_on("pp_size", off=[1], why="each stage would cut the same batch by its own clock"),
+    *switched_on("elastic_ep_backend", why="its ranks do not join by the all-gather that carries their queues"),
+], who="--load-balance-method balanced")
+
 TABLE = (
     Scope("Any launch that needs sglang-ep", Stage.FLAGS, lambda x: True, [
         only("eplb_algorithm", "auto", *INCREMENTAL_ALGORITHMS, *EplbAlgorithm.__members__),
@@ -116,6 +124,7 @@ TABLE = (
         only("weight_cache_mode", "off"),
     ]),
     BALANCER,
+    REQUESTS,
     Scope("`balanced` and `moonep`", Stage.FLAGS, lambda x: x.plan.balanced and not x.on_cpu, [
         Rule("`--ep-transport deepep` without DeepEP and DeepGEMM", gpu.missing_deepep),
     ]),

@@ -35,6 +35,8 @@ ANY_HOST = _in(
 BALANCER = _in("core", "balancer direct_updates")
 # Under `balanced` or `moonep`, with `--enable-waterfill`.
 FILLER = _in("core", "waterfill shared_experts")
+# Under `--load-balance-method balanced`. The DP controller needs only the first.
+REQUESTS = _in("core", "choose_rank cut_batches")
 # Where our model files are preferred, on any host.
 OUR_MODEL_FILES = _in("models", "checkpoint_reader v4_config v4_cache")
 # On the CPU platform. The DP controller runs no model, and is spared the imports that the rest bring.
@@ -54,12 +56,14 @@ class Arguments(Protocol):
     ep_dispatch_algorithm: str | None
     eplb_algorithm: str
     enable_waterfill: bool
+    load_balance_method: str
 
 
 _OUR_CHOICES = {
     "moe_a2a_backend": (MOONEP,),
     "ep_dispatch_algorithm": (BALANCED,),
     "eplb_algorithm": INCREMENTAL_ALGORITHMS,
+    "load_balance_method": (BALANCED,),
 }
 _applied: set[str] = set()
 
@@ -99,6 +103,8 @@ def apply_for(server_args: Arguments, *, runs_model: bool = True) -> None:
             apply_patches(BALANCER + FILLER * (plan.balanced and server_args.enable_waterfill))
         if host.prefers_our_files(EpConfig.of(server_args).ep_model_files):
             apply_patches(OUR_MODEL_FILES)
+    if EpConfig.of(server_args).plan.requests:
+        apply_patches(REQUESTS if runs_model else REQUESTS[:1])
 
 
 def apply_patches(names: Iterable[str]) -> None:

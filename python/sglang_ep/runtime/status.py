@@ -7,6 +7,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from sglang_ep.config import BALANCED, MOONEP
 from sglang_ep.runtime.baseline import baseline_dispatch
 from sglang_ep.runtime.ep_runtime import EpRuntime
+from sglang_ep.runtime.request_runtime import RequestRuntime
 
 
 def status_of(runtime: EpRuntime) -> dict[str, object]:
@@ -34,6 +35,7 @@ def status_of(runtime: EpRuntime) -> dict[str, object]:
         "moves": observer.moves,
         "last_rebalance": observer.last_rebalance,
         "last_skipped_rebalance": observer.last_skip,
+        "requests": RequestRuntime.current and RequestRuntime.current.exchange.figures(),
         "audit": dict(observer.audit) if runtime.rank.audit else None,
         "late_jobs": dict(observer.late_jobs),
     }
@@ -66,6 +68,8 @@ def _options(runtime: EpRuntime) -> dict[str, object]:
         "ep_num_redundant_experts": moe.ep_num_redundant_experts,
         "enable_eplb": moe.enable_eplb,
     }
+    if get_parallel().attn_dp_size > 1:
+        options["load_balance_method"] = BALANCED if plan.requests else get_parallel().load_balance_method
     if moe.moe_a2a_backend == "deepep":
         options |= {"ep_transport": "torch" if plan.torch_dispatcher else "deepep", "deepep_mode": moe.deepep_mode}
     if plan.balanced and deployment.links.unit:

@@ -62,7 +62,16 @@ CUTS_CROSSINGS = {
     f"{NO_REPLICAS} --enable-two-batch-overlap": False,
     f"{NO_REPLICAS} --enable-two-batch-overlap --ep-crossing-cost 2": True,
 }
+# Whether the requests are balanced.
+REQUESTS = {
+    "fp8 --attn-dp-size 2 --load-balance-method balanced": True,
+    f"fp8 {BALANCED} --attn-dp-size 2 --disaggregation-mode prefill": True,
+    f"fp8 {BALANCED} --attn-dp-size 2 --load-balance-method total_tokens": False,
+    f"fp8 {BALANCED} --attn-dp-size 2 --pp-size 2": False,
+    "fp8 --attn-dp-size 2 --ep-mode off": False,
+}
 REFUSED = {
+    "fp8 --load-balance-method balanced": "needs DP attention",
     f"fp8 {MOONEP} --moe-runner-backend marlin --ep-transport torch": "--moe-runner-backend marlin",
     f"fp4 {MOONEP} --moe-runner-backend deep_gemm": "deep_gemm; use humming",
     f"clamped {BALANCED} --moe-runner-backend deep_gemm": "deep_gemm; use triton",
@@ -120,7 +129,7 @@ def resolved(tmp_path_factory):
         variables = {} if plugin else {"SGLANG_PLUGINS": "none"}
         return {"argv": [*common, *flags], "env": variables, "deepep": NO_DEEPEP not in line}
 
-    lines = (*NOT_OURS, *SERVED, *RUNNERS, NOT_BALANCED, *CUTS_CROSSINGS, *REFUSED, KEYS, ALLOWED)
+    lines = (*NOT_OURS, *SERVED, *RUNNERS, NOT_BALANCED, *CUTS_CROSSINGS, *REQUESTS, *REFUSED, KEYS, ALLOWED)
     launches = {line: launch(line) for line in lines}
     launches[f"allowed {ALLOWED}"] = launch(ALLOWED) | {"env": {"SGLANG_EP_ALLOW_UNTESTED": "1"}}
     return resolve_all(launches | {f"plain {line}": launch(line, plugin=False) for line in NOT_OURS})
@@ -155,13 +164,19 @@ def test_every_launch_of_ours_gets_a_runner_that_works(resolved, line):
 
 def test_the_default_gives_way_to_a_flag_that_balanced_refuses(resolved):
     launch = resolved[NOT_BALANCED]
-    assert launch["plan"] == {"balanced": False, "moonep": False, "incremental": True, "torch_dispatcher": False}
+    assert [name for name, on in launch["plan"].items() if on] == ["incremental"]
     assert launch["arguments"]["ep_dispatch_algorithm"] == "static"
 
 
 @pytest.mark.parametrize("line", CUTS_CROSSINGS)
 def test_with_no_replicas_the_default_is_balanced_only_where_crossings_have_a_price(resolved, line):
     assert resolved[line]["plan"]["balanced"] == CUTS_CROSSINGS[line]
+
+
+@pytest.mark.parametrize("line", REQUESTS)
+def test_requests_are_balanced_by_name_or_beside_our_other_flags(resolved, line):
+    launch = resolved[line]
+    assert launch["plan"]["requests"] == (launch["arguments"]["load_balance_method"] == "balanced") == REQUESTS[line]
 
 
 @pytest.mark.parametrize("line", REFUSED)

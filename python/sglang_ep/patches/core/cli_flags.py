@@ -65,7 +65,8 @@ def apply() -> None:
 
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
-    for option, choice in (("--moe-a2a-backend", MOONEP), ("--ep-dispatch-algorithm", BALANCED)):
+    added = {"--moe-a2a-backend": MOONEP, "--ep-dispatch-algorithm": BALANCED, "--load-balance-method": BALANCED}
+    for option, choice in added.items():
         action = parser._option_string_actions[option]
         action.choices = [*(action.choices or ()), choice]
     algorithm = parser._option_string_actions["--eplb-algorithm"]

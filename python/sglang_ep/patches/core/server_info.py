@@ -46,6 +46,8 @@ async def _keep_state(ask: Callable[..., Awaitable[list[dict]]], *args: object) 
 def _add_flags(resolved: dict[str, object], server_args: ServerArgs) -> None:
     config = EpConfig.of(server_args)
     resolved.update({name: getattr(config, name) for name in OPTIONS} | _live)
+    if config.plan.requests:
+        resolved["load_balance_method"] = BALANCED
     if config.plan.moonep:
         resolved["moe_a2a_backend"] = MOONEP
     if server_args.ep_dispatch_algorithm == BALANCED or (config.plan.balanced and not config.plan.moonep):

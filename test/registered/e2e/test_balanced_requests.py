@@ -1,0 +1,87 @@
+"""`--load-balance-method balanced` on real servers, whose batches are cut, against transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from devtools.server import DP_ATTENTION, serve
+from support.checkpoints import DEEPSEEK_CONFIGS, random_prompts, write_checkpoint
+from support.command import result_of, run
+from support.oracle import INCREMENTAL, Oracle, generate, generate_with_retraction, metrics
+from support.steep_cost import prefill_sizes, steep_cost
+
+pytestmark = pytest.mark.slow
+
+CHUNK = 512
+COMMON = (*DP_ATTENTION, "--skip-tokenizer-init", "--max-total-tokens", "16384", "--enable-metrics")
+COMMON += ("--chunked-prefill-size", str(2 * CHUNK))
+# It is asked for by name with none of our other flags, and is the default beside them.
+FLAGS = {
+    "v2": ("--load-balance-method", "balanced", "--enable-mixed-chunk", "--page-size", "16"),
+    "v3": (*INCREMENTAL, "--moe-a2a-backend", "deepep", "--enable-prefill-delayer"),
+    "v4": (*INCREMENTAL, "--moe-a2a-backend", "moonep", "--disable-overlap-schedule"),
+}
+
+
+@pytest.fixture(scope="module", params=["v2", pytest.param("v3", marks=pytest.mark.each_release), "v4"])
+def served(request, tmp_path_factory):
+    config = DEEPSEEK_CONFIGS[request.param](max_position_embeddings=2048)
+    model = write_checkpoint(config, tmp_path_factory.mktemp("model"))
+    with serve(model, (*COMMON, *FLAGS[request.param]), forked=True, prepare=steep_cost) as server:
+        yield server, Oracle(model)
+
+
+def rank_of(server, prompt, **options):
+    (reply,) = generate(server, [prompt], 1, **options)
+    return reply["meta_info"]["dp_rank"]
+
+
+def test_a_deep_rank_is_cut_only_while_another_has_work_and_the_tokens_are_right(served):
+    (server, oracle), (alone, beside) = served, random_prompts([1800, 1800])
+    start = len(server.log)
+    oracle.check_replies([alone], generate(server, [alone], 1, routed_dp_rank=0), 1)
+    assert prefill_sizes(server.log[start:], 0)[:3] == [CHUNK] * 3
+
+    start, short = len(server.log), random_prompts([250] * 24, seed=1)
+    with ThreadPoolExecutor() as pool:
+        others = pool.submit(generate, server, short, 1, routed_dp_rank=1)
+        oracle.check_replies([beside], generate(server, [beside], 3, routed_dp_rank=0), 3)
+    oracle.check_replies(short, others.result(), 1)
+    assert min(prefill_sizes(server.log[start:], 0)[:-1]) < CHUNK
+    assert {reply["meta_info"]["dp_rank"] for reply in others.result()} == {1}
+
+
+def test_the_tokens_are_right_beside_an_abort_and_a_retraction(served):
+    (server, oracle), prompts = served, random_prompts([1300, 40, 700, 300, 900, 20], seed=2)
+    with ThreadPoolExecutor() as pool:
+        aborted = pool.submit(generate, server, prompts[0][::-1], 700, rid="aborted")
+        replies = pool.submit(generate, server, prompts, 5)
+        oracle.check_replies([prompts[1]], [generate_with_retraction(server, prompts[1], 60)], 60)
+        server.post("/abort_request", rid="aborted")
+    assert aborted.result()["meta_info"]["finish_reason"]["type"] == "abort"
+    oracle.check_replies(prompts, replies.result(), 5)
+
+
+def test_a_request_goes_where_its_prefix_is_until_a_flush_or_another_salt_or_the_baseline(served):
+    (server, _), prompts = served, random_prompts([600] * 3, seed=3)
+    assert len({rank_of(server, prompts[0]) for _ in range(4)}) == 1
+    assert len({rank_of(server, prompts[0], cache_salt=str(salt)) for salt in range(4)}) == 2
+    flushed = []
+    for _ in range(4):
+        server.post("/flush_cache?timeout=30")
+        flushed.append(rank_of(server, prompts[1]))
+    assert len(set(flushed)) == 2
+
+    run("mode", server.url, "baseline")
+    rank_of(server, [2])
+    assert len({rank_of(server, prompts[2]) for _ in range(2)}) == 2
+    run("mode", server.url, "on")
+
+
+def test_status_and_the_metrics_give_the_wait_and_the_cached_share(served):
+    server, _ = served
+    status, exported = result_of("status", server.url), metrics(server)
+    assert status["options"]["load_balance_method"] == server.get("/server_info")["load_balance_method"] == "balanced"
+    for name in ("attention_wait", "cached"):
+        assert 0 < status["requests"][name] == exported[f"{name}_share"] < 1
+    assert "of their tokens were cached" in run("status", server.url).out

@@ -78,8 +78,9 @@ class RankChooser:
 
     def choose(self, request: Request, among: Sequence[int]) -> int:
         """Return one of those ranks, and enter the request in its queue."""
-        hashes = self.index.hashes(request.tokens, request.namespace) if self.index else []
-        cached = {rank: min(self.index.cached(rank, hashes), request.length - 1) if hashes else 0 for rank in among}
+        index = self.index
+        hashes = index.hashes(request.tokens, request.namespace) if index else []
+        cached = {rank: min(index.cached(rank, hashes), request.length - 1) if index else 0 for rank in among}
         queued = sum(state.waiting + bool(state.left) for state in self._states) + sum(self._on_the_way)
         weight = 1 + LATER_REQUESTS * queued / len(self._states)
         scores = {rank: self._score(rank, request, cached[rank], weight) for rank in among}
@@ -91,8 +92,8 @@ class RankChooser:
         totals = last.tokens + new, last.pairs + new * (cached[rank] + new // 2), last.length + request.length
         self._sent[rank].append(_Sent(request.key, *totals))
         self._on_the_way[rank] += 1
-        if self.index:
-            self.index.add(rank, hashes, self._states[rank].capacity or request.length)
+        if index:
+            index.add(rank, hashes, self._states[rank].capacity or request.length)
         return rank
 
     def _score(self, rank: int, request: Request, cached: int, weight: float) -> tuple[bool, float]:

@@ -20,8 +20,10 @@ class Reports:
     """One end. Only the latest report is kept, and neither end ever waits. instance: SGLang's id of this launch."""
 
     def __init__(self, instance: str, *, receives: bool) -> None:
-        self._socket = zmq.Context.instance().socket(zmq.PULL if receives else zmq.PUSH)
-        self._socket.conflate, self._socket.linger, self._sent = True, 0, b""
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL if receives else zmq.PUSH)
+        self._socket.setsockopt(zmq.CONFLATE, 1)
+        self._socket.setsockopt(zmq.LINGER, 0)
+        self._sent = b""
         address = f"ipc://{Path(gettempdir(), f'sglang-ep-{instance}')}"
         self._socket.bind(address) if receives else self._socket.connect(address)
 

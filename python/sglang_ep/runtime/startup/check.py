@@ -122,12 +122,12 @@ class StartupCheck:
                     self._fail(f"in layer {index}, a result is a NaN or an infinity, though no expert's weight is")
 
     def _usual_steps(self, when: str, idle: bool = False) -> None:
-        """Serve each phase once, with padding. idle: the first rank has no tokens, unless all have the same."""
-        self._when = when
+        """Serve each phase once, with padding. idle: the first DP replica has no tokens, if a server's may not."""
+        self._when, parallel = when, get_parallel()
         for prefill in self._phases:
             batch = self._batch(prefill, min(_USUAL_TOKENS, _most_tokens(prefill)), _PADDING)
-            if idle and not self._runtime.same_tokens:
-                batch.sizes[0] = 0
+            if idle and not self._runtime.same_tokens and parallel.attn_dp_size > 1:
+                batch.sizes[: parallel.attn_tp_size] = [0] * parallel.attn_tp_size
             self._step(batch)
 
     def _largest(self, prefill: bool) -> int:

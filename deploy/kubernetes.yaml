@@ -52,7 +52,6 @@ items:
                   - --moe-runner-backend=deep_gemm
                   - --deepep-mode=normal
                   - --ep-num-redundant-experts=32
-                  - --load-balance-method=balanced
                   - --enable-eplb
                   - --eplb-algorithm=incremental
                   - --enable-waterfill
@@ -122,7 +121,6 @@ items:
                   - --moe-runner-backend=deep_gemm
                   - --deepep-mode=low_latency
                   - --ep-num-redundant-experts=32
-                  - --load-balance-method=balanced
                   - --enable-eplb
                   - --eplb-algorithm=incremental
                   - --eplb-rebalance-num-iterations=5000

@@ -27,6 +27,11 @@ def keep_journal(prepare):
         return sample
 
     def after_step_noted(rank):
+        # The start-up check's steps have a controller of their own, whose interval never ends.
+        if rank.deployment.interval == 2**62:
+            after_step(rank)
+            asked[:] = samples[:] = []
+            return
         controller, first = rank.controller, rank.holdings.placements.copy()
         step = {
             "phase": controller.phase,

@@ -64,12 +64,6 @@ def working_runner(given: Resolved) -> Flags:
     return {"--moe-runner-backend": instead} if instead else {}
 
 
-def balanced_requests(given: Resolved, command: Command) -> Flags:
-    """Return the change that balances the requests, unless they are already or the command names another method."""
-    unnamed = command.value(_METHOD) in (None, "auto")
-    return {_METHOD: BALANCED} if given.args.attn_dp_size > 1 and unnamed and not given.plan.requests else {}
-
-
 def without_us(command: Command) -> Flags:
     """Return the changes that leave the nearest launch of plain SGLang's."""
     changes: Flags = dict.fromkeys(map(flag, OPTIONS))

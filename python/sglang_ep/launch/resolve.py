@@ -10,7 +10,7 @@ from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_ST
 from sglang_ep.cpu.defaults import cpu_defaults
 from sglang_ep.launch import checks, gpu, runners
 from sglang_ep.launch.request import Launch
-from sglang_ep.launch.rules import BALANCER, REQUESTS
+from sglang_ep.launch.rules import BALANCER
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
 from sglang_ep.models.deepseek_common.v2_config import routing_of
 from sglang_ep.planning.cost.backends import sends_once_in_prefill
@@ -30,7 +30,7 @@ def plan_launch(server_args: ServerArgs) -> Launch:
     moonep = server_args.moe_a2a_backend == MOONEP
     incremental = bool(args.enable_eplb and args.eplb_algorithm in INCREMENTAL_ALGORITHMS)
     plan = Plan(moonep or server_args.ep_dispatch_algorithm == BALANCED, moonep, incremental)
-    plan = replace(plan, requests=_balances_requests(asked, plan))
+    plan = replace(plan, requests=server_args.load_balance_method == BALANCED)
 
     def with_plan(plan: Plan) -> Launch:
         return Launch(
@@ -44,14 +44,6 @@ def plan_launch(server_args: ServerArgs) -> Launch:
             return launch
         logger.warning("SGLang's own dispatch runs, which uses replicas less evenly and samples no tokens. %s", refusal)
     return with_plan(plan)
-
-
-def _balances_requests(launch: Launch, plan: Plan) -> bool:
-    """It is the default beside our other flags, wherever it can run."""
-    method = launch.server_args.load_balance_method
-    if method == "auto" and (plan.balanced or plan.incremental):
-        return not any(rule.check(launch) for rule in REQUESTS.rules)
-    return bool(method == BALANCED)
 
 
 def _why_balanced(launch: Launch, incremental: bool) -> str | None:

@@ -39,9 +39,9 @@ class Settings(NamedTuple):
 
 
 # Where each part of a rank's row ends. After the state come whether the rank decodes, and its next batch's spans.
-_SETTINGS = 2 + len(StepCost._fields)
-_BATCH = _SETTINGS + len(Batch._fields)
-_STATE = _BATCH + len(RankState._fields)
+_SETTINGS = 2 + len(StepCost.__match_args__)
+_BATCH = _SETTINGS + len(Batch.__match_args__)
+_STATE = _BATCH + len(RankState.__match_args__)
 WIDTH = _STATE + 1 + 2 * SPANS
 
 

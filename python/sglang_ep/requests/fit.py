@@ -56,7 +56,7 @@ class CostFit:
         forecast = _counts(steps, np.exp(logs)) @ np.exp(logs)
         least = quickest if quickest > _LAUNCH_BOUND * forecast.min() else min(self.cost.least, quickest)
         error = np.abs(np.log(times / np.maximum(forecast, least))).clip(max=1).mean()
-        return float(error), StepCost._make([*np.exp(logs).tolist(), float(least)])
+        return float(error), StepCost(*np.exp(logs).tolist())._replace(least=float(least))
 
 
 def _counts(steps: np.ndarray, cost: np.ndarray) -> np.ndarray:

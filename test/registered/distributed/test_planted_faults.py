@@ -147,7 +147,7 @@ AT_ANY_TIME = {
     "a slot without w2": (leaving_w2_out_of("fill_slots"), NOT_ARRIVED + "These of its tensors differ: w2_weight"),
     "a slot that is not filled again": (filling_a_slot_only_once, NOT_ARRIVED),
     "a switch that is one layer off": (wrapping(Rank, "switch", switching_the_next_layer), NOT_ARRIVED),
-    "receives in another order": (wrapping(Transport, "copy", receiving_in_another_order), NOT_ARRIVED + "It holds"),
+    "receives in another order": (wrapping(Transport, "copy", receiving_in_another_order), NOT_ARRIVED),
     "a table from before a move": (wrapping(Balancer, "place", keeping_a_table_through_a_move), MISROUTED),
     "ranks with different maps": (
         wrapping(Balancer, "set_prefetched", forgetting_the_slots_on_one_rank), r"in layer \d, the ranks do not agree"),

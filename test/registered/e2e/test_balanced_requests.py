@@ -14,10 +14,9 @@ pytestmark = pytest.mark.slow
 
 CHUNK = 512
 COMMON = (*DP_ATTENTION, "--skip-tokenizer-init", "--max-total-tokens", "16384", "--enable-metrics")
-COMMON += ("--chunked-prefill-size", str(2 * CHUNK))
-# It is asked for by name with none of our other flags, and is the default beside them.
+COMMON += ("--chunked-prefill-size", str(2 * CHUNK), "--load-balance-method", "balanced")
 FLAGS = {
-    "v2": ("--load-balance-method", "balanced", "--enable-mixed-chunk", "--page-size", "16"),
+    "v2": ("--enable-mixed-chunk", "--page-size", "16"),
     "v3": (*INCREMENTAL, "--moe-a2a-backend", "deepep", "--enable-prefill-delayer"),
     "v4": (*INCREMENTAL, "--moe-a2a-backend", "moonep", "--disable-overlap-schedule"),
 }

@@ -34,11 +34,9 @@ RECIPES = [
 ]
 V3 = "--model-path /models/DeepSeek-V3 --tp 32 --attn-dp-size 32 --nnodes 4 --mem-fraction-static 0.85"
 DEEPEP = f"{V3} --moe-a2a-backend deepep"
-NAMED = "--load-balance-method total_tokens"
 TRTLLM = "--moe-runner-backend flashinfer_trtllm"
 FLASH = "--model-path DeepSeek-V4-Flash --tp 8 --attn-dp-size 8"
 OURS = {"--enable-eplb": [], "--eplb-algorithm": ["incremental"], "--ep-dispatch-algorithm": ["balanced"]}
-OURS |= {"--load-balance-method": ["balanced"]}
 
 
 @pytest.fixture(scope="module")
@@ -89,8 +87,7 @@ def test_the_common_command_is_edited_as_the_first_recipe_shows():
         assert added(command, result) == added(respelt, {"command": RECIPES[0]})
         assert "auto, which is deep_gemm; use humming" in result["cannot_start_as_given"]
         assert [(each["flag"], each["to"]) for each in result["changed_defaults"]] == [
-            ("--load-balance-method", "balanced"),
-            ("--moe-runner-backend", "humming"),
+            ("--moe-runner-backend", "humming")
         ]
 
 
@@ -174,7 +171,7 @@ def test_a_faster_path_that_is_lost_is_named():
 
 
 def test_an_edit_that_would_be_refused_is_not_made_and_that_is_said():
-    result = checked(f"{DEEPEP} --ep-num-redundant-experts 32 --enable-deterministic-inference {NAMED}")
+    result = checked(f"{DEEPEP} --ep-num-redundant-experts 32 --enable-deterministic-inference")
     assert (result["edited"], "would be refused" in result["notes"][0]) == (False, True)
 
 

@@ -37,7 +37,7 @@ def test_every_patch_is_in_the_series_and_in_the_docs():
     folder = Path(patches.__file__).parent
     files = {f"{file.parent.name}.{file.stem}" for file in folder.glob("*/[!_]*.py")}
     listed = series.ENTRY, series.ANY_HOST, series.BALANCER, series.FILLER, series.OUR_MODEL_FILES, series.CPU_PLATFORM
-    assert files == set(series.FRONT_END).union(*listed)
+    assert files == set(series.FRONT_END).union(series.REQUESTS, *listed)
     assert patch_list.PAGE.read_text() == patch_list.render(), "run python -m devtools.patch_list"
 
 
@@ -67,7 +67,7 @@ def test_only_the_patches_touch_private_state_that_is_not_ours():
 @pytest.mark.usefixtures("gpu_host")
 def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
     args = SimpleNamespace(moe_a2a_backend="deepep", ep_dispatch_algorithm="static", eplb_algorithm="deepseek")
-    args.enable_waterfill = False
+    args.enable_waterfill, args.load_balance_method = False, "auto"
     series.apply_for(args)
     assert applied == []
     series.apply_for(SimpleNamespace(**vars(args) | {"eplb_algorithm": "incremental"}))

@@ -17,8 +17,7 @@ import numpy as np
 
 from devtools.server import GRANITE, MOONEP_WITH_EPLB, serve
 
-# Far more often than a server would, so that the figures include the checksums of moved experts.
-FLAGS = (*MOONEP_WITH_EPLB, "--eplb-algorithm", "incremental", "--eplb-rebalance-num-iterations", "50")
+FLAGS = (*MOONEP_WITH_EPLB, "--eplb-algorithm", "incremental")
 CALLS = ("before_step", "slots_filled", "samples", "check_routes", "after_step", "fault")
 TIMES = "times.jsonl"
 

@@ -93,8 +93,10 @@ def compare(load: np.ndarray, fitted: np.ndarray, scored: np.ndarray, layout: La
     counted, cost = plan_placement(load, **options), gpu_costs(layout.nodes).crossing
     by_counts = measure(scored, counted, layout._replace(filler=False), BALANCED)
     ours = measure(scored, plan_placement(load, **options, tokens=fitted, shared=layout.filler), layout, BALANCED, cost)
-    # Under overlap a crossing has no price by default.
-    overlapped = [quickest.overlapped / each.overlapped for each in (measure(scored, counted, layout, BALANCED), ours)]
+    hidden = gpu_costs(layout.nodes).under_overlap().crossing
+    placement = plan_placement(load, **options, tokens=fitted, shared=layout.filler, crossing_cost=hidden)
+    at_first = measure(scored, placement, layout, BALANCED, hidden)
+    overlapped = [quickest.overlapped / each.overlapped for each in (at_first, ours)]
     return (
         f"crossings {ours.crossings / best.crossings:.2f}, balancedness {ours.balancedness:.3f}, "
         f"speed {best.plain / ours.plain:.3f} (by counts alone {best.plain / by_counts.plain:.3f}), "

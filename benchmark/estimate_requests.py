@@ -72,7 +72,7 @@ class Server:
     def __init__(self, model: str, ranks: int, method: str, guess: StepCost | None = None) -> None:
         self.truth, self.capacity, self.method, self.ranks = H100[model], CACHE[model], method, range(ranks)
         self.queues, self.caches, self.sent = [deque() for _ in self.ranks], TraceIndex(ranks), TraceIndex(ranks)
-        self.fit, self.rng = CostFit(guess or first_guess(CONFIGS[model])), np.random.default_rng(0)
+        self.fit, self.rng = CostFit(guess or first_guess(CONFIGS[model], CHUNK)), np.random.default_rng(0)
         self.chooser = RankChooser(ranks, self.fit.cost, self.sent, prefills=True, decodes=False)
         self.keys, self.told, self.earlier, self.outcome = [0] * ranks, [[]] * ranks, None, Outcome()
         self.tell()
@@ -106,7 +106,7 @@ class Server:
         for rank, queue in enumerate(self.queues):
             batches = [self.spans(rank) if other == rank else self.told[other] for other in self.ranks]
             limit = time_limit(batches, self.fit.cost) if self.method == "balanced" and queue else math.inf
-            budget = Budget(limit, self.fit.cost, PAGE)
+            budget = Budget(limit, self.fit.cost, CHUNK, PAGE)
             while queue and (job := queue[0]):
                 if not (
                     tokens := budget.allows(job.done, min(job.prompt.length - job.done, CHUNK - int(counts[rank, 0])))

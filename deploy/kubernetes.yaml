@@ -52,6 +52,7 @@ items:
                   - --moe-runner-backend=deep_gemm
                   - --deepep-mode=normal
                   - --ep-num-redundant-experts=32
+                  - --load-balance-method=balanced
                   - --enable-eplb
                   - --eplb-algorithm=incremental
                   - --enable-waterfill
@@ -121,6 +122,7 @@ items:
                   - --moe-runner-backend=deep_gemm
                   - --deepep-mode=low_latency
                   - --ep-num-redundant-experts=32
+                  - --load-balance-method=balanced
                   - --enable-eplb
                   - --eplb-algorithm=incremental
                   - --eplb-rebalance-num-iterations=5000

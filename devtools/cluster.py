@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import requests
 
-from devtools.network import private_network
+from devtools.network import Network, private_network
 from devtools.ports import free_port
 from devtools.server import READY, Server, start
 
@@ -39,11 +39,17 @@ def serve_pair(model: str | Path, prefill: Sequence[str], decode: Sequence[str],
             server.wait_for(READY)
         _check_bootstrap(servers[0])
         workers = ["--pd-disaggregation", "--prefill", servers[0].url, bootstrap, "--decode", servers[1].url]
-        # A retry would hide a failure.
-        own = ["--disable-retries", "--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-        router = stack.enter_context(start([*workers, *own], module="sglang_router.launch_router", network=network))
-        _wait_for_workers(router)
+        router = stack.enter_context(serve_router(workers, network))
         yield Pair(*servers, router, network is not None)
+
+
+@contextmanager
+def serve_router(arguments: Sequence[str], network: Network | None = None) -> Iterator[Server]:
+    # A retry would hide a failure.
+    own = ["--disable-retries", "--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+    with start([*arguments, *own], module="sglang_router.launch_router", network=network) as router:
+        _wait_for_workers(router)
+        yield router
 
 
 def _check_bootstrap(prefill: Server) -> None:

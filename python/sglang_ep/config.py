@@ -17,10 +17,12 @@ MOE_SHARE = 0.6
 # What `--init-expert-location` is if it is not given.
 TRIVIAL_LOCATION = "trivial"
 LOAD_ROUTE = "/ep/dump_load"
+_SGLANGS_METHODS = ("round_robin", "follow_bootstrap_room", "total_requests", "total_tokens")
 CHOICES = {
     "ep_mode": MODES,
     "ep_baseline_algorithm": ("auto", "deepseek", "deepseek_hierarchical", "deepseek_vec", "deepseek_vec_hierarchical"),
     "ep_baseline_dispatch": ("auto", "static", "dynamic"),
+    "ep_baseline_load_balance_method": ("auto", *_SGLANGS_METHODS),
     "ep_rank_speeds": ("measured", "equal"),
     "ep_model_files": ("auto", "plugin", "sglang"),
     "ep_transport": ("auto", "deepep", "torch"),
@@ -57,6 +59,11 @@ class Plan:
     torch_dispatcher: bool = False
     requests: bool = False
 
+    @property
+    def experts(self) -> bool:
+        """Whether we balance the experts, by choosing replicas or by moving them."""
+        return self.balanced or self.incremental
+
 
 @dataclass(frozen=True)
 class EpConfig:
@@ -78,6 +85,7 @@ class EpConfig:
     ep_crossing_cost: float | None = None
     ep_baseline_algorithm: str = "auto"
     ep_baseline_dispatch: str = "auto"
+    ep_baseline_load_balance_method: str = "auto"
     ep_rank_speeds: str = "measured"
     plan: Plan = field(default_factory=Plan)
 
@@ -100,7 +108,7 @@ class EpConfig:
     @property
     def measures(self) -> bool:
         """Whether the balance of every step is measured."""
-        return self.plan.balanced or self.plan.incremental or bool(self.given(*_ASK_FOR_MEASURES))
+        return self.plan.experts or bool(self.given(*_ASK_FOR_MEASURES))
 
     @property
     def prefetch_slots(self) -> int:

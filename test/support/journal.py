@@ -27,8 +27,8 @@ def keep_journal(prepare):
         return sample
 
     def after_step_noted(rank):
-        # The start-up check's steps have a controller of their own, whose interval never ends.
-        if rank.deployment.interval == 2**62:
+        # The start-up check's steps have a controller of their own.
+        if not rank.serving:
             after_step(rank)
             asked[:] = samples[:] = []
             return
@@ -36,6 +36,7 @@ def keep_journal(prepare):
         step = {
             "phase": controller.phase,
             "updates": controller._updates,
+            "baseline": controller.eplb.rebalancer.baseline,
             "counts": rank.step_counts().by_expert.numpy(),
         }
         after_step(rank)
@@ -66,7 +67,8 @@ def read_journals(server):
 def replayed(steps, delay=0):
     """Yields what a replay has decided after each step.
 
-    It is given the steps' counts and samples, and for how many steps the server worked on each plan, plus `delay`.
+    It is given the steps' counts and samples, SGLang's placement, and for how many steps the server worked on each
+    plan, plus `delay`.
     """
     waited = defaultdict(int)
     for step, *_ in steps:
@@ -82,6 +84,7 @@ def replayed(steps, delay=0):
     for ranks in steps:
         for _ in range(updates, updates := ranks[0]["updates"]):
             replay.controller.weights_changed()
+        replay.controller.eplb.rebalancer.baseline = ranks[0]["baseline"]
         replay.tokens = {layer: tokens for rank in ranks for layer, tokens in rank["tokens"].items()}
         replay.step(np.stack([rank["counts"] for rank in ranks]), ranks[0]["phase"], scored=False)
         yield decided(replay.controller)

@@ -44,7 +44,7 @@ def tensors_of(layer, experts, version):
 def reshuffle(_, current, *__):
     """Stands in for the planner, which is given some of the layers."""
     layers = [shuffled(0).tolist().index(row) for row in current.tolist()]
-    return Findings(shuffled(1)[layers], *np.full((len(layers), 8), [1, 2, 1.1, 0, 0, 0, 0, 0]).T)
+    return Findings(shuffled(1)[layers], *np.full((len(layers), 7), [1, 2, 1.1, 0, 0, 0, 0]).T)
 
 
 class Toy:
@@ -68,7 +68,8 @@ class Toy:
 
         transport.copy = counted_copy
         self.planned = mock.Mock(wraps=plan or rebalancer.policy.plan)
-        rebalancer.policy = SimpleNamespace(plan=self.planned, decide=rebalancer.policy.decide, time_model=None)
+        rebalancer.policy = mock.Mock(wraps=rebalancer.policy, time_model=None, ranks=RANKS, move_cost=1)
+        rebalancer.policy.plan = lambda *args, **_: self.planned(*args)
 
     def own(self, layer):
         return self.placement[layer].reshape(RANKS, -1)[dist.get_rank()].tolist()

@@ -9,11 +9,16 @@ from sglang_ep.planning.cost.crossings import busiest_link, sent_to_units, unit_
 EXPERTS, TOP_K = 32, 4
 
 
-def topic_tokens(count, topics=0, seed=0, layers=1, liking=4.0):
-    """Returns [count, layers, TOP_K]. Each token likes one of 8 sets of experts, which `topics` chooses."""
+def topic_tokens(count, topics=0, seed=0, layers=1, liking=4.0, among=8):
+    """Returns [count, layers, TOP_K]. Each token likes one of 8 sets of experts, which `topics` chooses.
+
+    among: the sets that a token may like.
+    """
     rng = np.random.default_rng([seed, topics])
     topic_of = np.random.default_rng(topics).permuted(np.tile(np.arange(EXPERTS) % 8, (layers, 1)), axis=1)
-    scores = rng.gumbel(size=(count, layers, EXPERTS)) + liking * (topic_of == rng.integers(8, size=(count, layers, 1)))
+    scores = rng.gumbel(size=(count, layers, EXPERTS)) + liking * (
+        topic_of == rng.choice(among, size=(count, layers, 1))
+    )
     return np.argsort(-scores)[..., :TOP_K]
 
 

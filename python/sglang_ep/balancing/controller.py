@@ -16,7 +16,7 @@ from sglang_ep.balancing.eplb.schedule import EplbSchedule
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.interfaces import Device, PlanBaseline, Ranks, Times
 from sglang_ep.balancing.moonep.ahead import SlotsAhead
-from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, Planner
+from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, WATCH, Planner
 from sglang_ep.balancing.requests import Requests, TrialRequest
 from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.telemetry.observer import Observer
@@ -34,6 +34,7 @@ def jobs_of(deployment: Deployment, holdings: Holdings) -> list[str]:
         SLOTS: config.prefetch_slots and not config.plans_batches,
         TABLE: config.plan.balanced and has_choices and not deployment.plans_decode,
         PLACEMENT: config.plan.incremental,
+        WATCH: config.plan.incremental and deployment.follows_traffic,
     }
     return [job for job, needed in wanted.items() if needed]
 

@@ -23,7 +23,9 @@ class Deployment:
     plans_decode: `exact` plans decode's batches too.
     interval, threshold, layers_per_step: SGLang's settings for EPLB.
     local_control: a request to change the mode or the weights may reach the ranks at different steps.
-    shared: the shared experts that the balancer gives a rank. prefills: False on a decode server.
+    shared: the shared experts that the balancer gives a rank. shared_at_home: those that are fused with the routed
+    ones, and that a token's own rank always computes. prefills: False on a decode server.
+    follows_traffic: `incremental` plans before an interval has ended, if the placement loses time.
     """
 
     config: EpConfig
@@ -41,7 +43,9 @@ class Deployment:
     local_control: bool = False
     links: Links = NO_LINKS
     shared: int = 0
+    shared_at_home: int = 0
     prefills: bool = True
+    follows_traffic: bool = True
 
     @property
     def node_size(self) -> int:

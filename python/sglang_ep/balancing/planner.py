@@ -12,7 +12,7 @@ from sglang_ep.balancing.interfaces import Ranks, Share, Shares
 from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.windows import Window
 
-SLOTS, TABLE, PLACEMENT, SGLANGS, COSTS = "slots", "table", "placement", "baseline", "costs"
+SLOTS, TABLE, PLACEMENT, WATCH, SGLANGS, COSTS = "slots", "table", "placement", "watch", "baseline", "costs"
 # Is given some layers' numbers, and returns arrays that have a row for each.
 PlanLayers = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 

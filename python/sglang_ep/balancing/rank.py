@@ -67,7 +67,7 @@ class Experts(NamedTuple):
 class Rank:
     """The controller's `Device` on a server. Every rank builds one at the same time, and makes the same calls.
 
-    A part is None if the launch does not use it.
+    A part is None if the launch does not use it. serving: False within `before_serving`.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Rank:
         config, (placements, layers, tensors_of, device, _, top_k, timed, audited) = deployment.config, experts
         self.deployment, self.observer, self.experts, self._transport = deployment, observer, experts, transport
         self.rows = rows = Rows(deployment.ranks, placements.shape[1] // deployment.ranks, config.prefetch_slots)
-        self._same_tokens = same_tokens
+        self._same_tokens, self.serving = same_tokens, True
 
         self.balancer: Balancer | None = None
         if config.plan.balanced:
@@ -168,9 +168,10 @@ class Rank:
         The block must leave the experts where it found them.
         """
         serving, deployment, holdings = dict(vars(self)), self.deployment, self.holdings
-        self.observer, self.times = Observer(), None
+        self.observer, self.times, self.serving = Observer(), None, False
         config, costs = replace(deployment.config, ep_mode=ON), deployment.costs._replace(copy=0)
-        self.deployment = replace(deployment, config=config, costs=costs, interval=2**62, local_control=False)
+        still = replace(deployment, interval=2**62, follows_traffic=False, local_control=False)
+        self.deployment = replace(still, config=config, costs=costs)
         self._start_controller()
         try:
             yield
@@ -195,9 +196,8 @@ class Rank:
         if self.audit:
             self.audit.before_step(phase)
         if self.times:
-            self.times.before_step(
-                phase, controller.serving, controller.trial.stage if controller.trial else None, size
-            )
+            stage = controller.trial.stage if controller.trial else None
+            self.times.before_step(phase, controller.serving, stage, tokens, size)
         self._counts = None
         if self.balancer:
             self.balancer.clear_counts()

@@ -64,6 +64,14 @@ def working_runner(given: Resolved) -> Flags:
     return {"--moe-runner-backend": instead} if instead else {}
 
 
+def balanced_requests(given: Resolved, command: Command) -> Flags:
+    """Return the changes that balance the requests. A method that is named beside our other flags is kept."""
+    named = None if command.value(_METHOD) == "auto" else command.value(_METHOD)
+    if given.args.attn_dp_size == 1 or given.plan.requests or (named and given.is_ours):
+        return {}
+    return {_METHOD: BALANCED, "--ep-baseline-load-balance-method": named} if named else {_METHOD: BALANCED}
+
+
 def without_us(command: Command) -> Flags:
     """Return the changes that leave the nearest launch of plain SGLang's."""
     changes: Flags = dict.fromkeys(map(flag, OPTIONS))
@@ -71,7 +79,8 @@ def without_us(command: Command) -> Flags:
         changes[_BACKEND] = "deepep"
     if (command.value("--eplb-algorithm") or "").startswith("incremental"):
         changes["--eplb-algorithm"] = None
-    for name in (_DISPATCH, _METHOD):
-        if command.value(name) == BALANCED:
-            changes[name] = None
+    if command.value(_DISPATCH) == BALANCED:
+        changes[_DISPATCH] = None
+    if command.value(_METHOD) == BALANCED:
+        changes[_METHOD] = command.value("--ep-baseline-load-balance-method")
     return changes

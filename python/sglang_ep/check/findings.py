@@ -47,7 +47,7 @@ def lost_paths(plain: Resolved, edited: Resolved) -> Iterator[str]:
     maps_ids = after.ep_dispatch_algorithm is not None and before.ep_dispatch_algorithm is None
     if maps_ids and after.moe_runner_backend == "flashinfer_trtllm":
         yield "flashinfer_trtllm's fused routing and deferred finalise, an estimated 5 to 12 µs a layer."
-    if (edited.plan.balanced or edited.plan.incremental) and after.moe_a2a_backend == "megamoe":
+    if edited.plan.experts and after.moe_a2a_backend == "megamoe":
         yield "The fused gate's writing of ids straight into MegaMoE's buffer, an estimated 5 to 10 µs a layer."
     for phase, graphs in after.cuda_graph_config.items():
         had = isinstance(graphs, dict) and before.cuda_graph_config[phase].get("backend") != "disabled"

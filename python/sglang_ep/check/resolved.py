@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.config import BALANCED, MOONEP, TRIVIAL_LOCATION, Plan
 from sglang_ep.planning.cost.backends import sends_once_in_prefill
-from sglang_ep.planning.cost.model import prices_crossings
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.hardware import Hardware
@@ -32,7 +31,7 @@ class Resolved:
 
     @property
     def is_ours(self) -> bool:
-        return self.plan.balanced or self.plan.incremental or self.plan.requests
+        return self.plan.experts or self.plan.requests
 
     @property
     def cannot_start(self) -> str | None:
@@ -59,8 +58,7 @@ class Resolved:
     @property
     def cuts_crossings(self) -> bool:
         """Whether the balancer would, if it ran."""
-        priced = prices_crossings(self.reply["ep_crossing_cost"], self.args.enable_two_batch_overlap, self.nodes)
-        return priced and self.phase != DECODE and self.server.sends_once
+        return self.reply["ep_crossing_cost"] != 0 and self.phase != DECODE and self.server.sends_once
 
     @cached_property
     def server(self) -> Server:

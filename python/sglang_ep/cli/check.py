@@ -131,6 +131,10 @@ class _Check:
             self._notes.append("With no load, this is the usual edit. --load sizes it, and forecasts the gain.")
 
         new, edited = self._edit(command, given, rows)
+        if (changes := edits.balanced_requests(given, command)) and isinstance(
+            with_requests := self._resolved(new.edited(changes)), Resolved
+        ):
+            new, edited = new.edited(changes), with_requests
         if edited.cannot_start:
             return self._refused(edited.cannot_start)
         plain = self._resolved(command.edited(edits.without_us(command))) if given.is_ours else given

@@ -47,7 +47,7 @@ def run(
     source.check_layout(ranks, redundant, nodes, groups)
 
     hardware = Hardware.choose(source, model, None, None, 1)
-    shape, cost = hardware.model, checked_crossing_cost(crossing_cost, nodes)
+    shape, cost = hardware.model, checked_crossing_cost(hardware.crossing_cost(crossing_cost, nodes), nodes)
     # The other engines choose among replicas with no regard to a token's other routes.
     cost *= engine == "sglang" or crossing_cost is not None
     by_time = bool(cost) and plans_crossings(source, shape, nodes)

@@ -14,7 +14,6 @@ from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compi
 from sglang_ep.config import BALANCED
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import check_output
-from sglang_ep.planning.cost.model import overlap_hides_links
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
 from sglang_ep.simulator.compare import check_size, compare, nodes_of, usual_ranks
@@ -65,8 +64,8 @@ def run(
     check_size(source, ranks, None)
     before = source.placement(current, ranks, None if placement else redundant).rows if current else None
     nodes = nodes_of(ranks, options["ranks_per_node"], hardware)
-    hidden = options["crossing_cost"] is None and options["batch_overlap"] and overlap_hides_links(nodes)
-    cost = 0 if hidden else checked_crossing_cost(options["crossing_cost"], nodes)
+    cost = hardware.crossing_cost(options["crossing_cost"], nodes, bool(options["batch_overlap"]))
+    cost = checked_crossing_cost(cost, nodes)
     if placement:
         after = source.placement(placement, ranks, redundant).rows
     else:

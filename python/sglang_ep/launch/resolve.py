@@ -10,11 +10,10 @@ from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_ST
 from sglang_ep.cpu.defaults import cpu_defaults
 from sglang_ep.launch import checks, gpu, runners
 from sglang_ep.launch.request import Launch
-from sglang_ep.launch.rules import BALANCER
+from sglang_ep.launch.rules import BALANCER, REQUESTS
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
 from sglang_ep.models.deepseek_common.v2_config import routing_of
 from sglang_ep.planning.cost.backends import sends_once_in_prefill
-from sglang_ep.planning.cost.model import prices_crossings
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ def plan_launch(server_args: ServerArgs) -> Launch:
     moonep = server_args.moe_a2a_backend == MOONEP
     incremental = bool(args.enable_eplb and args.eplb_algorithm in INCREMENTAL_ALGORITHMS)
     plan = Plan(moonep or server_args.ep_dispatch_algorithm == BALANCED, moonep, incremental)
-    plan = replace(plan, requests=server_args.load_balance_method == BALANCED)
+    plan = replace(plan, requests=_balances_requests(asked, plan))
 
     def with_plan(plan: Plan) -> Launch:
         return Launch(
@@ -44,6 +43,14 @@ def plan_launch(server_args: ServerArgs) -> Launch:
             return launch
         logger.warning("SGLang's own dispatch runs, which uses replicas less evenly and samples no tokens. %s", refusal)
     return with_plan(plan)
+
+
+def _balances_requests(launch: Launch, plan: Plan) -> bool:
+    """It is the default beside our other flags, wherever it can run."""
+    method = launch.server_args.load_balance_method
+    if method == "auto" and plan.experts:
+        return not any(rule.check(launch) for rule in REQUESTS.rules)
+    return bool(method == BALANCED)
 
 
 def _why_balanced(launch: Launch, incremental: bool) -> str | None:
@@ -60,9 +67,7 @@ def _cuts_crossings(launch: Launch) -> bool:
     args = launch.args
     sends_once = launch.on_cpu or sends_once_in_prefill(launch.a2a_backend, args.deepep_mode, args.deepep_v2_mode)
     prefills = args.disaggregation_mode != "decode"
-    overlaps = args.enable_two_batch_overlap and not launch.on_cpu
-    priced = prices_crossings(launch.config.ep_crossing_cost, overlaps, args.nnodes // args.pp_size)
-    return launch.all_to_all and sends_once and prefills and priced
+    return launch.all_to_all and sends_once and prefills and launch.config.ep_crossing_cost != 0
 
 
 def _needs_torch_dispatcher(launch: Launch, plan: Plan) -> bool:
@@ -84,7 +89,8 @@ def declare_flags(launch: Launch) -> Declared:
         declared["ep_dispatch_algorithm"] = "dynamic"
     if plan.requests:
         # Ours takes its place. Under any method but `follow_bootstrap_room`, a decode server asks for the prefill rank.
-        declared["load_balance_method"] = "round_robin"
+        named = config.ep_baseline_load_balance_method
+        declared["load_balance_method"] = named if named.startswith("total") else "round_robin"
     if plan.incremental and args.expert_distribution_recorder_buffer_size is None:
         # The ring is only the user's, and need not be as short as the time between rebalances.
         steps = max(args.eplb_rebalance_num_iterations, LEAST_RECORDED_STEPS)
@@ -150,6 +156,8 @@ def _warn_of_idle_flags(launch: Launch) -> None:
         logger.warning("Under --moonep-plan exact the shared expert stays on its token's rank")
     if config.given("ep_baseline_dispatch") and not plan.balanced:
         logger.warning("--ep-baseline-dispatch does nothing without balanced or moonep")
+    if config.given("ep_baseline_load_balance_method") and not plan.requests:
+        logger.warning("--ep-baseline-load-balance-method does nothing without --load-balance-method %s", BALANCED)
     for name in () if plan.incremental else config.given(*_INCREMENTAL_OPTIONS):
         logger.warning("%s does nothing without --enable-eplb --eplb-algorithm incremental", flag(name))
 

@@ -52,7 +52,6 @@ REQUESTS = Scope("`--load-balance-method balanced`", Stage.FLAGS, lambda x: x.pl
     when("No DP attention", lambda x: x.args.attn_dp_size == 1, "needs DP attention: give --attn-dp-size"),
     when("Separate replicas (`--dp-size`)", lambda x: x.args.dp_size > 1,
          "cannot run with separate replicas (--dp-size), which have no all-gather to tell one another their queues"),
-    *switched_on("pp_size", off=[1], why="each stage would cut the same batch by its own clock"),
     *switched_on("elastic_ep_backend", why="its ranks do not join by the all-gather that carries their queues"),
 ], who="--load-balance-method balanced")
 
@@ -97,7 +96,7 @@ TABLE = (
              lambda x: x.config.ep_baseline_dispatch == "static" and not x.all_to_all,
              "needs --moe-a2a-backend for --ep-baseline-dispatch static, as SGLang's own static dispatch does"),
     ]),
-    Scope("`balanced`, `moonep` and `incremental`", Stage.FLAGS, lambda x: x.plan.balanced or x.plan.incremental, [
+    Scope("`balanced`, `moonep` and `incremental`", Stage.FLAGS, lambda x: x.plan.experts, [
         *switched_on("enable_deterministic_inference", "rl_on_policy_target",
                      why="the rank that computes a route, and so the rounding, depends on the batch and on rebalances"),
     ]),
@@ -192,7 +191,7 @@ TABLE = (
         Rule("Expert bias: `mlp_bias`, `moe_bias`, `expert_bias`, gpt-oss", checks.expert_bias),
         config_key("hidden_act", lambda x: getattr(x.model, "hidden_act", "silu"), ["silu"]),
     ]),
-    Scope("`balanced`, `moonep` and `incremental`", Stage.MODEL, lambda x: x.plan.balanced or x.plan.incremental, [
+    Scope("`balanced`, `moonep` and `incremental`", Stage.MODEL, lambda x: x.plan.experts, [
         when("Experts that compute nothing (`zero_expert_num`), as LongCat has",
              lambda x: getattr(x.model, "zero_expert_num", 0),
              "cannot balance a model whose config sets `zero_expert_num`: those experts' ids are the replicas'"),
@@ -297,7 +296,7 @@ TABLE = (
              "cannot run the recorder (--expert-distribution-recorder-mode {args.expert_distribution_recorder_mode}) "
              "with --pp-size: its dump waits for all stages at once, and would stall the pipeline"),
     ]),
-    Scope("`balanced`, `moonep` and `incremental`", Stage.RESOLVED, lambda x: x.plan.balanced or x.plan.incremental, [
+    Scope("`balanced`, `moonep` and `incremental`", Stage.RESOLVED, lambda x: x.plan.experts, [
         untested("moe_a2a_backend", "mooncake", "nixl", "pplx", "mori", "deepep_v2", "flashinfer", "customized"),
         untested("moe_runner_backend", "cutlass", "experimental_sgl_marlin", "experimental_sgl_trtllm"),
         when(f"`--moe-runner-backend marlin` for any but V4's FP4 experts, unless `{ALLOW_UNTESTED}=1`",

@@ -99,7 +99,7 @@ def apply_for(server_args: Arguments, *, runs_model: bool = True) -> None:
         apply_patches(CPU_PLATFORM if runs_model else _CPU_DP_CONTROLLER)
     if runs_model and needs_us(server_args):
         apply_patches(ANY_HOST)
-        if (plan := EpConfig.of(server_args).plan).balanced or plan.incremental:
+        if (plan := EpConfig.of(server_args).plan).experts:
             apply_patches(BALANCER + FILLER * (plan.balanced and server_args.enable_waterfill))
         if host.prefers_our_files(EpConfig.of(server_args).ep_model_files):
             apply_patches(OUR_MODEL_FILES)

@@ -36,16 +36,22 @@ class StepCost(NamedTuple):
         return max(self.fixed + most_own + self.travel * most_tokens + self.experts * mean_tokens, self.least)
 
 
-def first_guess(config: Mapping[str, Any]) -> StepCost:
-    """Count the multiplications in a model. Only the ratios matter, and the fit mends those."""
+def first_guess(config: Mapping[str, Any], chunk: int = 0) -> StepCost:
+    """Count the multiplications in a model. Only the ratios matter, and the fit mends those.
+
+    chunk: the most tokens in a rank's batch, or 0 for no limit.
+    """
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     weights, attended, pair = _attention(config)
     routes, width = config.get("num_experts_per_tok") or 0, config.get("moe_intermediate_size")
     width = width or config.get("intermediate_size") or 4 * hidden
     own_width = config.get("shared_expert_intermediate_size") or width * (config.get("n_shared_experts") or 0)
     token = weights + attended + 3 * hidden * own_width
+    # Steps that are all full cannot tell the fixed time from the tokens'. A guess that is too high would forbid the
+    # cuts that could, and so would last.
+    fixed = min(_FIXED_TOKENS, (chunk or math.inf) / 3)
     # A dense MLP is shared by the ranks too.
-    counts = _FIXED_TOKENS * token, token, pair, _TRAVEL * token, 3 * hidden * width * max(routes, 1)
+    counts = fixed * token, token, pair, _TRAVEL * token, 3 * hidden * width * max(routes, 1)
     return StepCost(*(2 * _SECONDS_A_FLOP * layers * count for count in counts))
 
 

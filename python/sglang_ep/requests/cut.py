@@ -12,7 +12,8 @@ Span = tuple[int, int]
 SPANS = 3
 # A cut is made only if it is estimated to do this much more work in a second.
 LEAST_GAIN = 1.01
-_LEAST_TOKENS = 64
+# A batch is not cut to less than this part of a chunk, so that no request starves.
+_LEAST_PART = 64
 
 
 def uncut_batch(queue: Iterable[Span], chunk: int) -> list[Span]:
@@ -68,16 +69,16 @@ def _tokens_within(batch: Sequence[Span], seconds: float, cost: StepCost) -> flo
 class Budget:
     """The time that is left in one rank's batch, as requests are added to it."""
 
-    def __init__(self, limit: float, cost: StepCost, page: int) -> None:
+    def __init__(self, limit: float, cost: StepCost, chunk: int, page: int) -> None:
         self._left, self._cost, self._page, self._empty = limit, cost, page, True
+        self._least = -(-chunk // (_LEAST_PART * page)) * page
 
     def allows(self, start: int, tokens: int) -> int:
         """Return how many of a span's tokens fit. A cut leaves whole pages, and a batch's first request gets some."""
         if self._cost.own(start, tokens) <= self._left * (1 + 1e-9):
             return tokens
         fits = round(self._cost.tokens_within(self._left, start) / self._page) * self._page
-        least = -(-_LEAST_TOKENS // self._page) * self._page
-        return min(max(fits, least) if self._empty or fits >= least else 0, tokens)
+        return min(max(fits, self._least) if self._empty or fits >= self._least else 0, tokens)
 
     def spend(self, start: int, tokens: int) -> None:
         self._left, self._empty = self._left - self._cost.own(start, tokens), False

@@ -56,7 +56,10 @@ def states_in(rows: np.ndarray) -> list[RankState]:
 
 
 class Exchange:
-    """One rank's part. chunk, page: SGLang's, in tokens. fits: it is the first, which times the steps."""
+    """One rank's part. chunk, page: SGLang's, in tokens; with a chunk of 0, nothing is cut.
+
+    fits: it is the first, which times the steps.
+    """
 
     def __init__(self, rank: int, guess: StepCost, chunk: int, page: int, *, fits: bool, mixes: bool = False) -> None:
         """mixes: a rank's prefill batch also has its own requests that decode."""
@@ -97,7 +100,7 @@ class Exchange:
     def budget(self, own: Sequence[Span]) -> Budget | None:
         """Return the time for this rank's batch, or None if it is not to be cut. own: that batch, uncut."""
         on, _, cost = settings_in(self._rows)
-        if not on:
+        if not (on and self.chunk):
             return None
         told = self._rows[:, _STATE + 1 :].astype(np.int64).reshape(-1, SPANS, 2).tolist()
         batches: list[Sequence[Span]] = [[(start, tokens) for start, tokens in spans if tokens] for spans in told]
@@ -106,7 +109,7 @@ class Exchange:
         # Requests that decode in this step wait for it. They wait no longer than a prompt's second chunk would take.
         if decoding.sum() > decoding[self._rank] * (not self._mixes):
             limit = min(limit, cost.own(self.chunk, self.chunk))
-        return Budget(limit, cost, self._page) if limit < math.inf else None
+        return Budget(limit, cost, self.chunk, self._page) if limit < math.inf else None
 
     def figures(self) -> dict[str, float | None]:
         """Give the share of recent prefill steps that the mean rank waits, by the cost, and that of cached tokens."""

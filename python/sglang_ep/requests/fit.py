@@ -6,7 +6,9 @@ import numpy as np
 
 from sglang_ep.requests.cost import StepCost
 
-_KEPT_STEPS, _STEPS_A_FIT, _ROUNDS = 256, 16, 3
+_KEPT_STEPS, _ROUNDS = 256, 3
+# A fit takes the scheduler a millisecond or two, so fits are further apart once that many steps have been timed.
+_STEPS_AN_EARLY_FIT, _STEPS_A_FIT = 16, 64
 # A step's time is expected within this share of the model's, and each ratio within a factor of e of the first guess.
 _NOISE = 0.05
 # Steps have a least time, that of their launches, if some took this much longer than their tokens account for.
@@ -27,7 +29,7 @@ class CostFit:
         """
         self._timed.append((earlier, latest, seconds))
         self.steps += 1
-        if self.steps % _STEPS_A_FIT == 0:
+        if self.steps % (_STEPS_AN_EARLY_FIT if self.steps < _KEPT_STEPS else _STEPS_A_FIT) == 0:
             *steps, times = (np.array(column, float) for column in zip(*self._timed, strict=True))
             # Under the overlap scheduler the host waits for the earlier step, unless a layer of the latest holds it.
             self.cost = min((self._fit(each, times) for each in steps), key=lambda fit: fit[0])[1]

@@ -31,11 +31,12 @@ from sglang_ep.distributed.transport import Transport
 from sglang_ep.formats.containers import read_content
 from sglang_ep.formats.faults import FileError, naming
 from sglang_ep.formats.placement import SGLANG_KEY
-from sglang_ep.layers.moe.expert_tensors import expert_tensors
+from sglang_ep.layers.moe.expert_tensors import expert_tensors, shape_of
 from sglang_ep.layers.moe.layout import follow_slots, live_placements
 from sglang_ep.planning.cost.backends import links_of
 from sglang_ep.planning.cost.crossings import Links
-from sglang_ep.planning.cost.model import CPU_COSTS, gpu_costs, overlap_hides_links
+from sglang_ep.planning.cost.model import CPU_COSTS, gpu_costs
+from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
 from sglang_ep.runtime.baseline import baseline_dispatch
 from sglang_ep.runtime.dispatch_hooks import hook_dispatcher
 from sglang_ep.runtime.maps import switch_layer
@@ -63,15 +64,15 @@ def build_rank(
     config, device = EpConfig.of(get_server_args()), metadata.physical_to_logical_map.device
     # The most common top-k is sampled, if the layers differ. Every rank has the same shared experts.
     top_k = mode([layer.top_k - layer.num_fused_shared_experts for layer in layers.values()] or [0])
-    fused = max((layer.num_fused_shared_experts for layer in layers.values()), default=0)
-    deployment = _describe_deployment(config, model_config, metadata.ep_size, device, fused)
-    switch = partial(switch_layer, metadata, rank=parallel.moe_ep_rank, nodes=deployment.nodes)
-    timeout = timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)
-
     # These are found in any model file, whether or not we could move their experts.
     timed = {
         each.layer_id: each for each in model.modules() if isinstance(each, FusedMoE) and each.uses_expert_location
     }
+    fused = max((layer.num_fused_shared_experts for layer in timed.values()), default=0)
+    shape = shape_of(timed[max(timed)]) if timed else MODELS["v3"]
+    deployment = _describe_deployment(config, model_config, shape, metadata.ep_size, device, fused)
+    switch = partial(switch_layer, metadata, rank=parallel.moe_ep_rank, nodes=deployment.nodes)
+    timeout = timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)
 
     def new_group(_: str) -> dist.ProcessGroup:
         # With nothing to measure, no other thread has collectives, and SGLang's own group will do.
@@ -117,7 +118,7 @@ def build_rank(
 
 
 def _audits(config: EpConfig, ranks: int) -> bool:
-    if config.ep_skip_startup_check or not (config.plan.balanced or config.plan.incremental) or ranks == 1:
+    if config.ep_skip_startup_check or not config.plan.experts or ranks == 1:
         return False
     if dummy := get_server_args().load_format == "dummy":
         log_once("The start-up check and the audit are off, since with dummy weights an expert's replicas differ")
@@ -133,7 +134,7 @@ def _audited_tensors(layers: dict[int, FusedMoE], config: EpConfig, layer: int) 
 
 
 def _describe_deployment(
-    config: EpConfig, model_config: ModelConfig, ranks: int, device: torch.device, fused: int
+    config: EpConfig, model_config: ModelConfig, shape: ModelShape, ranks: int, device: torch.device, fused: int
 ) -> Deployment:
     parallel, moe, on_cpu = get_parallel(), get_exec().moe, device.type == "cpu"
     nodes = min(max(parallel.nnodes // parallel.pp_size, 1), ranks)
@@ -142,9 +143,9 @@ def _describe_deployment(
         "move": config.eplb_move_cost,
         "crossing": config.ep_crossing_cost,
     }
-    costs = CPU_COSTS._replace(crossing=gpu_costs(nodes).crossing) if on_cpu else gpu_costs(nodes)
-    if get_exec().overlap.enable_two_batch_overlap and not on_cpu and overlap_hides_links(nodes):
-        costs = costs._replace(crossing=0)
+    costs = CPU_COSTS._replace(crossing=gpu_costs(nodes).crossing) if on_cpu else gpu_costs(nodes, shape)
+    if get_exec().overlap.enable_two_batch_overlap and not on_cpu:
+        costs = costs.under_overlap()
     costs = costs._replace(**{key: cost for key, cost in given.items() if cost is not None})
     links = links_of(get_moe_a2a_backend().value, moe.deepep_mode, moe.deepep_v2_mode, ranks, nodes)
     keeps_groups = moe.eplb_algorithm == HIERARCHICAL
@@ -166,6 +167,7 @@ def _describe_deployment(
         local_control=parallel.enable_dp_attention_local_control_broadcast,
         links=Links(unit=1) if config.plan.torch_dispatcher else links,
         shared=fused if config.plan.balanced and moe.enable_waterfill else 0,
+        shared_at_home=0 if moe.enable_waterfill else fused,
         prefills=get_server_args().disaggregation_mode != "decode",
     )
 

@@ -50,7 +50,7 @@ class EpRuntime:
         self._own_tokens = torch.zeros((), dtype=torch.int32, device=self._device) if self.same_tokens else None
         # Some model files do not list their experts' weights for SGLang's own EPLB.
         unlisted = get_exec().moe.enable_eplb and not hasattr(model, _LISTED)
-        self.layers = placed_layers(model, self.rows) if plan.balanced or plan.incremental or unlisted else {}
+        self.layers = placed_layers(model, self.rows) if plan.experts or unlisted else {}
         if unlisted:
             # SGLang reads only the keys: the `runtime` patch gives it the tensors of the moment.
             vars(model)[_LISTED] = dict.fromkeys(self.layers)

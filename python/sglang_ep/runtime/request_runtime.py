@@ -33,9 +33,12 @@ class RequestRuntime:
 
     def __init__(self, scheduler: Any, instance: str) -> None:
         self._scheduler, self._role, parallel = scheduler, get_server_args().disaggregation_mode, get_parallel()
-        first, guess = parallel.tp_rank == 0, first_guess(scheduler.model_config.hf_text_config.to_dict())
-        sizes = scheduler.chunked_prefill_size or 0, scheduler.page_size
-        self.exchange = Exchange(parallel.attn_dp_rank, guess, *sizes, fits=first, mixes=scheduler.is_mixed_chunk)
+        first = parallel.tp_rank == parallel.pp_rank == 0
+        # A pipeline's stages form each batch separately and must form the same one, so there none is cut.
+        chunk = (scheduler.chunked_prefill_size or 0) * (parallel.pp_size == 1)
+        guess = first_guess(scheduler.model_config.hf_text_config.to_dict(), chunk)
+        page, mixes = scheduler.page_size, scheduler.is_mixed_chunk
+        self.exchange = Exchange(parallel.attn_dp_rank, guess, chunk, page, fits=first, mixes=mixes)
         self._reports = Reports(instance, receives=False) if first else None
         self._gauges = _gauges() if first and get_server_args().enable_metrics else {}
         self.last_key = self._prompts = self._cached = 0

@@ -70,6 +70,8 @@ def _options(runtime: EpRuntime) -> dict[str, object]:
     }
     if get_parallel().attn_dp_size > 1:
         options["load_balance_method"] = BALANCED if plan.requests else get_parallel().load_balance_method
+    if plan.requests:
+        options["ep_baseline_load_balance_method"] = config.ep_baseline_load_balance_method
     if moe.moe_a2a_backend == "deepep":
         options |= {"ep_transport": "torch" if plan.torch_dispatcher else "deepep", "deepep_mode": moe.deepep_mode}
     if plan.balanced and deployment.links.unit:
@@ -84,7 +86,7 @@ def _options(runtime: EpRuntime) -> dict[str, object]:
         options["ep_baseline_algorithm"] = runtime.baseline_algorithm
     if plan.balanced:
         options["ep_baseline_dispatch"] = baseline_dispatch(config)
-    if plan.balanced or plan.incremental:
+    if plan.experts:
         options["ep_rank_speeds"] = config.ep_rank_speeds
     if config.eplb_save_placement:
         options["eplb_save_placement"] = config.eplb_save_placement

@@ -9,7 +9,7 @@ from sglang_ep.formats.costs import RecordedCosts
 from sglang_ep.formats.faults import naming
 from sglang_ep.planning.cost import timings
 from sglang_ep.planning.cost.cards import CARDS
-from sglang_ep.planning.cost.model import GRANITE_ON_CPU, CostModel
+from sglang_ep.planning.cost.model import GRANITE_ON_CPU, CostModel, gpu_costs
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape, from_config
 from sglang_ep.planning.cost.timings import GPUS, Timings
 from sglang_ep.simulator.errors import InputError
@@ -82,6 +82,11 @@ class Hardware:
 
     def costs(self, phase: str, nodes: int) -> CostModel:
         return CostModel.of(self.gpu, self.model, phase, nodes) if self.gpu else GRANITE_ON_CPU
+
+    def crossing_cost(self, given: float | None, nodes: int, overlaps: bool = False) -> float:
+        """Return the price of a crossing that is given, or else the one that a server of this model starts with."""
+        costs = gpu_costs(nodes, self.model)
+        return (costs.under_overlap() if overlaps else costs).crossing if given is None else given
 
     @property
     def transport_gb(self) -> float:

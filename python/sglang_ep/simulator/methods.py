@@ -11,7 +11,7 @@ from sglang_ep.balancing.replay.replay import Replay, Work
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.config import BALANCED, MOONEP, EpConfig, Plan
 from sglang_ep.formats.placement import in_order
-from sglang_ep.planning.cost.model import CostModel, Costs, as_measured, overlap_hides_links
+from sglang_ep.planning.cost.model import CostModel, Costs, as_measured
 from sglang_ep.planning.cost.planning_time import planning_seconds
 from sglang_ep.planning.dispatch.plain import replica_numbers
 from sglang_ep.planning.exact.moonep_rule import moonep_rule
@@ -57,8 +57,8 @@ class Comparison:
     @cached_property
     def planner_costs(self) -> Costs:
         costs, given = Costs.of(self.costs[PREFILL], self.costs[DECODE]), self.setup.crossing_cost
-        if self.setup.overlaps and overlap_hides_links(self.setup.nodes):
-            costs = costs._replace(crossing=0)
+        if self.setup.overlaps and not (self.setup.measured and self.setup.measured.crossing):
+            costs = costs.under_overlap()
         return costs if given is None else costs._replace(crossing=given)
 
     @cached_property
@@ -68,7 +68,8 @@ class Comparison:
         if not (self._is_prefill.any() and costs.crossing_us and setup.ranks > 1):
             return None
         layers = self._traffic.layer_tokens(setup.hardware.model)
-        return Carrying(layers, setup.ranks, setup.nodes, self.planner_costs.crossing)
+        routes = setup.interval * self.timeline.tokens * setup.ranks * costs.top_k
+        return Carrying(layers, setup.ranks, setup.nodes, self.planner_costs, routes)
 
     def memory(self, setting: Setting) -> Result:
         setup, least = self.setup, self.timeline.tokens * _LEAST_CONTEXT * (not self._is_prefill.any())
@@ -83,6 +84,10 @@ class Comparison:
         setup, dispatch, weights = self.setup, setting.dispatch, self.timeline.weights
         (_, *rebalances), copy_us = self._rebalances(setting), self.costs[PREFILL].copy_us
         carried = self._carried(setting, slots)
+        if carried:
+            # The replay's rebalances are for the counts. The first also makes the moves of the plan by time.
+            more = carried.moves * self.layers, carried.link_time * self.layers
+            rebalances[0] = rebalances[0].with_more(*more, setup.ranks)
         in_prefill = filled(work.routes, self.costs[PREFILL].top_k) if setting.waterfill else work.routes
         in_prefill = _peaked(in_prefill, carried.peak) if carried else in_prefill
         work = work._replace(routes=np.where(self._is_prefill[:, None, None], in_prefill, work.routes))

@@ -1,5 +1,6 @@
 """The placements that a load is served with, and what it takes to get from each to the next."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.replay.replay import Replay
 from sglang_ep.balancing.windows import PREFILL
+from sglang_ep.config import EpConfig
 from sglang_ep.planning.metrics import arrivals
 from sglang_ep.planning.placement.eplb_rule import eplb_rule
 from sglang_ep.planning.transfers import layer_moves, link_time
@@ -24,6 +26,11 @@ class Rebalanced(NamedTuple):
     moves: int = 0
     steps: int = 0
     link_time: float = 0.0
+
+    def with_more(self, moves: float, link_time: float, ranks: int) -> "Rebalanced":
+        """Add moves, which all ranks are taken to share evenly, at the default pace."""
+        steps = self.steps + math.ceil(moves / ranks / EpConfig.eplb_max_moves_per_step)
+        return Rebalanced(self.placement, self.moves + round(moves), steps, self.link_time + link_time)
 
 
 def by_sglang(deployment: Deployment, current: np.ndarray, period: Period) -> Rebalanced:

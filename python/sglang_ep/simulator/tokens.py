@@ -5,8 +5,8 @@ import numpy as np
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.drawn import Router, draw_tokens
+from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS
 from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS, shuffled
-from sglang_ep.planning.traffic.moves import LEAST_TOKENS
 from sglang_ep.simulator.inputs import Load
 
 

@@ -157,9 +157,9 @@ class Traffic:
             if other and self.per_step:
                 first = int(np.flatnonzero(load.is_moe)[index])
                 tokens = tokens_of(load, first, model), tokens_of(other, layer, model, 1)
-                found.append(LayerTokens(index, load.totals[first], *tokens))
+                found.append(LayerTokens(index, load.trace.steps[:, first], *tokens))
             else:
-                found.append(LayerTokens(index, scored.totals[layer], *halves_of(scored, layer, model)))
+                found.append(LayerTokens(index, scored.trace.steps[:, layer], *halves_of(scored, layer, model)))
         return found
 
     def guesses(self, model: ModelShape) -> list[str]:

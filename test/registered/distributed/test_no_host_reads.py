@@ -96,7 +96,7 @@ def run_all():
     )
     seen["joint"] = Spy().watch(lambda: route(ForwardMode.EXTEND))
     runtime.balancer = runtime.rank.balancer = balancer
-    with mock.patch.object(audit, "period", 1):
+    with mock.patch.object(audit, "every_step", True):
         seen["audited"] = Spy().watch(lambda: route(ForwardMode.DECODE))
     faults = {"read": lambda: ids.max().item(), "copy": ids.cpu, "collective": lambda: dist.all_reduce(on_host)}
     on_host = torch.zeros(1)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from sglang.srt.layers.moe.topk import TopK
 
 from devtools.runtime import on_ranks
 from sglang_ep.balancing.audit.audit import AuditError
@@ -167,6 +168,9 @@ AT_START_UP = AT_ANY_TIME | {
     "the next row as the baseline": (in_rows(lambda _, balancer, __: balancer.paused), "as the baseline.*" + MISROUTED),
     "the next row for one token": (in_rows(lambda rows, *_: torch.tensor(len(rows) == 1)), MISROUTED),
     "the next row past 1,024 tokens": (in_rows(lambda rows, *_: beyond(1024)(rows)), MISROUTED),
+    "the router takes the worst experts after the first step": (
+        wrapping(TopK, "forward", lambda real, own, hidden, scores: real(own, hidden, scores * (1 - 100 * is_later()))),
+        "the routers chose other experts"),
     "combine returns zeros": (in_results(torch.zeros_like), DIFFERS),
     "combine doubles": (in_results(lambda results: 2 * results), DIFFERS),
     "combine is wrong for one token": (in_results(lambda results: results * (len(results) != 1)), DIFFERS),

@@ -1,5 +1,7 @@
 """`--load-balance-method balanced` on real servers, whose batches are cut, against transformers."""
 
+import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,9 +16,11 @@ pytestmark = pytest.mark.slow
 
 CHUNK = 512
 COMMON = (*DP_ATTENTION, "--skip-tokenizer-init", "--max-total-tokens", "16384", "--enable-metrics")
-COMMON += ("--chunked-prefill-size", str(2 * CHUNK), "--load-balance-method", "balanced")
+COMMON += ("--chunked-prefill-size", str(2 * CHUNK))
+BY_TOKENS = ("--ep-baseline-load-balance-method", "total_tokens")
+# It is asked for by name with none of our other flags, and is the default beside them.
 FLAGS = {
-    "v2": ("--enable-mixed-chunk", "--page-size", "16"),
+    "v2": ("--load-balance-method", "balanced", "--enable-mixed-chunk", "--page-size", "16", *BY_TOKENS),
     "v3": (*INCREMENTAL, "--moe-a2a-backend", "deepep", "--enable-prefill-delayer"),
     "v4": (*INCREMENTAL, "--moe-a2a-backend", "moonep", "--disable-overlap-schedule"),
 }
@@ -61,7 +65,7 @@ def test_the_tokens_are_right_beside_an_abort_and_a_retraction(served):
     oracle.check_replies(prompts, replies.result(), 5)
 
 
-def test_a_request_goes_where_its_prefix_is_until_a_flush_or_another_salt_or_the_baseline(served):
+def test_a_request_goes_where_its_prefix_is_until_a_flush_or_another_salt(served):
     (server, _), prompts = served, random_prompts([600] * 3, seed=3)
     assert len({rank_of(server, prompts[0]) for _ in range(4)}) == 1
     assert len({rank_of(server, prompts[0], cache_salt=str(salt)) for salt in range(4)}) == 2
@@ -71,10 +75,20 @@ def test_a_request_goes_where_its_prefix_is_until_a_flush_or_another_salt_or_the
         flushed.append(rank_of(server, prompts[1]))
     assert len(set(flushed)) == 2
 
+
+def test_the_baseline_chooses_by_the_method_that_was_replaced(served):
+    (server, _), (long, *short) = served, random_prompts([1500, *[5] * 4], seed=4)
     run("mode", server.url, "baseline")
-    rank_of(server, [2])
-    assert len({rank_of(server, prompts[2]) for _ in range(2)}) == 2
+    with ThreadPoolExecutor() as pool:
+        start = len(server.log)
+        pool.submit(generate, server, long, 500, routed_dp_rank=0, rid="long")
+        while not re.search("DP0 .*Decode batch", server.log[start:]):
+            time.sleep(0.05)
+        ranks = sorted(rank_of(server, prompt) for prompt in short)
+        server.post("/abort_request", rid="long")
     run("mode", server.url, "on")
+    by_tokens = server.get("/server_info")["ep_baseline_load_balance_method"] == "total_tokens"
+    assert ranks == ([1, 1, 1, 1] if by_tokens else [0, 0, 1, 1])
 
 
 def test_status_and_the_metrics_give_the_wait_and_the_cached_share(served):
@@ -84,3 +98,12 @@ def test_status_and_the_metrics_give_the_wait_and_the_cached_share(served):
     for name in ("attention_wait", "cached"):
         assert 0 < status["requests"][name] == exported[f"{name}_share"] < 1
     assert "of their tokens were cached" in run("status", server.url).out
+
+
+def test_a_pipeline_gives_the_right_tokens_and_chooses_by_prefix(tmp_path):
+    model = write_checkpoint(DEEPSEEK_CONFIGS["v3"](max_position_embeddings=2048), tmp_path)
+    flags = (*COMMON, "--pp-size", "2", "--load-balance-method", "balanced")
+    with serve(model, flags, forked=True, prepare=steep_cost) as server:
+        prompts = random_prompts([1500, *[250] * 6])
+        Oracle(model).check(server, prompts, 3)
+        assert len({rank_of(server, prompts[0]) for _ in range(4)}) == 1

@@ -83,7 +83,9 @@ def _try_the_device(rank):
     return found
 
 
-OLD_DECODE = LAUNCHES[V4_DECODE].edited({"--moe-runner-backend": None, "--eplb-algorithm": None})
+OLD_DECODE = LAUNCHES[V4_DECODE].edited(
+    dict.fromkeys(("--moe-runner-backend", "--eplb-algorithm", "--load-balance-method"))
+)
 JOBS = {name: {"launch": launch} for name, launch in LAUNCHES.items()} | {
     "no runner named": {"launch": OLD_DECODE},
     "experts lost": {"launch": LAUNCHES[V4_DECODE], "fault": _lose_experts_on_their_way},

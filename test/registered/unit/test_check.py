@@ -37,6 +37,7 @@ DEEPEP = f"{V3} --moe-a2a-backend deepep"
 TRTLLM = "--moe-runner-backend flashinfer_trtllm"
 FLASH = "--model-path DeepSeek-V4-Flash --tp 8 --attn-dp-size 8"
 OURS = {"--enable-eplb": [], "--eplb-algorithm": ["incremental"], "--ep-dispatch-algorithm": ["balanced"]}
+OURS |= {"--load-balance-method": ["balanced"]}
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +88,15 @@ def test_the_common_command_is_edited_as_the_first_recipe_shows():
         assert added(command, result) == added(respelt, {"command": RECIPES[0]})
         assert "auto, which is deep_gemm; use humming" in result["cannot_start_as_given"]
         assert [(each["flag"], each["to"]) for each in result["changed_defaults"]] == [
-            ("--moe-runner-backend", "humming")
+            ("--load-balance-method", "balanced"),
+            ("--moe-runner-backend", "humming"),
         ]
 
 
 @pytest.mark.each_release
-@pytest.mark.parametrize("index", range(6 + 2))
+@pytest.mark.parametrize("index", range(7 + 2))
 def test_each_recipe_is_accepted_and_fits_with_batches_that_deepep_takes(index):
-    assert len(RECIPES) == 6 + 2
+    assert len(RECIPES) == 7 + 2
     result, given = checked(RECIPES[index]), Command(RECIPES[index]).value
     assert (result["ok"], result["edited"], result["ranks"]) == (True, False, 8 * int(given("--nnodes") or 1))
     command = Command(RECIPES[index])
@@ -108,7 +110,7 @@ def test_each_recipe_is_accepted_and_fits_with_batches_that_deepep_takes(index):
         assert requests * int(given("--speculative-num-draft-tokens") or 1) <= 128
 
 
-@pytest.mark.parametrize("index", range(6 + 2))
+@pytest.mark.parametrize("index", range(7 + 2))
 def test_each_recipe_is_within_a_hundredth_of_what_is_recommended_for_it(index, tmp_path):
     load = drifting_load(tmp_path, MODELS["v4-flash" if "V4" in RECIPES[index] else "v3"])
     (layout,) = checked(RECIPES[index], *load)["forecast"]["layouts"]
@@ -171,8 +173,19 @@ def test_a_faster_path_that_is_lost_is_named():
 
 
 def test_an_edit_that_would_be_refused_is_not_made_and_that_is_said():
-    result = checked(f"{DEEPEP} --ep-num-redundant-experts 32 --enable-deterministic-inference")
-    assert (result["edited"], "would be refused" in result["notes"][0]) == (False, True)
+    result = checked(command := f"{DEEPEP} --ep-num-redundant-experts 32 --enable-deterministic-inference")
+    assert added(command, result) == {"--load-balance-method": ["balanced"]}
+    assert "would be refused" in result["notes"][0]
+
+
+def test_a_load_balance_method_becomes_the_baseline_unless_it_was_chosen_beside_our_flags():
+    command = f"{DEEPEP} --load-balance-method total_tokens"
+    edit = added(command, checked(command))
+    assert (edit["--load-balance-method"], edit["--ep-baseline-load-balance-method"]) == (
+        ["balanced"],
+        ["total_tokens"],
+    )
+    assert not checked(f"{command} --enable-eplb --eplb-algorithm incremental")["edited"]
 
 
 @pytest.mark.parametrize(

@@ -59,15 +59,15 @@ CUTS_CROSSINGS = {
     NO_REPLICAS: True,
     f"{NO_REPLICAS} --ep-crossing-cost 0": False,
     f"{NO_REPLICAS} --deepep-mode low_latency": False,
-    f"{NO_REPLICAS} --enable-two-batch-overlap": False,
-    f"{NO_REPLICAS} --enable-two-batch-overlap --ep-crossing-cost 2": True,
+    f"{NO_REPLICAS} --enable-two-batch-overlap": True,
+    f"{NO_REPLICAS} --enable-two-batch-overlap --ep-crossing-cost 0": False,
 }
 # Whether the requests are balanced.
 REQUESTS = {
     "fp8 --attn-dp-size 2 --load-balance-method balanced": True,
-    f"fp8 {BALANCED} --attn-dp-size 2 --disaggregation-mode prefill --load-balance-method balanced": True,
+    f"fp8 {BALANCED} --attn-dp-size 2 --disaggregation-mode prefill": True,
     f"fp8 {BALANCED} --attn-dp-size 2 --load-balance-method total_tokens": False,
-    f"fp8 {BALANCED} --attn-dp-size 2": False,
+    f"fp8 {BALANCED} --attn-dp-size 2 --pp-size 2": True,
     "fp8 --attn-dp-size 2 --ep-mode off": False,
 }
 REFUSED = {
@@ -174,7 +174,7 @@ def test_with_no_replicas_the_default_is_balanced_only_where_crossings_have_a_pr
 
 
 @pytest.mark.parametrize("line", REQUESTS)
-def test_requests_are_balanced_only_by_name(resolved, line):
+def test_requests_are_balanced_by_name_or_beside_our_other_flags(resolved, line):
     launch = resolved[line]
     assert launch["plan"]["requests"] == (launch["arguments"]["load_balance_method"] == "balanced") == REQUESTS[line]
 

@@ -1,24 +1,29 @@
 """From a step's times to where its time goes, to costs, and to plans that use them."""
 
+import itertools
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from sglang_ep.balancing.balancer import Balancer
+from sglang_ep.balancing.balancer import Balancer, StepCounts
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.rows import Rows
-from sglang_ep.balancing.timing.step_times import divide, parts_of
+from sglang_ep.balancing.timing.step_times import SPANS, divide, parts_of
+from sglang_ep.balancing.timing.timer import StepTimer
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.formats.costs import RecordedCosts
 from sglang_ep.formats.load import read_trace
 from sglang_ep.formats.writing import write_load
 from sglang_ep.kernels.balance import Source, Tokens
+from sglang_ep.layers.moe.expert_tensors import shape_of
 from sglang_ep.planning.cost.crossings import Links
 from sglang_ep.planning.cost.measured import Measured, Work, fit_costs
-from sglang_ep.planning.cost.model import Costs
+from sglang_ep.planning.cost.model import Costs, gpu_costs
+from sglang_ep.planning.cost.model_shape import MODELS
 from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.dispatch.joint_choice import crossing_price
 from sglang_ep.planning.dispatch.replica_table import plan_table
@@ -101,6 +106,37 @@ def test_a_decode_server_names_a_slow_rank_too_and_has_no_price_for_a_crossing()
     found = fit_costs([], list(steps(slowness=SLOW, sizes=(200, 2000), fixed=1500, noise=0.03)), [], Measured())
     assert (found.slowness, found.decode_route_us) == (pytest.approx(SLOW, abs=0.03), pytest.approx(2, rel=0.4))
     assert found.crossing == found.prefill_route_us == 0
+
+
+def test_a_rank_with_all_the_prompts_is_not_slow_for_its_fused_shared_expert():
+    deployment, sent = Deployment(EpConfig(), 2, 1, Costs(0, 0, 0), shared_at_home=1), []
+    rank_sum = SimpleNamespace(ranks=2, submit=lambda tensors, then: sent.append((tensors, then)))
+    ticks, steps = itertools.count(), []
+
+    def stamp(times, index, sign):
+        times[index] += sign * next(ticks)
+
+    for rank, tokens in enumerate((400, 0)):
+        timer = StepTimer(deployment, (1, [0]), rank, stamp, rank_sum, torch.device("cpu"))
+        for _ in range(3):
+            timer.before_step("prefill", tokens)
+        for span in SPANS:
+            timer.start(0, span)
+            timer.stop(0, span)
+        timer.after_step(StepCounts(*torch.full((3, 1, 4), tokens)), steps.append)
+    (first, then), (second, _) = sent
+    then(*((own + other).numpy() for own, other in zip(first, second, strict=True)))
+    assert steps[0].work.routes.tolist() == [1200, 800]
+
+
+@pytest.mark.parametrize(("name", "packed"), [("v4-flash", 2), ("v3", 1)])
+def test_a_server_starts_from_the_costs_of_the_model_that_it_has_loaded(name, packed):
+    model, layer = MODELS[name], torch.nn.Module()
+    vars(layer).update(hidden_size=model.hidden, intermediate_size_per_partition=model.width, num_local_experts=2)
+    vars(layer).update(top_k=model.top_k + 1, num_fused_shared_experts=1)
+    layer.weights = torch.empty((2, 3 * model.width, model.hidden // packed), dtype=torch.uint8)
+    assert gpu_costs(1, shape_of(layer)) == gpu_costs(1, model)
+    assert (gpu_costs(1, model).move < gpu_costs().move / 2) == (name != "v3")
 
 
 def test_a_flag_that_is_given_wins():

@@ -82,20 +82,20 @@ def test_bad_tokens_are_named(tokens):
 @pytest.mark.parametrize(("nodes", "redundant"), [(1, 0), (1, 8), (4, 8)])
 def test_the_searchs_estimate_is_near_what_the_routing_gives(nodes, redundant):
     price, layout = 1 if nodes == 1 else 6, {"ranks": 8, "nodes": nodes, "redundant": redundant}
-    traffic = LayerTraffic(TimeModel(8, unit_of(8, nodes), price), load_of(LATER[:, None])[0], LATER)
+    traffic = LayerTraffic(TimeModel(8, unit_of(8, nodes), price), load_of(LATER[:, None]), LATER)
     for (slots,) in (plan(**layout), plan_placement(load_of(FITTED), **layout)):
         assert traffic.time(slots) == pytest.approx(served(LATER, slots, 8, nodes) @ [1, price], rel=0.1)
 
 
-def rebalance(current, tokens, move_cost=1, frugal=False):
+def rebalance(current, tokens, move_cost=1):
     policy = RebalancePolicy(4, move_cost, split=True, time_model=TimeModel(4, 1, 1))
-    return policy.decide(policy.plan(load_of(tokens)[None], current, tokens.swapaxes(0, 1), frugal), current, 10)
+    return policy.decide(policy.plan(load_of(tokens)[None], current, tokens.swapaxes(0, 1)), current, 10)
 
 
 def test_an_even_load_is_rebalanced_for_its_crossings_once_and_only_if_that_repays_the_moves():
     first = rebalance(IN_ORDER, FITTED)
     gained = served(LATER, IN_ORDER, 4).sum() / served(LATER, first.placement, 4).sum()
-    assert (first.skipped, first.well_sampled) == ("", True)
+    assert not first.skipped
     assert first.speed_up == pytest.approx(gained, rel=0.03)
     assert gained > 1.15
     assert all(rebalance(first.placement, topic_tokens(4000, seed=seed)).skipped for seed in range(2, 8))
@@ -106,17 +106,33 @@ def test_tokens_that_are_together_by_chance_move_nothing():
     assert all(rebalance(IN_ORDER, topic_tokens(4000, seed=seed, liking=0)).skipped for seed in range(8))
 
 
-def test_traffic_that_keeps_changing_gets_only_the_best_moves():
-    tokens = topic_tokens(4000, liking=2)
-    moves = [arrivals(IN_ORDER, rebalance(IN_ORDER, tokens, frugal=own).placement, 4).sum() for own in (False, True)]
-    assert moves[1] < moves[0] / 2
+def test_the_cheapest_part_of_a_gain_is_taken_first():
+    cheap, dear = (rebalance(IN_ORDER, FITTED, move_cost).placement for move_cost in (1, 140))
+    assert 0 < arrivals(IN_ORDER, dear, 4).sum() < 0.7 * arrivals(IN_ORDER, cheap, 4).sum()
+
+
+def steps_of_tasks(tasks, count, seed):
+    """Returns [count, tokens, 1, TOP_K]. A step has one task, whose tokens like only two of the 8 sets of experts."""
+    rng = np.random.default_rng(seed)
+    return np.array([topic_tokens(1024, seed=100 * seed + step, among=tasks[rng.integers(4)]) for step in range(count)])
+
+
+def test_experts_are_not_grouped_where_they_would_get_busy_in_the_same_steps():
+    tasks = np.arange(8).reshape(4, 2)
+    fitted, later = steps_of_tasks(tasks, 32, 0), steps_of_tasks(tasks, 16, 1)
+    load, sample = np.stack(list(map(load_of, fitted))), np.concatenate(fitted)[::4]
+    plans = [plan_placement(load, ranks=4, tokens=sample), plan_placement(load, ranks=4)]
+    plans.append(plan_placement(load.sum(axis=0), ranks=4, tokens=sample))
+    ours, by_counts, by_totals = (np.mean([served(step[:, 0], own, 4).sum() for step in later]) for own in plans)
+    assert ours <= 1.01 * by_counts
+    assert ours < 0.9 * by_totals
 
 
 @pytest.mark.parametrize(("copy_cost", "filled"), [(0, True), (1e6, False)])
 def test_slots_cut_the_crossings_of_an_even_load_if_the_copies_repay(copy_cost, filled):
     policy, empty = SlotPolicy(tolerance=0.02, copy_cost=copy_cost, nodes=2), np.full((4, 2), -1)
     held = np.hstack((IN_ORDER.reshape(4, -1), empty))
-    slots = slots_by_time(policy, TimeModel(4, 2, 9), load_of(FITTED)[0], FITTED[:, 0], held, empty, 10)
+    slots = slots_by_time(policy, TimeModel(4, 2, 9), load_of(FITTED), FITTED[:, 0], held, empty, 10)
     before, after = (served(LATER, np.hstack((held[:, :-2], own)), 4, 2) @ [1, 9] for own in (empty, slots))
     assert (slots >= 0).any() == filled
     assert (after < 0.95 * before) == filled

@@ -7,7 +7,7 @@ import pytest
 import torch
 from sglang.srt.eplb import expert_location
 
-from sglang_ep.balancing.eplb.history import LoadHistory
+from sglang_ep.balancing.eplb.history import MEMORY_STEPS, LoadHistory, steps_of
 from sglang_ep.balancing.windows import Window, summed
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 from sglang_ep.planning.metrics import balancedness, rank_loads
@@ -23,12 +23,11 @@ def decide(policy, load, steps, placement=IN_ORDER):
 
 def decisions_on(policy, rates, steps, rounds):
     """One for each interval of so many steps, with `rates` routes a step."""
-    history, rng = LoadHistory(2, 16, steps), np.random.default_rng(0)
+    history, rng = LoadHistory(2, 16, MEMORY_STEPS), np.random.default_rng(0)
     for _ in range(rounds):
         for routes in rng.poisson(rates, (steps, 2, 16)):
             history.add(Window("prefill", 1, summed(routes)))
-        parts = history.take()
-        yield decide(policy, np.stack([part.routes for part in parts]), sum(part.steps for part in parts))
+        yield decide(policy, steps_of(history.parts, np.arange(2)).round().astype(int), history.steps)
 
 
 def test_a_nearly_even_load_over_a_short_interval_is_skipped_with_the_reason():
@@ -59,22 +58,29 @@ def test_no_load_and_a_good_balance_are_skipped(rates, threshold, reason):
 
 def test_the_history_has_every_step_in_a_bounded_size_and_waits_for_no_sum():
     history, late, both = LoadHistory(1, 2, 5000), Future(), np.array([0])
-    for routes in [summed(np.array([[35, 5]]))] * 139 + [late]:
+    for routes in [summed(np.array([[35, 5]]))] * 70 + [late] + [summed(np.array([[35, 5]]))] * 69:
         history.add(Window("decode", 5, routes))
-    parts = history.take()
     late.set_result(np.array([[35, 5]]))
-    assert [(part.steps, part.of_layers(both).tolist()) for part in parts] == [(625, [[4375, 625]]), (75, [[525, 75]])]
+    assert (len(history.parts), history.steps) == (32, 700)
+    assert all(part.of_layers(both).tolist() == [[7 * part.steps, part.steps]] for part in history.parts)
+
+
+def test_the_history_keeps_how_steps_differ_though_their_sums_are_alike():
+    history, rng = LoadHistory(1, 2, 5000), np.random.default_rng(0)
+    for hot in (hots := rng.integers(2, size=2000)):
+        history.add(Window("prefill", 1, summed(np.roll([[90, 10]], hot))))
+    steps = steps_of(history.parts, np.array([0]))[:, 0]
+    np.testing.assert_allclose(steps.sum(axis=0), np.bincount(hots) @ [[90, 10], [10, 90]])
+    assert (steps.max(axis=1) / steps.sum(axis=1)).min() > 0.75
 
 
 def test_a_load_is_remembered_for_a_thousand_steps_or_until_a_rebalance():
-    history = LoadHistory(1, 1, 8)
+    history = LoadHistory(1, 1, MEMORY_STEPS)
     for _ in range(300):
         history.add(Window("decode", 8, summed(np.array([[8]]))))
-        parts = history.take()
-    assert len(parts) == 16
-    assert 800 < sum(part.steps for part in parts) == sum(part.routes.sum() for part in parts) <= 1000
+    assert 1000 <= history.steps == sum(part.of_layers(np.array([0])).sum() for part in history.parts) < 1100
     history.forget()
-    assert [part.steps for part in history.take()] == [0]
+    assert (history.parts, history.steps) == ((), 0)
 
 
 def test_under_static_dispatch_the_balance_is_the_one_that_static_has():

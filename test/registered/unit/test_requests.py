@@ -72,7 +72,7 @@ def test_a_cut_leaves_whole_pages_and_the_first_request_always_advances():
     for limit, page, start in zip(
         rng.lognormal(-5, 3, 300), rng.choice([1, 64, 256], 300), rng.integers(0, 10**6, 300), strict=True
     ):
-        budget = Budget(limit, V3, page)
+        budget = Budget(limit, V3, CHUNK, page)
         tokens = budget.allows(start, CHUNK)
         assert (tokens >= 64, tokens <= CHUNK, tokens % page) == (True, True, 0)
         assert tokens <= max(page, 64) or V3.own(start, tokens - page) <= limit
@@ -156,3 +156,8 @@ def test_on_drawn_prompts_it_is_estimated_no_slower_than_sglangs_best(spread, le
     prompts = [Prompt(length, []) for length in lengths.tolist()]
     ours, theirs = (Server("v3", 8, method).serve(prompts, clients=64) for method in ("balanced", "total_tokens"))
     assert ours.throughput > least * theirs.throughput
+
+
+def test_with_small_chunks_the_first_guess_still_allows_the_cuts_that_the_fit_learns_from():
+    guess = first_guess(CONFIGS["v3"], chunk=256)
+    assert time_limit([[(20_000, 256)], [(0, 256)]], guess) == guess.own(0, 256)

@@ -70,10 +70,12 @@ def test_a_sample_that_does_not_fit_its_counts_is_refused(sample, tmp_path):
 
 
 def test_plan_uses_a_sample_or_any_tokens_and_with_counts_alone_says_that_it_guesses(tmp_path):
+    # As many as a server samples. With far fewer, a plan groups less, for fear that the load will drift.
+    tokens = topic_tokens(8192, layers=2)
     files = {
-        "sample": {"logical_count": load_of(TOKENS), "token_sample": TOKENS},
-        "tokens": {"topk_ids": TOKENS},
-        "counts": {"logical_count": load_of(TOKENS)},
+        "sample": {"logical_count": load_of(tokens), "token_sample": tokens},
+        "tokens": {"topk_ids": tokens},
+        "counts": {"logical_count": load_of(tokens)},
     }
     for name, arrays in files.items():
         np.savez(path := tmp_path / f"{name}.npz", **arrays)

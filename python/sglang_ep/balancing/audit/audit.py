@@ -35,7 +35,7 @@ class AuditError(RuntimeError):
 class Audit:
     """One rank's audit. Every rank calls its own round the same steps.
 
-    period: `ROUTE_PERIOD`, or 1 to check every step.
+    every_step: check the routes and report in every step, and not in a sample.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Audit:
         # Each phase's steps so far, and the number among them of the step that is running.
         self._turns = dict.fromkeys(PHASES, 0)
         self._turn: int | None = None
-        self.period = ROUTE_PERIOD
+        self.every_step = False
 
     def weights_changed(self) -> None:
         self._weights.forget()
@@ -108,7 +108,7 @@ class Audit:
 
     def samples(self, layer: int) -> bool:
         """Say whether to check a layer's routes now. A graph does in every layer, as does the pass that warms it up."""
-        if self._turn is None or (self._turn + layer) % self.period == 0:
+        if self.every_step or self._turn is None or (self._turn + layer) % ROUTE_PERIOD == 0:
             return True
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -135,7 +135,7 @@ class Audit:
         """steps: those that the observer has seen."""
         self._turn = None
         # The first steps are reported sooner, so that `status` has figures for a server that has served little.
-        if steps % _REPORT_PERIOD == 0 or steps.bit_count() == 1 or self.period == 1:
+        if steps % _REPORT_PERIOD == 0 or steps.bit_count() == 1 or self.every_step:
             own = to_device(np.append(self._hashes, self._weights.checked), self._device)
             then = partial(self._summed, observer, self._hashes.copy())
             self._rank_sum.submit((own, self._tally[CHECKED]), then)

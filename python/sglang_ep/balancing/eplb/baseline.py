@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.eplb.history import Part, RecentLoad, windows_of
+from sglang_ep.balancing.eplb.history import LoadHistory, Part, windows_of
 from sglang_ep.balancing.eplb.rebalancer import require_every_expert
 from sglang_ep.balancing.interfaces import PlanBaseline
 from sglang_ep.balancing.planner import SGLANGS, PendingPlan, Planner
@@ -23,7 +23,7 @@ class Baseline:
         deployment: Deployment,
         placement: np.ndarray,
         algorithm: PlanBaseline,
-        recent: RecentLoad,
+        recent: LoadHistory,
         planner: Planner,
         observer: Observer,
     ) -> None:

@@ -1,23 +1,30 @@
 """The routes that a rebalance is planned from, in a size that does not depend on the time between rebalances."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from sglang_ep.balancing.windows import LENGTHS, Window
+from sglang_ep.planning.steps import judging, with_totals
 
-# One interval's windows are added into this many parts, which still show how the load drifts.
-_PARTS = 8
-# A load that did not repay a rebalance is remembered for this many steps, in this many parts, in case it lasts.
-MEMORY_STEPS, _MEMORY_PARTS = 1000, 16
+_MOST_PARTS = 32
+# A load that did not repay a rebalance is remembered for this many steps, in case it lasts.
+MEMORY_STEPS = 1000
 
 
 class Part(NamedTuple):
-    """Some windows in a row. routes: [layers, experts] those of all but `windows`, which may not be summed yet."""
+    """Some windows in a row.
+
+    example: one of them, since a sum hides how steps differ. routes: [layers, experts] the sum of all but `windows`,
+    which may not have been summed over the ranks yet.
+    """
 
     steps: int
+    example: Window
     routes: np.ndarray
-    windows: tuple[Window, ...] = ()
+    windows: tuple[Window, ...]
 
     def plus(self, other: "Part") -> "Part":
         routes, waiting = self.routes + other.routes, []
@@ -26,7 +33,8 @@ class Part(NamedTuple):
                 routes += window.routes.result()
             else:
                 waiting.append(window)
-        return Part(self.steps + other.steps, routes, tuple(waiting))
+        example = max(self.example, other.example, key=lambda window: LENGTHS[window.phase])
+        return Part(self.steps + other.steps, example, routes, tuple(waiting))
 
     def of_layers(self, layers: np.ndarray) -> np.ndarray:
         """Wait for the sums, and return all the routes in these layers. Not for the serving thread."""
@@ -34,62 +42,39 @@ class Part(NamedTuple):
 
 
 class LoadHistory:
-    """The load since the last rebalance that was carried out."""
+    """The load of at least the last `memory` steps, in parts of about equal length.
 
-    def __init__(self, layers: int, experts: int, interval: int) -> None:
-        self._none = Part(0, np.zeros((layers, experts), np.int64))
-        self._interval = interval
-        self._earlier: list[Part] = []
-        self._latest: tuple[Part, ...] = ()
-
-    def add(self, window: Window) -> None:
-        self._latest = _with(self._latest, window, self._none, self._interval)
-
-    def take(self) -> tuple[Part, ...]:
-        """Return the parts since the last call, and before them as many earlier ones as are remembered."""
-        parts, least = [*self._earlier, *self._latest], len(self._latest)
-        while len(parts) > least and sum(part.steps for part in parts) > MEMORY_STEPS:
-            del parts[0]
-        while len(parts) > _MEMORY_PARTS:
-            lengths = np.array([part.steps for part in parts])
-            index = int((lengths[:-1] + lengths[1:]).argmin())
-            parts[index : index + 2] = [parts[index].plus(parts[index + 1])]
-        self._earlier, self._latest = parts, ()
-        return tuple(parts) or (self._none,)
-
-    def forget(self) -> None:
-        """Drop all that `take` has returned."""
-        self._earlier = []
-
-
-class RecentLoad:
-    """About the last interval's load, whichever side has served it.
-
-    length: of all steps since the start, as `LENGTHS` counts them.
+    length: of all the steps that it has been given, as `LENGTHS` counts them.
     """
 
-    def __init__(self, layers: int, experts: int, interval: int) -> None:
-        self._none, self._interval = Part(0, np.zeros((layers, experts), np.int64)), interval
+    def __init__(self, layers: int, experts: int, memory: int) -> None:
+        self._none, self._memory = np.zeros((layers, experts), np.int64), memory
         self.parts: tuple[Part, ...] = ()
-        self.length = 0
-
-    @property
-    def steps(self) -> int:
-        return sum(part.steps for part in self.parts)
+        self.steps = self.length = 0
 
     def add(self, window: Window) -> None:
-        self.length += window.steps * LENGTHS[window.phase]
-        self.parts = _with(self.parts, window, self._none, self._interval)
-        while self.steps - self.parts[0].steps >= self._interval:
-            self.parts = self.parts[1:]
+        parts = [*self.parts, Part(window.steps, window, self._none, (window,))]
+        self.steps, self.length = self.steps + window.steps, self.length + window.steps * LENGTHS[window.phase]
+        while self.steps - parts[0].steps >= self._memory:
+            self.steps -= parts.pop(0).steps
+        if len(parts) > _MOST_PARTS:
+            index = int(np.argmin([first.steps + second.steps for first, second in pairwise(parts)]))
+            parts[index : index + 2] = [parts[index].plus(parts[index + 1])]
+        self.parts = tuple(parts)
+
+    def forget(self) -> None:
+        self.parts, self.steps = (), 0
 
 
-def windows_of(parts: tuple[Part, ...]) -> list[Window]:
+def windows_of(parts: Sequence[Part]) -> list[Window]:
     return [window for part in parts for window in part.windows]
 
 
-def _with(parts: tuple[Part, ...], window: Window, none: Part, interval: int) -> tuple[Part, ...]:
-    """Add a window to the last part, or to a new one if that is full."""
-    if not parts or parts[-1].steps * _PARTS >= interval:
-        parts = (*parts, none)
-    return (*parts[:-1], parts[-1].plus(Part(window.steps, none.routes, (window,))))
+def steps_of(parts: Sequence[Part], layers: np.ndarray) -> np.ndarray:
+    """Return the parts' examples, scaled to all their routes, [parts, layers, experts]. Not for the serving thread."""
+    steps = np.stack([part.example.routes.result()[layers] * part.steps / part.example.steps for part in parts])
+    sums, judges = np.stack([part.of_layers(layers) for part in parts]), judging(len(parts))
+    # Each half has its own totals, so that the one that judges a plan has had no part in it.
+    for half in (judges, ~judges):
+        steps[half] = with_totals(steps[half], sums[half].sum(axis=0))
+    return np.asarray(steps)

@@ -19,7 +19,7 @@ class Migrator:
         self._deployment, self._holdings, self._device, self._observer = deployment, holdings, device, observer
         self._migration: Migration | None = None
         self._record: Rebalance | None = None
-        self._quickly, self._reported = False, 0
+        self._by_length, self._reported = False, 0
 
     @property
     def moving(self) -> bool:
@@ -29,11 +29,12 @@ class Migrator:
         """Start towards a placement. record: to complete and report, if this is a rebalance.
 
         quickly: nearly every expert may have to move, so unless the user has set a pace, about a layer does after each
-        decode step, and more after a prefill.
+        decode step. Then, and after an alarm, a prefill step has the moves of as many decode steps as `LENGTHS` says.
         """
         deployment, config = self._deployment, self._deployment.config
-        self._quickly = quickly and not config.given("eplb_max_moves_per_step") and not deployment.layers_per_step
-        budget = max(config.eplb_max_moves_per_step, self._holdings.rows.placed * self._quickly)
+        unpaced = not config.given("eplb_max_moves_per_step") and not deployment.layers_per_step
+        self._by_length = unpaced and (quickly or bool(record and record.after_alarm))
+        budget = max(config.eplb_max_moves_per_step, self._holdings.rows.placed * (quickly and unpaced))
         layout = deployment.ranks, deployment.node_size
         self._migration = Migration(self._holdings.placements, placement, *layout, budget, deployment.layers_per_step)
         self._record, self._reported = record, 0
@@ -43,7 +44,7 @@ class Migrator:
         """Make one step's moves. Returns the layers that have switched to their new placement."""
         migration, started, switched = self._migration, time.perf_counter(), []
         assert migration
-        for _ in range(LENGTHS[phase] if self._quickly else 1):
+        for _ in range(LENGTHS[phase] if self._by_length else 1):
             batch, layers = migration.advance()
             self._device.stage(batch)
             if len(layers):

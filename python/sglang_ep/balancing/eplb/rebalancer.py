@@ -1,89 +1,149 @@
-"""The `incremental` rebalancer: count for an interval, and plan the moves that will repay themselves."""
+"""The `incremental` rebalancer: plan the moves that will repay themselves, when time is lost or an interval ends."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.eplb.history import MEMORY_STEPS, LoadHistory, Part, windows_of
+from sglang_ep.balancing.eplb.history import MEMORY_STEPS, LoadHistory, Part, steps_of, windows_of
+from sglang_ep.balancing.eplb.watch import Alarm, Watch, score
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.interfaces import Device, Sample
 from sglang_ep.balancing.planner import PLACEMENT, PendingPlan, Planner
 from sglang_ep.balancing.telemetry.observer import Observer, Rebalance
+from sglang_ep.balancing.windows import LENGTHS, Window
 from sglang_ep.planning.placement.rebalance import Decision, Findings, RebalancePolicy
 
-# Traffic that has changed within this many intervals of a rebalance may do so again, so it gets only the best moves.
-_UNSETTLED_INTERVALS = 8
+# After an alarm, new tokens are sampled for this many steps, as `LENGTHS` counts them.
+_SAMPLING = 64
+# The traffic from before an alarm may come back, so it is planned for too, with this weight beside the new one's 1.
+_EARLIER_WEIGHT = 0.5
+
+
+@dataclass(frozen=True)
+class _Traffic:
+    """What a plan is made from. sample: None if there are no crossings to plan for."""
+
+    parts: tuple[Part, ...]
+    sample: Sample | None
+
+    def tokens(self, layer: int) -> list[np.ndarray]:
+        return [own] if self.sample and (own := self.sample.result().get(layer)) is not None else []
 
 
 class Rebalancer:
     """Plans our side's placement.
 
     placement: the last that it has decided on or served with; None before either. policy: for the next plan.
+    history: the load since the last rebalance, or since an alarm. baseline: SGLang's placement, if that is planned too.
     """
 
     def __init__(
-        self, deployment: Deployment, holdings: Holdings, planner: Planner, device: Device, observer: Observer
+        self,
+        deployment: Deployment,
+        holdings: Holdings,
+        recent: LoadHistory,
+        planner: Planner,
+        device: Device,
+        observer: Observer,
     ) -> None:
-        self._interval, self._holdings, self._planner = deployment.interval, holdings, planner
+        """recent: the last interval's load, whichever side has served it."""
+        self._interval, self._holdings, self._recent, self._planner = deployment.interval, holdings, recent, planner
         self._device, self._observer, self.policy = device, observer, deployment.rebalance_policy()
-        self.history = LoadHistory(len(holdings.held), holdings.experts, deployment.interval)
+        self.history = LoadHistory(len(holdings.held), holdings.experts, max(deployment.interval, MEMORY_STEPS))
         self.placement: np.ndarray | None = None
-        self._counted = self._planned_from = 0
-        # The intervals since the placement was last fitted to a good sample of tokens.
-        self._since_fit = _UNSETTLED_INTERVALS
+        self.baseline: np.ndarray | None = None
+        self._watch = Watch(planner) if deployment.follows_traffic else None
+        # The steps that have been counted, and those after which the next plan is due.
+        self._counted, self._wait = 0, deployment.interval
+        # From an alarm until its plan is settled: the traffic before it, and whether the baseline was ahead.
+        self._earlier: _Traffic | None = None
+        self._behind = False
         self._pending: PendingPlan | None = None
-        self._scheduled, self._started = True, 0.0
+        self._scheduled, self._started, self._planned_from = True, 0.0, 0
 
     @property
     def due(self) -> bool:
-        return self._counted >= self._interval
+        return self._counted >= self._wait
 
     @property
     def planning(self) -> bool:
         return self._pending is not None
+
+    def observe(self, window: Window, settled: bool) -> None:
+        """settled: no expert is on its way."""
+        self.history.add(window)
+        if self._watch and settled and not (self._pending or self._earlier):
+            self._watch.observe(window)
 
     def count(self, steps: int) -> None:
         self._counted += steps * (not self._pending)
 
     def refit(self, parts: tuple[Part, ...]) -> None:
         """Plan now what the schedule would come to, if this load lasted."""
-        part = sum(part.steps for part in parts) / max(self._interval, MEMORY_STEPS)
-        self.history.take()
         self.history.forget()
-        self._start(parts, replace(self.policy, move_cost=self.policy.move_cost * min(part, 1)), scheduled=False)
+        self._start(parts, scheduled=False)
 
     def after_step(self) -> Rebalance | None:
         """Start a plan if one is due. Returns a record, if `placement` has just changed."""
         if self.due:
-            self.placement, self._since_fit = None, self._since_fit + 1
-            self._start(self.history.take(), self.policy, scheduled=True)
+            self.placement = None
+            self._start(self.history.parts, scheduled=True)
         elif (plan := self._pending) and plan.ready:
             self._pending = None
             return self._take_up(plan)
+        elif self._watch and (alarm := self._watch.after_step(self.policy, self._holdings.placements, self.baseline)):
+            self._plan_soon(alarm)
         return None
 
     def cancel(self) -> None:
-        self._pending = None
+        self._pending, self._earlier, self._behind, self._wait = None, None, False, self._interval
+        if self._watch:
+            self._watch.restart()
 
-    def _start(self, parts: tuple[Part, ...], policy: RebalancePolicy, scheduled: bool) -> None:
+    def _plan_soon(self, alarm: Alarm) -> None:
+        self._earlier, self._behind = _Traffic(self._recent.parts, self._take_sample()), alarm.behind
+        self.history.forget()
+        for window in alarm.windows:
+            self.history.add(window)
+        sampling = _SAMPLING // max(LENGTHS[window.phase] for window in alarm.windows)
+        self._wait = min(self._counted + sampling, self._wait)
+
+    def _take_sample(self) -> Sample | None:
+        return self._device.take_sample(restart=True) if self.policy.time_model else None
+
+    def _start(self, parts: tuple[Part, ...], scheduled: bool) -> None:
+        self._counted, self._scheduled, self._started = 0, scheduled, time.perf_counter()
+        self._planned_from, policy = sum(part.steps for part in parts), self.policy
         if self.placement is None:
             self.placement = self._holdings.placements.copy()
-        self._counted, self._scheduled, self._started = 0, scheduled, time.perf_counter()
-        sample = self._device.take_sample(restart=True) if policy.time_model else None
-        frugal = scheduled and self._since_fit <= _UNSETTLED_INTERVALS
-        plan = partial(self._plan, policy, parts, self.placement, sample, frugal)
-        self._pending = self._planner.start(PLACEMENT, plan, windows_of(parts))
-        self._planned_from = sum(part.steps for part in parts)
+        if self._watch:
+            self._watch.restart()
+        if self._behind or not scheduled:
+            # The moves then have a whole interval in which to repay themselves.
+            lasted = min(self._planned_from / max(self._interval, MEMORY_STEPS), 1)
+            policy = replace(policy, move_cost=policy.move_cost * lasted)
+        traffic, earlier = _Traffic(parts, self._take_sample()), self._earlier
+        plan = partial(_plan, policy, traffic, earlier, self.placement, self.baseline)
+        self._pending = self._planner.start(PLACEMENT, plan, windows_of(parts + (earlier.parts if earlier else ())))
 
     def _take_up(self, plan: PendingPlan) -> Rebalance | None:
         assert self.placement is not None
+        earlier = self._earlier
+        self.cancel()
         if plan.fault:
             decision = Decision(self.placement, 0, 0, "failed", f"{plan.fault}; the old placement goes on serving")
         else:
-            decision = self.policy.decide(Findings(*plan.arrays), self.placement, self._planned_from)
+            old_scores, new_scores, *findings = plan.arrays
+            decision = self.policy.decide(Findings(*findings), self.placement, self._planned_from)
+            if self._watch:
+                scores = old_scores if decision.skipped else new_scores
+                self._watch.expect(scores, false_alarm=bool(earlier and decision.skipped))
+        if earlier and decision.repaid_in < self._interval:
+            # Plan again when the time that is lost will have paid for the moves.
+            self._wait = min(round(self._planned_from * max(decision.repaid_in - 1, 1)), self._interval)
         if plan.fault or not decision.skipped:
             self.history.forget()
         if decision.skipped:
@@ -91,24 +151,35 @@ class Rebalancer:
                 self._observer.skipped(decision.skipped, decision.why)
             return None
         self.placement = decision.placement
-        if decision.well_sampled:
-            self._since_fit = 0
-        return Rebalance(decision.before, decision.after, decision.speed_up, self._started, plan.seconds)
+        figures = decision.before, decision.after, decision.speed_up
+        return Rebalance(*figures, self._started, plan.seconds, after_alarm=bool(earlier))
 
-    def _plan(
-        self,
-        policy: RebalancePolicy,
-        parts: tuple[Part, ...],
-        current: np.ndarray,
-        sample: Sample | None,
-        frugal: bool,
-        layers: np.ndarray,
-    ) -> Findings:
-        load = np.stack([part.of_layers(layers) for part in parts])
-        tokens = [sample.result().get(layer, np.empty((0, 0))) for layer in layers.tolist()] if sample else None
-        found = policy.plan(load, current[layers], tokens, frugal)
-        require_every_expert(found.placement, current[layers])
-        return found
+
+def _plan(
+    policy: RebalancePolicy,
+    traffic: _Traffic,
+    earlier: _Traffic | None,
+    current: np.ndarray,
+    baseline: np.ndarray | None,
+    layers: np.ndarray,
+) -> tuple[np.ndarray, ...]:
+    """Return the scores of the old placement and of the new on this traffic, and then the `Findings`."""
+    load = steps = steps_of(traffic.parts, layers)
+    current, baseline = current[layers], None if baseline is None else baseline[layers]
+    if earlier:
+        before = steps_of(earlier.parts, layers)
+        load = _interleaved(steps, before * _EARLIER_WEIGHT * steps.sum() / max(before.sum(), 1))
+    samples = (traffic.tokens(layer) + (earlier.tokens(layer) if earlier else []) for layer in layers.tolist())
+    tokens = [np.concatenate(own or [np.empty((0, 0))]) for own in samples] if traffic.sample else None
+    found = policy.plan(load.round().astype(np.int64), current, tokens, baseline=baseline, quick=bool(earlier))
+    require_every_expert(found.placement, current)
+    return *(score(policy, steps, placement, baseline) for placement in (current, found.placement)), *found
+
+
+def _interleaved(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Join two runs of steps, so that the halves that fit and judge a plan each get half of both."""
+    order = np.concatenate([np.arange(len(steps)) / len(steps) for steps in (first, second)]).argsort(kind="stable")
+    return np.asarray(np.concatenate((first, second))[order])
 
 
 def require_every_expert(placement: np.ndarray, like: np.ndarray) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.baseline import Baseline
-from sglang_ep.balancing.eplb.history import RecentLoad
+from sglang_ep.balancing.eplb.history import LoadHistory
 from sglang_ep.balancing.eplb.migrator import Migrator
 from sglang_ep.balancing.eplb.rebalancer import Rebalancer
 from sglang_ep.balancing.holdings import Holdings
@@ -31,15 +31,15 @@ class EplbSchedule:
         algorithm: PlanBaseline | None,
     ) -> None:
         self._holdings, self._device = holdings, device
-        self.recent = RecentLoad(len(holdings.held), holdings.experts, deployment.interval)
+        self.recent = LoadHistory(len(holdings.held), holdings.experts, deployment.interval)
         self.migrator = Migrator(deployment, holdings, device, observer)
-        self.rebalancer = Rebalancer(deployment, holdings, planner, device, observer)
+        self.rebalancer = Rebalancer(deployment, holdings, self.recent, planner, device, observer)
         self.baseline = algorithm and Baseline(
             deployment, holdings.placements, algorithm, self.recent, planner, observer
         )
         self._sides: dict[str, Rebalancer | Baseline] = {ON: self.rebalancer}
         if self.baseline:
-            self._sides[BASELINE] = self.baseline
+            self._sides[BASELINE], self.rebalancer.baseline = self.baseline, self.baseline.placement
         self._serving, self._in_trial = OFF, False
         # The side whose placement the experts are still to go to.
         self._awaited: Rebalancer | Baseline | None = None
@@ -79,7 +79,7 @@ class EplbSchedule:
     def observe(self, window: Window) -> None:
         self.recent.add(window)
         if self._serving == ON and not self._in_trial:
-            self.rebalancer.history.add(window)
+            self.rebalancer.observe(window, self.settled)
 
     def count(self, steps: int) -> None:
         if self._in_trial or self._serving == OFF:
@@ -94,6 +94,7 @@ class EplbSchedule:
             return
         records = {name: side.after_step() for name, side in self._sides.items()}
         if self.baseline and records[BASELINE]:
+            self.rebalancer.baseline = self.baseline.placement
             self._device.baseline_changed(self.baseline.placement)
         record = None if self._in_trial else records.get(self._serving)
         if record and not self._awaited:

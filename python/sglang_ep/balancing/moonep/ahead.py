@@ -147,6 +147,6 @@ class SlotsAhead:
             if model and sample and routes[prefills].sum() > routes.sum() / 2:
                 tokens = shuffled(sample.result().get(layer, np.empty((0, 0))))
                 if len(tokens) >= LEAST_TOKENS:
-                    given = load[recent & prefills].mean(axis=0), tokens, held[layer], planned[-1], horizon
+                    given = load[recent & prefills], tokens, held[layer], planned[-1], horizon
                     planned[-1] = slots_by_time(self._policy, model, *given)
         return (np.stack(planned),)

@@ -55,7 +55,7 @@ class Rebalance:
     """A rebalance by our mover. before, after: the balancedness that it was planned for.
 
     speed_up: the layers' estimated gain in the time of their routes and crossings, if it was planned by that.
-    started: by `time.perf_counter`. by_sglang: it is the baseline's.
+    started: by `time.perf_counter`. by_sglang: it is the baseline's. after_alarm: the old placement was losing time.
     steps: those in which it moved experts. longest_step: the most seconds that the host spent on that in one.
     """
 
@@ -65,6 +65,7 @@ class Rebalance:
     started: float = 0.0
     planner_seconds: float = 0.0
     by_sglang: bool = False
+    after_alarm: bool = False
     moves: int = 0
     steps: int = 0
     longest_step: float = 0.0

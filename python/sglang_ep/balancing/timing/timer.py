@@ -29,8 +29,8 @@ _WARM_UP_STEPS = 2
 _MOST_LAYERS, _ONE_LAYER_IN = 8, 16
 # The costs are fitted to this many of each kind, and again after so many new ones.
 _KEPT, _A_FIT = 64, 8
-# A rank's entries for a layer: its spans, and the crossings that it sent.
-_CROSSINGS, _ENTRIES = len(SPANS), len(SPANS) + 1
+# A rank's entries for a layer: its spans, the crossings that it sent, and its routes to `Deployment.shared_at_home`.
+_CROSSINGS, _AT_HOME, _ENTRIES = range(len(SPANS), len(SPANS) + 3)
 
 
 class StepTimer:
@@ -68,13 +68,16 @@ class StepTimer:
         """Time the next few steps, as in a new mode."""
         self._sampled.clear()
 
-    def before_step(self, phase: str, always: bool = False) -> None:
+    def before_step(self, phase: str, tokens: int, always: bool = False) -> None:
+        """tokens: those that this rank will route."""
         self._steps += 1
         if self._steps <= _WARM_UP_STEPS or not (self._takes(phase) or always):
             return
         turns, self._turn = max(-(-len(self._layers) // _MOST_LAYERS), 1), self._turn + 1
         self._phase, self._timed = phase, frozenset(self._layers[self._turn % turns :: turns])
         self._times.zero_()
+        if at_home := tokens * self._deployment.shared_at_home:
+            self._times[:-1, self._rank, _AT_HOME].fill_(at_home)
         self._stamp(self._flat, self._whole, -1)
 
     def start(self, layer: int, span: int) -> bool:
@@ -150,8 +153,9 @@ class StepTimer:
         if not len(timed):
             return
         by_row, crossings = computed[timed].reshape(len(timed), deployment.ranks, -1), np.zeros(len(timed))
-        if traffic is not None:
-            by_row = np.concatenate((by_row, traffic[timed, BY_RANK:, None]), axis=2)
+        if deployment.shared_at_home or traffic is not None:
+            shared = times[timed, :, _AT_HOME] + (0 if traffic is None else traffic[timed, BY_RANK:])
+            by_row = np.dstack((by_row, shared))
         if links.unit and links.once_in_prefill:
             crossings = times[timed, :, _CROSSINGS].reshape(len(timed), -1, links.unit).mean(axis=2).max(axis=1)
         # The last rank to begin the step has not waited for the others to do so.

@@ -28,10 +28,10 @@ class RankTimes:
         self.trial: TrialTimer | None = None
         self._side: str | None = None
 
-    def before_step(self, phase: str, side: str, stage: str | None, size: tuple[int, int]) -> None:
-        """stage: the trial's, if one runs. size: the tokens that this rank alone has, and their context."""
+    def before_step(self, phase: str, side: str, stage: str | None, tokens: int, size: tuple[int, int]) -> None:
+        """stage: the trial's, if one runs. tokens: those to route. size: this rank's alone, and their context."""
         # So that a trial on a new server plans with measured costs.
-        self.steps.before_step(phase, always=stage == COUNTING)
+        self.steps.before_step(phase, tokens, always=stage == COUNTING)
         self._side = side if stage == MEASURING else None
         if self.trial and self._side:
             self.trial.before_step(phase, side, size)

@@ -11,6 +11,7 @@ from typing import Any
 from sglang.srt.managers.data_parallel_controller import sock_send
 from sglang.srt.runtime_context import get_parallel
 
+from sglang_ep.config import EpConfig
 from sglang_ep.patches import hooks
 from sglang_ep.requests.choose import RankChooser, Request
 from sglang_ep.requests.exchange import settings_in, states_in
@@ -28,13 +29,15 @@ def apply() -> None:
 
 
 class Balanced:
-    """The controller's method. SGLang's default serves until the ranks report, and in any mode but `on`."""
+    """The controller's method. The one that it has replaced serves until the ranks report, and in any mode but `on`."""
 
     def __init__(self, controller: Any) -> None:
         self._controller, self._role = controller, controller.server_args.disaggregation_mode
         self._reports = Reports(controller.port_args.instance_id, receives=True)
-        self._sglangs: Callable[[Any], None] = controller.round_robin_scheduler
-        if self._role == "prefill":
+        self._sglangs: Callable[[Any], None] = controller.dispatching
+        replaced = EpConfig.of(controller.server_args).ep_baseline_load_balance_method
+        # SGLang has not been told of this one, or a decode server would no longer ask for a request's prefill rank.
+        if replaced == "follow_bootstrap_room" or (replaced == "auto" and self._role == "prefill"):
             self._sglangs = controller.follow_bootstrap_room_scheduler
         self.chooser: RankChooser | None = None
         self._on = False

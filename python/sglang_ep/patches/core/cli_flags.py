@@ -20,6 +20,8 @@ _HELP = {
     "plans with. Default: %(default)s.",
     "ep_baseline_dispatch": "Under balanced and moonep, the --ep-dispatch-algorithm that the baseline runs. auto: the "
     "one that is given, or else SGLang's default. Default: %(default)s.",
+    "ep_baseline_load_balance_method": "Under --load-balance-method balanced, the method that it has replaced, which "
+    "chooses the ranks in any mode but on. Default: %(default)s, as in SGLang.",
     "ep_rank_speeds": "measured: a rank that is slow for its load gets fewer routes. equal: it is only named. "
     "Default: %(default)s.",
     "ep_model_files": "Whose model files run. auto: sglang-ep's on the CPU platform, where it has one; else SGLang's.",
@@ -28,7 +30,7 @@ _HELP = {
     "moonep_tolerance": "No copy is made once the busiest rank is within this fraction of the mean. "
     "Default: %(default)s.",
     "moonep_copy_cost": "The routes that a copy must take off the busiest rank, over the steps that it is expected to "
-    "serve. Default: 64 on a CPU, about 850 on a GPU, where a copy between nodes costs 11 times as much.",
+    "serve. Default: 64 on a CPU, about 850 for V3 on a GPU, where a copy between nodes costs 11 times that.",
     "moonep_plan": "ahead: fill the slots from the recent steps' counts, without making a step wait. exact: plan each "
     "batch from all ranks' counts, while the device waits. Default: %(default)s.",
     "moonep_slot_memory": "per-layer: each MoE layer has its own slots, which keep their experts. shared: all layers "
@@ -40,11 +42,11 @@ _HELP = {
     "eplb_max_moves_per_step": "Under incremental EPLB, the most experts that one rank sends between two steps, and "
     "the most that it receives. Default: %(default)s.",
     "eplb_move_cost": "Under incremental EPLB, what moving one expert costs, in routes. Default: as measured. Until "
-    "then, 32 on a CPU; on GPUs, about 850 on one node, and 9300 on several, where a move within a node costs an "
-    "eleventh of it.",
+    "then, 32 on a CPU, and on GPUs an estimate for the model. For DeepSeek-V3 that is about 850 on one node, and 9300 "
+    "on several, where a move within a node costs an eleventh of it.",
     "ep_crossing_cost": "Under balanced and moonep, what one token on the busiest link costs, in routes. 0 evens out "
-    "the routes alone. Default: as measured. Until then, an estimate for H100s, of 1 on one node, 9.3 on two and 6.4 "
-    "on four. But it stays 0 under two-batch overlap on up to four nodes of GPUs.",
+    "the routes alone. Default: as measured. Until then, an estimate for the model on H100s, which for DeepSeek-V3 is "
+    "1 on one node, 9.3 on two and 6.4 on four; and a tenth of that under two-batch overlap.",
     "eplb_save_placement": "Keep the live placement in this .json file, which --init-expert-location takes.",
     "enable_expert_distribution_metrics": "Log each step's balancedness, and measure it by phase under any placement "
     "or EPLB. With --enable-metrics, export it.",

@@ -16,7 +16,8 @@ _V3 = MODELS["v3"]
 _NVLINK, _NETWORK, _PLAN_US = 0.44, 0.04, 200
 # Hopper multiplies any other precision in 16 bits. In the tables, such kernels take this much longer than FP8's.
 _NOT_FP8 = 1.75
-_MOST_NODES_HIDDEN = 4
+# Two-batch overlap is taken to leave this part of the travel unhidden, until a server has measured that.
+_NOT_HIDDEN = 0.1
 
 
 @dataclass(frozen=True)
@@ -163,22 +164,14 @@ class Costs(NamedTuple):
         crossing, carrying = round(prefill.crossing_us / prefill.route_us, 1), decode.in_routes(decode.rank_link_us)
         return cls(read, copy, move, prefill.move_us / prefill.copy_us, crossing, round(carrying, 2), prefill.slowness)
 
-
-def overlap_hides_links(nodes: int) -> bool:
-    """Say whether two-batch overlap hides the crossings, by our estimate. They then have no price by default."""
-    return nodes <= _MOST_NODES_HIDDEN
-
-
-def prices_crossings(given: float | None, overlaps: bool, nodes: int) -> bool:
-    """Say whether crossings have a price. given: --ep-crossing-cost. overlaps: two-batch overlap runs, on GPUs."""
-    if given is not None:
-        return given > 0
-    return not (overlaps and overlap_hides_links(nodes))
+    def under_overlap(self) -> "Costs":
+        """Adjust an estimate for two-batch overlap. A measured price has what that hides taken off already."""
+        return self._replace(crossing=round(self.crossing * _NOT_HIDDEN, 2))
 
 
-def gpu_costs(nodes: int = 1) -> Costs:
-    """Those of DeepSeek-V3 on H100s. Every cost grows with the experts' size, so they suit other models too."""
-    return Costs.of(*(CostModel.of(GPUS["h100"], _V3, phase, nodes) for phase in ("prefill", "decode")))
+def gpu_costs(nodes: int = 1, model: ModelShape = _V3) -> Costs:
+    """Estimate a model's on H100s."""
+    return Costs.of(*(CostModel.of(GPUS["h100"], model, phase, nodes) for phase in ("prefill", "decode")))
 
 
 # On one host, with a core for each rank. A crossing has a GPU's price, so that the CPU platform tries what GPUs run.

@@ -91,7 +91,7 @@ def plan_placement(
     if sample is None or not price or ranks == 1:
         return planned
     model = TimeModel(ranks, unit_of(ranks, nodes), price, int(bool(shared)))
-    given = model, steps.sum(axis=0, dtype=np.float64), sample, planned, nodes, groups
+    given = model, steps.swapaxes(0, 1), sample, planned, nodes, groups
     if old is None:
         return fresh_by_time(*given)
     return moved_by_time(*given, current=old, tolerance=tolerance, max_moves=budget)

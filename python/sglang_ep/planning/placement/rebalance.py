@@ -1,5 +1,6 @@
 """Whether a rebalance will repay its moves, and which layers' will."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,18 +11,21 @@ import numpy as np
 from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.dispatch.expected_routes import by_local_split
 from sglang_ep.planning.dispatch.plain import static_rank_loads
-from sglang_ep.planning.metrics import rank_loads
+from sglang_ep.planning.metrics import arrivals, rank_loads
 from sglang_ep.planning.placement.plan import plan_placement
-from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled
-from sglang_ep.planning.traffic.moves import LEAST_TOKENS
-from sglang_ep.planning.traffic.rebalance import COUNT_NOISE, MoveCosts, rebalance_by_time
+from sglang_ep.planning.steps import LEAST_STEPS, judging
+from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS, SURE
+from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel, shuffled
+from sglang_ep.planning.traffic.moves import keep_rows
+from sglang_ep.planning.traffic.rebalance import COUNT_NOISE, LEAST_GAIN, MoveCosts, rebalance_by_time
 
 _TOLERANCE = 0.005
 # Looser plans move less, and a layer takes whichever nets it the most.
 _LOOSER = (0.02, 0.08)
 # The local split falls a little short of the best one, so that a plan for it may have to aim higher.
 _FOR_SPLIT = (0.02, _TOLERANCE, 0)
-_MANY_TOKENS = 2048
+# With all ranks in one unit, the tokens make no difference.
+_NO_TOKENS = np.zeros((LEAST_TOKENS, 1), np.int64)
 
 
 class Findings(NamedTuple):
@@ -29,7 +33,7 @@ class Findings(NamedTuple):
 
     The rest are [layers], in routes: the mean rank's load, the busiest rank's before and after, and what the most
     thorough plan would gain and cost. time, saved: what the routes and crossings take before, and how much less after;
-    0 for a layer that was planned from its counts alone. tokens: those that were sampled.
+    0 for a layer that was planned from its counts alone.
     """
 
     placement: np.ndarray
@@ -40,14 +44,14 @@ class Findings(NamedTuple):
     cost: np.ndarray
     time: np.ndarray
     saved: np.ndarray
-    tokens: np.ndarray
 
 
 @dataclass(frozen=True)
 class Decision:
     """Whether to rebalance. placement: [layers, slots]. before, after: balancedness. skipped: a label, or empty.
 
-    speed_up: of the routes and crossings, if it was planned by their time. well_sampled: it was, from many tokens.
+    speed_up: of the routes and crossings, if it was planned by their time.
+    repaid_in: if it is not worth its moves, how many times as long the load would have to last.
     """
 
     placement: np.ndarray
@@ -56,7 +60,7 @@ class Decision:
     skipped: str = ""
     why: str = ""
     speed_up: float | None = None
-    well_sampled: bool = False
+    repaid_in: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -82,58 +86,81 @@ class RebalancePolicy:
     slowness: tuple[float, ...] = ()
 
     def plan(
-        self, load: np.ndarray, current: np.ndarray, tokens: Sequence[np.ndarray] | None = None, frugal: bool = False
+        self,
+        load: np.ndarray,
+        current: np.ndarray,
+        tokens: Sequence[np.ndarray] | None = None,
+        *,
+        baseline: np.ndarray | None = None,
+        quick: bool = False,
     ) -> Findings:
         """Give each layer the plan that nets it the most. Deterministic.
 
-        load: [parts, layers, experts]. tokens: each layer's sample, [tokens, top_k] with -1 for none.
-        frugal: the traffic may soon change again, so a move has to gain much more than its cost.
+        load: [steps, layers, experts], scaled to the routes that are expected to come. tokens: each layer's sample,
+        [tokens, top_k] with -1 for none. baseline: one more placement to choose. quick: search only near `current`.
         """
-        found = self._by_counts(load, current)
+        offered = []
+        if baseline is not None and not self.groups:
+            offered = [np.stack([keep_rows(*rows, self.ranks) for rows in zip(current, baseline, strict=True)])]
+        found = self._by_counts(load, current, offered)
         if not self.slowness and (self.time_model is None or tokens is None):
             return found
         found = found._replace(placement=found.placement.copy())
-        prices = MoveCosts(self.move_cost, self.far, self.nodes, self.groups, frugal)
-        for layer, totals in enumerate(load.sum(axis=0)):
-            model, sample = self.time_model, shuffled(tokens[layer]) if tokens is not None else np.empty(0, np.int64)
-            if totals.sum() < LEAST_TOKENS:
-                continue
-            if model and len(sample) >= LEAST_TOKENS:
-                found.tokens[layer] = len(sample)
-            elif self.slowness:
-                model, sample = self._without_links(), np.zeros((LEAST_TOKENS, 1), np.int64)
-            else:
-                continue
-            plan = rebalance_by_time(model, prices, totals, sample, current[layer], found.placement[layer])
-            for column, value in zip(("placement", "gain", "cost", "time", "saved"), plan, strict=True):
-                getattr(found, column)[layer] = value
-        return found._replace(after=self._peaks(load, found.placement))
+        prices = MoveCosts(self.move_cost, self.far, self.nodes, self.groups)
+        for layer, steps in enumerate(load.swapaxes(0, 1)):
+            model, sample = self.time_model, shuffled(tokens[layer]) if tokens is not None else _NO_TOKENS[:0]
+            if not model or len(sample) < LEAST_TOKENS:
+                # Only the search by time knows of slow ranks.
+                model, sample = self._without_links(self.split) if self.slowness else None, _NO_TOKENS
+            if model and steps.sum() >= LEAST_TOKENS:
+                own = [placement[layer] for placement in (found.placement, *offered)]
+                plan = rebalance_by_time(model, prices, steps, sample, current[layer], own, effort=not quick)
+                for column, value in plan._asdict().items():
+                    getattr(found, column)[layer] = value
+        return found._replace(after=self._peaks(load, found.placement).sum(axis=0))
 
-    def _without_links(self) -> TimeModel:
-        """Only the search by time knows of slow ranks. With all ranks in one unit, its tokens make no difference."""
+    def rough_peaks(self, load: np.ndarray, placement: np.ndarray, *, ours: bool = True) -> np.ndarray:
+        """Estimate the busiest rank's routes quickly, and with no tokens. ours: False for SGLang's own dispatch.
+
+        load: [steps, layers, experts]. Returns [steps, layers].
+        """
+        model, peaks = self._without_links(self.split and ours), np.zeros(load.shape[:2])
+        for layer in np.flatnonzero(load.any(axis=(0, 2))):
+            steps = load[used := load[:, layer].any(axis=1), layer]
+            times = LayerTraffic(model, steps, _NO_TOKENS).times(placement[layer])[0]
+            peaks[used, layer] = times * steps.sum(axis=1).mean() / self.ranks
+        return peaks
+
+    def _without_links(self, split: bool) -> TimeModel:
         model = TimeModel(self.ranks, self.ranks, 0, slowness=self.slowness)
-        return model if self.split else model._replace(evening=0)
+        return model if split else model._replace(evening=0)
 
-    def _by_counts(self, load: np.ndarray, current: np.ndarray) -> Findings:
-        mean, before = load.sum(axis=(0, 2)) / self.ranks, self._peaks(load, current)
+    def _by_counts(self, load: np.ndarray, current: np.ndarray, offered: list[np.ndarray]) -> Findings:
+        mean, before = load.sum(axis=(0, 2)) / self.ranks, self._peaks(load, current).sum(axis=0)
         if mean.sum() >= (1 - _TOLERANCE) * before.sum():
-            return Findings(current, mean, before, before, *np.zeros((5, len(mean))))
+            return Findings(current, mean, before, before, *np.zeros((4, len(mean))))
 
-        # Plans are fitted to a random half of the routes and judged on the rest, so that noise shows no gain.
-        fitted = np.random.default_rng(0).binomial(load, 0.5)
-        judged, totals = load - fitted, fitted.sum(axis=0)
+        # Plans are fitted to half of the steps, or of the routes, and judged on the rest, so that noise shows no gain.
+        if by_steps := len(load) >= LEAST_STEPS:
+            fitted, judged = load[~judging(len(load))], load[judging(len(load))]
+        else:
+            judged = load - (fitted := np.random.default_rng(0).binomial(load, 0.5))
+        totals = fitted.sum(axis=0)
         trials = [(totals, tolerance) for tolerance in (*reversed(_LOOSER), _TOLERANCE)] + [(fitted, _TOLERANCE)]
         if self._splits(load, current):
             trials = [(totals, tolerance) for tolerance in _FOR_SPLIT]
-        plans = np.stack([current, *(self._plan(half, current, tolerance) for half, tolerance in trials)])
-        peaks = np.stack([2 * self._peaks(judged, plan) for plan in plans])
+        plans = np.stack([current, *offered, *(self._plan(half, current, tolerance) for half, tolerance in trials)])
+        scale = load.sum() / max(judged.sum(), 1)
+        by_step = np.stack([scale * self._peaks(judged, plan) for plan in plans])
+        peaks, noise = by_step.sum(axis=1), by_steps * SURE * (by_step - by_step[0]).std(axis=1) * len(judged) ** 0.5
         cost = partial(MoveCosts(self.move_cost, self.far, self.nodes).of, ranks=self.ranks)
         costs = np.array([list(map(cost, current, plan)) for plan in plans])
+        moved = np.stack([arrivals(current, plan, self.ranks).sum(axis=1) for plan in plans]) / current.shape[1]
         # A load that has lasted n steps is expected to last n more. A gain within the judging's noise is none.
-        hurdles = np.maximum(costs, (costs > 0) * COUNT_NOISE * np.sqrt(peaks[0]))
-        placement = plans[(peaks + hurdles).argmin(axis=0), np.arange(len(current))]
-        after, gain = self._peaks(load, placement), (peaks[0] - peaks[-2]).astype(np.float64)
-        return Findings(placement, mean, before, after, gain, costs[-2], *np.zeros((3, len(mean))))
+        hurdles = np.maximum(costs + LEAST_GAIN * moved * peaks[0], np.hypot(noise, COUNT_NOISE * np.sqrt(peaks[0])))
+        placement = plans[(peaks + hurdles * (costs > 0)).argmin(axis=0), np.arange(len(current))]
+        after, gain = self._peaks(load, placement).sum(axis=0), (peaks[0] - peaks[-2]).astype(np.float64)
+        return Findings(placement, mean, before, after, gain, costs[-2], *np.zeros((2, len(mean))))
 
     def decide(self, found: Findings, current: np.ndarray, steps: int) -> Decision:
         """Go ahead, or say why not. found: for all layers, from a load of so many steps."""
@@ -149,12 +176,13 @@ class RebalancePolicy:
             why = (
                 f"the gain will not repay the moves: at balancedness {before:.3f} over {steps} steps, "
                 f"it would take {gain:.0f} routes off the busiest {busiest}, and they would cost {cost:.0f}"
-                + (", but a gain so small may be noise" if gain > cost else "")
+                + (", but so small a gain is not worth a move, or may be noise" if gain > cost else "")
             )
-            return Decision(current, before, before, "not_worth_it", why)
-        time, tokens = found.time.sum(), found.tokens[found.mean > 0]
+            repaid_in = cost / gain if 0 < gain < cost else math.inf
+            return Decision(current, before, before, "not_worth_it", why, repaid_in=repaid_in)
+        time = found.time.sum()
         speed_up = float(time / (time - found.saved.sum())) if time else None
-        return Decision(found.placement, before, after, speed_up=speed_up, well_sampled=tokens.min() >= _MANY_TOKENS)
+        return Decision(found.placement, before, after, speed_up=speed_up)
 
     def _plan(self, load: np.ndarray, current: np.ndarray, tolerance: float) -> np.ndarray:
         redundant = current.shape[1] - load.shape[-1]
@@ -162,8 +190,8 @@ class RebalancePolicy:
         return plan_placement(load, **layout, groups=self.groups, current=current, tolerance=tolerance, split=split)
 
     def _peaks(self, load: np.ndarray, placement: np.ndarray) -> np.ndarray:
-        """Sum the busiest rank's routes over the load's parts. Returns [layers]."""
-        return (self._rank_loads(load, placement) / rank_shares(self.ranks, self.slowness)).max(axis=2).sum(axis=0)
+        """Return the busiest rank's routes, [steps, layers]."""
+        return (self._rank_loads(load, placement) / rank_shares(self.ranks, self.slowness)).max(axis=2)
 
     def _splits(self, load: np.ndarray, placement: np.ndarray) -> bool:
         # Planning for the split saves moves, and where they are free, even shares leave it less to do.

@@ -11,11 +11,11 @@ from sglang_ep.planning.traffic.estimate import (
     Held,
     Layer,
     Scratch,
+    count_arrivals,
     find_visits,
     layer_time,
-    link_time,
     list_copies,
-    rank_time,
+    mean_time,
 )
 
 
@@ -39,8 +39,8 @@ def anneal(layer: Layer, held: Held, scratch: Scratch, search: Search, saved: He
     """Leave the best placement that is found in `best`, [slots]. saved: of the same shapes as `held`."""
     width, slots, empty = layer.width, layer.width * layer.unit, len(held.copies) - 1
     expert, prices, movable = held.expert, search.prices, search.movable
-    ranks, links = layer_time(layer, held, scratch)
-    paid, now, lowest, state = 0.0, ranks + links, ranks + links, 1
+    now = lowest = layer_time(layer, held, scratch)
+    paid, state = 0.0, 1
     copy_into(best, expert)
     _copy(held, saved)
 
@@ -80,7 +80,7 @@ def anneal(layer: Layer, held: Held, scratch: Scratch, search: Search, saved: He
         held.copies[at_a] += 1
         held.copies[was_b] -= 1
         list_copies(held)
-        new_links, within_unit = links, at_a == was_b and a // slots == b // slots
+        within_unit = at_a == was_b and a // slots == b // slots
         if within_unit:
             held.fixed[a], held.fixed[b] = held.fixed[b], held.fixed[a]
         else:
@@ -90,13 +90,13 @@ def anneal(layer: Layer, held: Held, scratch: Scratch, search: Search, saved: He
                     changed |= _is_in(held, at_a, unit, slots) or _is_in(held, was_b, unit, slots)
                 if changed:
                     find_visits(layer, held, unit)
-            new_links = link_time(layer, held, scratch)
-        new = rank_time(layer, held, scratch.by_rank) + new_links + paid + more
+            count_arrivals(layer, held, scratch)
+        new = mean_time(layer, held, scratch) + paid + more
 
         state = next_random(state)
         temperature = search.hot * (search.cold / search.hot) ** (trial / search.trials)
         if new < now - temperature * math.log(state / 2147483647):
-            now, links, paid = new, new_links, paid + more
+            now, paid = new, paid + more
             _copy(held, saved)
             if now < lowest - 1e-9:
                 lowest = now
@@ -131,5 +131,6 @@ def _copy(source: Held, target: Held) -> None:
     copy_into(target.copies, source.copies)
     copy_into(target.fixed, source.fixed)
     copy_into(target.free, source.free)
+    copy_into(target.arrivals, source.arrivals)
     for unit in range(len(source.visits)):
         copy_into(target.visits[unit], source.visits[unit])

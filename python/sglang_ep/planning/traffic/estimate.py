@@ -1,7 +1,8 @@
-"""Estimate a layer's time under the joint choice, quickly enough to search with.
+"""Estimate a layer's time in each of some steps, under the joint choice, quickly enough to search with.
 
 Each expert has a bit for each sampled token, set if the token chose it. So the tokens that visit a unit are the OR of
-its experts' bits. The time is in routes, for each token of a rank.
+its experts' bits. The time is in routes, for each token of a rank. The inner loops are over the steps, in float32, so
+that they take several at once.
 """
 
 import math
@@ -10,17 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import intrinsic
 
-from sglang_ep.jit.compiled import entry, lean
+from sglang_ep.jit.compiled import entry, inlined, lean
 from sglang_ep.planning.split import Ints
 
 # Later traffic will differ, so a rank or a link that is within about this fraction of the busiest counts too.
-_RANK_SOFTNESS, _LINK_SOFTNESS = 0.05, 0.03
+_RANK_SOFTNESS, _LINK_SOFTNESS = 0.025, 0.03
+# A unit that has 10% more routes in a step has about 8% more tokens arriving.
+_TOKENS_FOLLOW_ROUTES = 0.8
+# The level to which an expert's routes fill its holders is exact for this many, and a little high for more.
+_FILLING_ROUNDS = 3
 
 
 class Layer(NamedTuple):
     """One layer's traffic. Its last expert stands for an empty slot.
 
-    chose: [experts + 1, words] the bits. weight: [experts + 1] routes a token. width: a rank's slots.
+    chose: [experts + 1, words] the bits. weight: [experts + 1, steps] the routes, over a mean step's tokens.
+    size: [steps] each one's tokens, over the same. top_k: a token's routes. width: a rank's slots.
     unit: the ranks in one. price: of a crossing. shared: the shared experts that fill up the ranks.
     evening: as `TimeModel` has it. shares: [ranks] from `rank_shares`.
     """
@@ -28,6 +34,8 @@ class Layer(NamedTuple):
     chose: Ints
     tokens: int
     weight: np.ndarray
+    size: np.ndarray
+    top_k: float
     width: int
     unit: int
     price: float
@@ -40,7 +48,8 @@ class Held(NamedTuple):
     """A placement, and what follows from it.
 
     expert: [slots]. copies: [experts + 1]. visits: [units, words] the tokens of a unit's experts that have one copy.
-    fixed: [slots] the routes that each must take. free: [experts + 1] those that any copy may.
+    fixed: [slots] the part of its expert's routes that each must take. free: [experts + 1] the part that any copy may.
+    arrivals: [units] the tokens that cross to each, for each token of a rank.
     first: [experts + 1], following: [slots] each expert's slots, as a list.
     """
 
@@ -49,16 +58,22 @@ class Held(NamedTuple):
     visits: Ints
     fixed: np.ndarray
     free: np.ndarray
+    arrivals: np.ndarray
     first: Ints
     following: Ints
 
 
 class Scratch(NamedTuple):
-    """bits: [units + 2, words]. by_rank: [ranks]. by_unit: [units]."""
+    """bits: [units + 2, words]. by_rank: [ranks, steps]. by_unit: [units, steps]. work: [3, steps].
+
+    times: [2, steps] the result: the busiest rank's part of each step's time, and the busiest link's.
+    """
 
     bits: Ints
     by_rank: np.ndarray
     by_unit: np.ndarray
+    work: np.ndarray
+    times: np.ndarray
 
 
 def hold(layer: Layer, slots: Ints) -> tuple[Held, Scratch]:
@@ -66,18 +81,20 @@ def hold(layer: Layer, slots: Ints) -> tuple[Held, Scratch]:
     (experts, words), ranks = layer.chose.shape, len(slots) // layer.width
     expert, units = np.where(slots < 0, experts - 1, slots).astype(np.int64), ranks // layer.unit
     copies, visits = np.bincount(expert, minlength=experts), np.zeros((units, words), np.int64)
-    held = Held(expert, copies, visits, np.zeros(len(slots)), np.zeros(experts), copies * 0, expert * 0)
-    return held, Scratch(np.zeros((units + 2, words), np.int64), np.zeros(ranks), np.zeros(units))
+    fixed, free, arrivals = map(np.zeros, (len(slots), experts, units))
+    held = Held(expert, copies, visits, fixed, free, arrivals, copies * 0, expert * 0)
+    by_step = (np.zeros((rows, len(layer.size)), np.float32) for rows in (ranks, units, 3, 2))
+    return held, Scratch(np.zeros((units + 2, words), np.int64), *by_step)
 
 
 @entry
-def layer_time(layer: Layer, held: Held, scratch: Scratch) -> tuple[float, float]:
-    """Return the busiest rank's part of the time, and the busiest link's."""
+def layer_time(layer: Layer, held: Held, scratch: Scratch) -> float:
+    """Return the mean step's time."""
     for unit in range(len(held.visits)):
         find_visits(layer, held, unit)
     list_copies(held)
-    links = link_time(layer, held, scratch)
-    return rank_time(layer, held, scratch.by_rank), links
+    count_arrivals(layer, held, scratch)
+    return mean_time(layer, held, scratch)
 
 
 @intrinsic
@@ -106,9 +123,9 @@ def list_copies(held: Held) -> None:
 
 
 @lean
-def link_time(layer: Layer, held: Held, scratch: Scratch) -> float:
-    """Also finds which routes are `fixed`, and which are `free`."""
-    units, arrivals = len(held.visits), scratch.by_unit
+def count_arrivals(layer: Layer, held: Held, scratch: Scratch) -> None:
+    """Find the `arrivals`, and which routes are `fixed` and which are `free`."""
+    units, arrivals = len(held.visits), held.arrivals
     for unit in range(units):
         visits, grown, tokens = held.visits[unit], scratch.bits[unit], 0
         for word in range(len(visits)):
@@ -123,13 +140,7 @@ def link_time(layer: Layer, held: Held, scratch: Scratch) -> float:
             continue
         slot = held.first[expert]
         while slot >= 0:
-            held.fixed[slot], slot = layer.weight[expert], held.following[slot]
-    total, fewest = 0.0, math.inf
-    for tokens in arrivals:
-        total, fewest = total + tokens, min(fewest, tokens)
-    # The unit that is visited least sends most.
-    most_sent = (total - fewest) / max(units - 1, 1)
-    return layer.price * _soft_maximum(arrivals, most_sent, _LINK_SOFTNESS * total / units + 1e-9)
+            held.fixed[slot], slot = 1, held.following[slot]
 
 
 @lean
@@ -146,7 +157,7 @@ def _add_replicated(layer: Layer, held: Held, scratch: Scratch, expert: int) -> 
             for word in range(len(chose)):
                 twice[word] = (twice[word] | once[word] & visits[word]) & kept
                 once[word] = once[word] & kept | visits[word]
-            quietest = unit if scratch.by_unit[unit] < scratch.by_unit[quietest] else quietest
+            quietest = unit if held.arrivals[unit] < held.arrivals[quietest] else quietest
             holders, last = holders + 1, unit
         slot = held.following[slot]
 
@@ -154,7 +165,7 @@ def _add_replicated(layer: Layer, held: Held, scratch: Scratch, expert: int) -> 
     for word in range(len(chose)):
         tokens += _ones(chose[word])
         elsewhere += _ones(chose[word] & ~once[word])
-    slot, free = held.first[expert], layer.weight[expert]
+    slot, free = held.first[expert], 1.0
     while slot >= 0:
         unit, end, copies, only_here = slot // slots, slot, 0, 0
         while end >= 0 and end // slots == unit:
@@ -163,62 +174,125 @@ def _add_replicated(layer: Layer, held: Held, scratch: Scratch, expert: int) -> 
         for word in range(len(chose) * (holders > 1)):
             only_here += _ones(chose[word] & visits[word] & ~twice[word])
         # A token that starts in another holder's unit has a choice after all.
-        fixed = layer.weight[expert] * only_here / max(tokens, 1) * (1 - (holders - 1) / units)
+        fixed = only_here / max(tokens, 1) * (1 - (holders - 1) / units)
         free -= fixed
         while slot != end:
             held.fixed[slot], slot = fixed / copies, held.following[slot]
     held.free[expert] = free
 
-    scratch.by_unit[quietest] += elsewhere * (units - holders) / layer.tokens
+    held.arrivals[quietest] += elsewhere * (units - holders) / layer.tokens
     visits = scratch.bits[quietest]
     for word in range(len(chose)):
         visits[word] |= chose[word] & ~once[word]
 
 
 @lean
-def rank_time(layer: Layer, held: Held, loads: np.ndarray) -> float:
-    """loads: [ranks] is left with their times, before the shared expert fills them up."""
-    ranks, width, top_k = len(loads), layer.width, 0.0
+def mean_time(layer: Layer, held: Held, scratch: Scratch) -> float:
+    """Fill in `scratch.times`, and return their mean over the steps."""
+    loads, (ranks, steps) = scratch.by_rank, scratch.by_rank.shape
     for rank in range(ranks):
-        load = 0.0
-        for slot in range(rank * width, (rank + 1) * width):
+        own, scale = loads[rank], ranks / layer.shares[rank]
+        _set_scaled(own, layer.size, 0)
+        for slot in range(rank * layer.width, (rank + 1) * layer.width):
             expert = held.expert[slot]
-            load += held.fixed[slot]
-            if held.free[expert] > 0:
-                load += held.free[expert] * (1 - layer.evening) / held.copies[expert]
-        loads[rank] = load * ranks / layer.shares[rank]
+            part = held.fixed[slot] + held.free[expert] * (1 - layer.evening) / held.copies[expert]
+            _add_scaled(own, layer.weight[expert], part * scale)
     for expert in range(len(held.free)):
-        top_k += layer.weight[expert]
         if held.free[expert] > 0:
-            _fill(held, expert, held.free[expert] * layer.evening * ranks, width, layer.shares, loads)
-    return _soft_maximum(loads, top_k + layer.shared if layer.shared else 0, _RANK_SOFTNESS * top_k)
+            _fill(layer, held, scratch, expert)
+    # The shared expert fills the ranks up to their mean.
+    floor = layer.top_k + layer.shared if layer.shared else 0
+    _soft_maximum(loads, floor, _RANK_SOFTNESS * layer.top_k, layer.size, scratch.work, scratch.times[0])
+    _link_times(layer, held, scratch)
+    total = 0.0
+    for step in range(steps):
+        total += scratch.times[0, step] + scratch.times[1, step]
+    return total / steps
 
 
 @lean
-def _fill(held: Held, expert: int, routes: float, width: int, shares: np.ndarray, loads: np.ndarray) -> None:
-    """Raise the least loaded of an expert's holders to one level."""
-    level, before = math.inf, len(loads) + 1
-    while True:
-        total, speed, below, slot, last = routes, 0.0, 0, held.first[expert], -1
+def _link_times(layer: Layer, held: Held, scratch: Scratch) -> None:
+    units, routes, total, fewest = len(held.arrivals), scratch.work[0], 0.0, math.inf
+    for unit in range(units):
+        _set_scaled(routes, layer.size, 0)
+        for rank in range(unit * layer.unit, (unit + 1) * layer.unit):
+            _add_scaled(routes, scratch.by_rank[rank], 1)
+        mean, time = 1e-9, layer.price * held.arrivals[unit]
+        for each in routes:
+            mean += each / len(routes)
+        _set_scaled(scratch.by_unit[unit], layer.size, time * (1 - _TOKENS_FOLLOW_ROUTES))
+        _add_scaled(scratch.by_unit[unit], routes, time * _TOKENS_FOLLOW_ROUTES / mean)
+        total, fewest = total + time, min(fewest, time)
+    # The unit that is visited least sends most.
+    most_sent, softness = (total - fewest) / max(units - 1, 1), _LINK_SOFTNESS * total / units + 1e-9
+    _soft_maximum(scratch.by_unit, most_sent, softness, layer.size, scratch.work, scratch.times[1])
+
+
+@lean
+def _fill(layer: Layer, held: Held, scratch: Scratch, expert: int) -> None:
+    """Raise the least loaded of an expert's holders to one level, with its routes that even out the ranks."""
+    level, total, speed = scratch.work[0], scratch.work[1], scratch.work[2]
+    _set_scaled(level, layer.size, 1e9)
+    for _ in range(min(held.copies[expert], _FILLING_ROUNDS)):
+        _set_scaled(total, layer.weight[expert], held.free[expert] * layer.evening * len(layer.shares))
+        _set_scaled(speed, layer.size, 1e-12)
+        slot, last = held.first[expert], -1
         while slot >= 0:
-            rank = slot // width
-            if rank != last and loads[rank] <= level:
-                total, speed, below = total + loads[rank] * shares[rank], speed + shares[rank], below + 1
+            rank = slot // layer.width
+            loads, share = scratch.by_rank[rank], np.float32(layer.shares[rank] * (rank != last))
+            for step in range(len(level)):
+                below = share if loads[step] <= level[step] else np.float32(0)
+                total[step] += below * loads[step]
+                speed[step] += below
             slot, last = held.following[slot], rank
-        if not 0 < below < before:
-            break
-        level, before = total / speed, below
+        for step in range(len(level)):
+            level[step] = min(level[step], total[step] / speed[step])
     slot = held.first[expert]
     while slot >= 0:
-        loads[slot // width], slot = max(loads[slot // width], level), held.following[slot]
+        _raise_to(scratch.by_rank[slot // layer.width], level)
+        slot = held.following[slot]
 
 
 @lean
-def _soft_maximum(values: np.ndarray, other: float, softness: float) -> float:
-    highest = other
-    for value in values:
-        highest = max(highest, value)
-    total = math.exp((other - highest) / softness)
-    for value in values:
-        total += math.exp((value - highest) / softness)
-    return highest + softness * math.log(total)
+def _soft_maximum(
+    values: np.ndarray, other: float, softness: float, size: np.ndarray, work: np.ndarray, result: np.ndarray
+) -> None:
+    """Write each step's highest value, and a little more if others are near it.
+
+    values: [n, steps]. other: one more value. That and `softness` are multiplied by each step's size.
+    """
+    others, total, reach = work[0], work[1], work[2]
+    _set_scaled(others, size, other)
+    _set_scaled(result, size, other)
+    _set_scaled(total, size, 0)
+    _set_scaled(reach, size, 8 * softness)
+    for row in range(len(values)):
+        _raise_to(result, values[row])
+    for row in range(len(values) + 1):
+        own = values[row] if row < len(values) else others
+        for step in range(len(size)):
+            # An eighth power stands for the exponential, which would take one step at a time.
+            near = max(np.float32(1) + (own[step] - result[step]) / reach[step], np.float32(0))
+            near *= near
+            near *= near
+            total[step] += near * near
+    for step in range(len(size)):
+        result[step] += reach[step] * (np.sqrt(np.sqrt(np.sqrt(total[step]))) - np.float32(1))
+
+
+@inlined
+def _set_scaled(target: np.ndarray, source: np.ndarray, factor: float) -> None:
+    for step in range(len(target)):
+        target[step] = source[step] * np.float32(factor)
+
+
+@inlined
+def _add_scaled(target: np.ndarray, source: np.ndarray, factor: float) -> None:
+    for step in range(len(target)):
+        target[step] += source[step] * np.float32(factor)
+
+
+@inlined
+def _raise_to(target: np.ndarray, level: np.ndarray) -> None:
+    for step in range(len(target)):
+        target[step] = max(target[step], level[step])

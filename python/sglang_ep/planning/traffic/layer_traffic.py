@@ -1,4 +1,4 @@
-"""`LayerTraffic`: one layer's load and sampled tokens, which placements are timed on and fitted to."""
+"""`LayerTraffic`: one layer's steps and sampled tokens, which placements are timed on and fitted to."""
 
 import math
 from typing import NamedTuple
@@ -37,22 +37,29 @@ class TimeModel(NamedTuple):
 class LayerTraffic:
     """Times are in routes, for each token of a rank."""
 
-    def __init__(self, model: TimeModel, load: np.ndarray, tokens: Ints) -> None:
-        """Take the ranks' loads from `load`, [experts], and the crossings from `tokens`, [tokens, top_k] with -1."""
-        self.model, self.tokens, experts = model, len(tokens), len(load)
+    def __init__(self, model: TimeModel, steps: np.ndarray, tokens: Ints) -> None:
+        """Take the ranks' loads from `steps`, [steps, experts], and the crossings from `tokens`, [tokens, top_k].
+
+        Every step must have a route. A token has -1 for none.
+        """
+        self.model, self.tokens, experts = model, len(tokens), steps.shape[1]
         chose = np.zeros((experts + 1, -(-len(tokens) // 64) * 64), np.bool_)
         chose[tokens, np.arange(len(tokens))[:, None]] = True
         chose[experts] = False
         self._chose, self.top_k = np.packbits(chose, axis=1).view(np.int64), float((tokens >= 0).sum() / len(tokens))
-        self._weight = np.append(load / load.sum() * self.top_k, 0)
+        steps = steps / steps.sum(axis=1).mean()
+        self._size, self._weight = steps.sum(axis=1).astype(np.float32), np.zeros((experts + 1, len(steps)), np.float32)
+        self._weight[:experts] = steps.T * self.top_k
 
-    def times(self, slots: Ints) -> tuple[float, float]:
-        """Estimate the busiest rank's time and the busiest link's. slots: each one's expert, rank by rank, or -1."""
-        layer = self._layer(slots)
-        return layer_time(layer, *hold(layer, slots))
+    def times(self, slots: Ints) -> np.ndarray:
+        """Estimate the busiest rank's time and the busiest link's, [2, steps]. slots: each one's expert, or -1."""
+        held, scratch = hold(layer := self._layer(slots), slots)
+        layer_time(layer, held, scratch)
+        return scratch.times.astype(np.float64)
 
     def time(self, slots: Ints) -> float:
-        return sum(self.times(slots))
+        """Estimate the mean step's."""
+        return float(self.times(slots).sum(axis=0).mean())
 
     def noise(self, changed: float) -> float:
         """Estimate by how much the sample may misjudge the gain from changing this fraction of the slots."""
@@ -74,7 +81,7 @@ class LayerTraffic:
         movable = free if movable is None else movable.astype(np.int64)
 
         passes = 2 * len(slots) / units + 3 * units + 9 * min(spare, experts)
-        nanoseconds = passes * layer.chose.shape[1] / 4 + 8 * len(slots) + 20 * model.ranks
+        nanoseconds = passes * layer.chose.shape[1] / 4 + 20 * (len(slots) + 8 * model.ranks + 9 * min(spare, experts))
         trials = min(_TRIALS_A_PAIR * len(slots) * len(movable), _MOST_NANOSECONDS / nanoseconds) * effort
         scale = self.top_k / experts * math.sqrt(max(model.price, 1))
         search = Search(prices, movable, spare > 0, int(trials) + 100, scale * (_HOT if hot else _WARM), scale * _COLD)
@@ -84,7 +91,8 @@ class LayerTraffic:
     def _layer(self, slots: Ints) -> Layer:
         ranks, unit, price, shared, slowness, evening = self.model
         costs = float(price), shared, float(evening), rank_shares(ranks, slowness).astype(np.float64)
-        return Layer(self._chose, self.tokens, self._weight, len(slots) // ranks, unit, *costs)
+        width = len(slots) // ranks
+        return Layer(self._chose, self.tokens, self._weight, self._size, self.top_k, width, unit, *costs)
 
 
 def shuffled(tokens: np.ndarray) -> Ints:
@@ -94,5 +102,5 @@ def shuffled(tokens: np.ndarray) -> Ints:
 
 
 def warm_up_traffic() -> None:
-    traffic = LayerTraffic(TimeModel(2, 1, 1), np.ones(2), np.zeros((1, 1), np.int64))
+    traffic = LayerTraffic(TimeModel(2, 1, 1), np.ones((1, 2)), np.zeros((1, 1), np.int64))
     traffic.time(traffic.improve(np.arange(2), np.zeros((2, 2)), hot=False))

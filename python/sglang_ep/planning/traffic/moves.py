@@ -1,30 +1,8 @@
-"""Change a layer's placement for a shorter time, where that repays the moves."""
-
-from typing import NamedTuple
+"""Which experts a new placement moves, and at what price."""
 
 import numpy as np
 
 from sglang_ep.planning.split import Ints
-from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel
-
-# With fewer sampled tokens, a layer is planned from its counts alone.
-LEAST_TOKENS = 128
-# A gain counts if it is this many times what the sample may misjudge it by.
-SURE = 2.0
-
-
-class Halves(NamedTuple):
-    """A layer's traffic. Plans are fitted to one part and judged on the other, so that chance shows no gain."""
-
-    fitted: LayerTraffic
-    judged: LayerTraffic
-    whole: LayerTraffic
-
-    @classmethod
-    def of(cls, model: TimeModel, tokens: Ints, fitted: np.ndarray, judged: np.ndarray) -> "Halves":
-        """tokens: from `shuffled`. fitted, judged: [experts] the two parts' loads."""
-        loads, parts = (fitted, judged, fitted + judged), (*np.array_split(tokens, 2), tokens)
-        return cls(*(LayerTraffic(model, load, part) for load, part in zip(loads, parts, strict=True)))
 
 
 def holders(slots: Ints, owners: int, experts: int) -> np.ndarray:

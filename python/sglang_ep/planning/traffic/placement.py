@@ -10,8 +10,9 @@ import numpy as np
 from sglang_ep.planning.metrics import arrivals
 from sglang_ep.planning.placement.budget import Choices, choose
 from sglang_ep.planning.split import Ints
-from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel
-from sglang_ep.planning.traffic.moves import LEAST_TOKENS, SURE, Halves, holders, keep_rows, move_prices, within_groups
+from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS, Evidence, Search, list_options, plan_layer
+from sglang_ep.planning.traffic.layer_traffic import TimeModel
+from sglang_ep.planning.traffic.moves import holders, move_prices, within_groups
 
 # From a current placement, there is a search for each of these: the part of the time that moving every slot must save.
 _MOVE_PRICES = (1.0, 0.25, 0.06)
@@ -19,21 +20,18 @@ _MOST_THREADS = 8
 
 
 def fresh_by_time(
-    model: TimeModel, load: np.ndarray, tokens: list[Ints], planned: Ints, nodes: int, groups: int, effort: float = 1
+    model: TimeModel, load: np.ndarray, tokens: list[Ints], planned: Ints, nodes: int, groups: int
 ) -> Ints:
-    """load: [layers, experts]. tokens: each layer's, from `shuffled`. planned: [layers, slots] for the counts."""
+    """load: [layers, steps, experts]. tokens: each layer's, from `shuffled`. planned: [layers, slots] by counts."""
 
-    def plan(load: np.ndarray, tokens: Ints, start: Ints) -> Ints:
-        if len(tokens) < LEAST_TOKENS or not load.any():
+    def plan(steps: np.ndarray, tokens: Ints, start: Ints) -> Ints:
+        if len(tokens) < LEAST_TOKENS or not steps.any():
             return start
-        prices = within_groups(np.zeros((model.ranks, len(load))), start, nodes, groups)
-        fitted, judged, whole = Halves.of(model, tokens, load, load)
-        # If a plan for half of the tokens is no gain on the others, they are too few, or are chosen by chance.
-        if judged.time(fitted.improve(start, prices, hot=True, effort=effort / 4)) >= judged.time(start):
-            return start
-        return whole.improve(start, prices, hot=True, effort=effort)
+        prices = within_groups(np.zeros((model.ranks, steps.shape[1])), start, nodes, groups)
+        searches = [Search(start, prices, effort=0.25), Search(start, prices, hot=True)]
+        return plan_layer(Evidence(model, steps, tokens), start, [], searches, lambda option: option.doubt).placement
 
-    with _threads() as pool:
+    with planning_threads() as pool:
         return np.stack(list(pool.map(plan, load, tokens, planned)))
 
 
@@ -52,7 +50,7 @@ def moved_by_time(
     """As `fresh_by_time`, but with the fewest moves from `current` that come within `tolerance` of the best time."""
     usable = [layer for layer, own in enumerate(tokens) if len(own) >= LEAST_TOKENS and load[layer].any()]
     search = partial(_options, model, nodes, groups, tolerance)
-    with _threads() as pool:
+    with planning_threads() as pool:
         found = list(
             pool.map(search, load[usable], [tokens[layer] for layer in usable], planned[usable], current[usable])
         )
@@ -74,26 +72,19 @@ def _options(
     planned: Ints,
     old: Ints,
 ) -> tuple[Choices, Ints]:
-    """List one layer's placements by their moves, and time them on the tokens that they were not fitted to."""
-    ranks, experts = model.ranks, len(load)
-    fitted, judged, _ = Halves.of(model, tokens, load, load)
+    """List one layer's placements by their moves. load: [steps, experts]."""
+    ranks, experts, evidence = model.ranks, load.shape[1], Evidence(model, load, tokens)
     # The plan for the counts has mended a placement that has an expert twice on a rank, or splits a group.
     start = old if _is_valid(old, ranks, experts, nodes, groups) else planned
-    plans, each_slot = [start, planned], fitted.time(old) / len(old)
+    searches, each_slot = [], evidence.fitted.time(old) / len(old)
     for part in (*_MOVE_PRICES, tolerance):
         prices = move_prices(old, ranks, nodes, experts, 0.9 * part * each_slot, part * each_slot)
-        prices = within_groups(prices, start, nodes, groups)
-        plans.append(keep_rows(old, fitted.improve(start, prices, hot=part < 0.1, effort=0.5), ranks))
-    moves = arrivals(np.tile(old, (len(plans), 1)), plans, ranks).sum(axis=1)
-    times = np.array([_surely(judged, plan, count) for plan, count in zip(plans, moves, strict=True)])
-    times[1] = judged.time(planned)
-    order, repair = np.argsort(moves, kind="stable"), int(start is not old)
-    all_times = np.append(judged.time(old), times[order]) * load.sum()
-    return Choices(np.append(0, moves[order]), all_times, repair), np.array([old, *np.array(plans)[order]])
-
-
-def _surely(judged: LayerTraffic, plan: Ints, moves: int) -> float:
-    return judged.time(plan) + SURE * judged.noise(moves / len(plan))
+        searches.append(Search(start, within_groups(prices, start, nodes, groups), hot=part < 0.1, effort=0.5))
+    unchanged, *others = list_options(evidence, old, [start, planned], searches)
+    options = [unchanged, *sorted(others, key=lambda option: option.moves)]
+    times = np.array([option.time + option.doubt * bool(option.search) for option in options]) * load.sum()
+    moves, placements = np.array([option.moves for option in options]), [option.placement for option in options]
+    return Choices(moves, times, int(start is not old)), np.array(placements)
 
 
 def _is_valid(slots: Ints, ranks: int, experts: int, nodes: int, groups: int) -> bool:
@@ -101,6 +92,6 @@ def _is_valid(slots: Ints, ranks: int, experts: int, nodes: int, groups: int) ->
     return bool(once and (not groups or holders(slots // (experts // groups), nodes, groups).sum() == groups))
 
 
-def _threads() -> ThreadPoolExecutor:
+def planning_threads() -> ThreadPoolExecutor:
     """The search releases the GIL."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))

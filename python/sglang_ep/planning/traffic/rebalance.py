@@ -1,29 +1,30 @@
 """The part of a rebalance that uses tokens: one layer's placement by its time, and by the cost of its moves."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from sglang_ep.planning.split import Ints
+from sglang_ep.planning.traffic.layer_plan import Evidence, Option, Search, plan_layer
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
-from sglang_ep.planning.traffic.moves import SURE, Halves, holders, keep_rows, move_prices, within_groups
+from sglang_ep.planning.traffic.moves import move_prices, within_groups
 from sglang_ep.planning.transfers import layer_moves, link_time
 
-# Besides its cost, the part of the layer's time that moving every slot must save: as a rule, and when frugal.
-_LEAST_GAIN, _LEAST_FRUGAL_GAIN = 0.01, 0.25
+# Besides its cost on the links, a move must save this part of the layer's time, over the number of slots.
+LEAST_GAIN = 0.05
+# There is a search at each of these multiples of a move's price, so that the cheapest part of a gain can be had alone.
+_PRICES, _EFFORT = (1, 4), 0.15
 # Counts vary by about their square root, and a difference of two doubled halves by up to twice that.
 COUNT_NOISE = 2.5
 
 
 class MoveCosts(NamedTuple):
-    """The fields of the same names of `RebalancePolicy`, and the `frugal` of its plan."""
+    """The fields of the same names of `RebalancePolicy`."""
 
     move_cost: float
     far: float
     nodes: int
     groups: int | None = None
-    frugal: bool = False
 
     def of(self, old: Ints, new: Ints, ranks: int) -> float:
         """Return the routes that the moves between two placements of a layer cost. All ranks move at once."""
@@ -31,7 +32,7 @@ class MoveCosts(NamedTuple):
         return link_time(layer_moves(old, new, ranks, node_size), node_size, self.far) * self.move_cost / self.far
 
 
-class LayerPlan(NamedTuple):
+class TimedLayer(NamedTuple):
     """The fields of the same names of `Findings`, for one layer."""
 
     placement: Ints
@@ -42,39 +43,33 @@ class LayerPlan(NamedTuple):
 
 
 def rebalance_by_time(
-    model: TimeModel, costs: MoveCosts, load: Ints, tokens: Ints, current: Ints, planned: Ints
-) -> LayerPlan:
-    """Choose among the current placement, the one that is planned for the counts, and two searches'.
+    model: TimeModel, costs: MoveCosts, load: Ints, tokens: Ints, current: Ints, offered: Sequence[Ints], effort: float
+) -> TimedLayer:
+    """Choose among the current placement, those that are offered, and some searches'.
 
-    load: [experts] the routes since the last rebalance, which are expected to come once more. tokens: from `shuffled`.
+    load: [steps, experts], whose routes are expected to come once more. tokens: from `shuffled`.
+    offered: the first is planned for the counts. effort: of the search far from the current placement; 0 for none.
     """
-    ranks, experts, half = model.ranks, len(load), np.random.default_rng(0).binomial(load, 0.5)
-    fitted, judged, whole = Halves.of(model, tokens, half, load - half)
+    ranks, experts, evidence = model.ranks, load.shape[1], Evidence(model, load, tokens)
     # Times are for each token of a rank, and costs are divided by these to match.
-    a_rank, (peak, _) = load.sum() / whole.top_k / ranks, judged.times(current)
-    before = judged.time(current)
-    least = (_LEAST_FRUGAL_GAIN if costs.frugal and costs.move_cost else _LEAST_GAIN) * before / len(current)
+    a_rank, before = load.sum() / evidence.judged.top_k / ranks, evidence.judged.time(current)
+    least = LEAST_GAIN * before / len(current) * (costs.move_cost > 0)
     # The search takes the moves to be spread over the ranks.
-    far = costs.move_cost / ranks / a_rank
+    far, start = costs.move_cost / ranks / a_rank, offered[0] if costs.groups else current
     prices = move_prices(current, ranks, costs.nodes, experts, least + far / costs.far, least + far)
-    start = planned if costs.groups else current
     prices = within_groups(prices, start, costs.nodes, costs.groups)
+    searches = [Search(start, prices * each, effort=_EFFORT) for each in _PRICES]
+    searches += [Search(start, prices, hot=True, effort=effort)] if effort else []
 
-    def burden(plan: Ints) -> float:
-        """What a plan has to gain. A gain within the judging's noise is none, unless moves are free."""
-        if (plan == current).all():
+    def hurdle(option: Option) -> float:
+        """Return what an option has to gain. A gain within the judging's noise is none, unless moves are free."""
+        if not option.moves or not costs.move_cost:
             return 0
-        moves = int((holders(plan, ranks, experts) & ~holders(current, ranks, experts)).sum())
-        noise = math.hypot(SURE * judged.noise(moves / len(plan)), COUNT_NOISE * math.sqrt(peak / a_rank))
-        return max(costs.of(current, plan, ranks) / a_rank + least * moves, noise * (costs.move_cost > 0))
+        noise = math.hypot(option.doubt, COUNT_NOISE * math.sqrt(evidence.judged.top_k / a_rank))
+        return max(costs.of(current, option.placement, ranks) / a_rank + least * option.moves, noise)
 
-    searched = [fitted.improve(start, prices, hot=False, effort=0.3), fitted.improve(start, prices, hot=True)]
-    plans = [current, planned, *(keep_rows(current, plan, ranks) for plan in searched)]
-    times = np.array([judged.time(plan) for plan in plans])
-    chosen = int((times + [burden(plan) for plan in plans]).argmin())
-    best, quickest = plans[chosen], 1 + int(times[1:].argmin())
-    if chosen:
-        # The other half of the tokens has done its judging, and can now be fitted too.
-        best = keep_rows(current, whole.improve(best, prices, hot=False, effort=0.3), ranks)
-    gain, cost = (before - times[quickest]) * a_rank, costs.of(current, plans[quickest], ranks)
-    return LayerPlan(best, gain, cost, before * a_rank, (before - times[chosen]) * a_rank)
+    options, chosen, placement = plan_layer(evidence, current, offered, searches, hurdle)
+    quickest = min(options[1:], key=lambda option: option.time)
+    gain, cost = (before - quickest.time) * a_rank, costs.of(current, quickest.placement, ranks)
+    old, new = (evidence.as_recorded.time(each) * a_rank for each in (current, chosen.placement))
+    return TimedLayer(placement, gain, cost, old, old - new)

@@ -15,7 +15,7 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe import get_deepep_mode, get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.utils import is_tbo_enabled
-from sglang.srt.runtime_context import get_parallel, get_schedule, get_server_args
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_server_args
 
 from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.config import BASELINE, LaunchError
@@ -36,6 +36,8 @@ _USUAL_TOKENS, _PADDING, _MOST_IN_DECODE, _MOST_IN_PREFILL = 45, 3, 128, 4096
 _CPU_MULTIPLICATIONS, _LEAST_LARGE = 2**32, 530
 # Of a result's norm, by the bytes of its values. Quantised activations round by the batch that they are in.
 _ROUNDING, _QUANTISED_ROUNDING = {4: 0.001, 2: 0.02}, 0.15
+# Of the tokens. Near ties in a router leave out far fewer.
+_LEAST_COMPARED = 0.25
 
 
 class _Routes(NamedTuple):
@@ -71,7 +73,7 @@ class StartupCheck:
         self._inputs = {index: self._draw_tokens(block) for index, block in self._blocks.items()}
         self._expected: dict[tuple[int, bool], _Expected] = {}
         self._routes: list[_Routes] = []
-        self._when, self._compared = "as loaded", 0
+        self._when, self._served, self._compared = "as loaded", 0, 0
 
     @torch.no_grad()
     def run(self) -> int:
@@ -79,9 +81,11 @@ class StartupCheck:
         audit = self._audit
         audit.weights_loaded()
         self._require(audit.wait_for_fault())
-        with self._rank.before_serving(), patch.object(audit, "period", 1), self._keeping_routes():
+        with self._rank.before_serving(), patch.object(audit, "every_step", True), self._keeping_routes():
             self._take_references()
             self._compare_in_each_state()
+        self._when = "as loaded"
+        self._require(self._too_few_compared())
         return self._compared
 
     def _compare_in_each_state(self) -> None:
@@ -113,6 +117,10 @@ class StartupCheck:
         runtime, rank = self._runtime, self._rank
         with patch.object(runtime, "balancer", runtime.balancer and FirstSlots(rank.holdings, rank.deployment.shared)):
             for index, prefill in ((index, prefill) for index in self._blocks for prefill in self._phases):
+                # Only a GPU has another dispatcher and other kernels for decode.
+                if runs_on_cpu(self._blocks[index].layer) and (other := self._expected.get((index, not prefill))):
+                    self._expected[index, prefill] = other
+                    continue
                 batch, tokens = Batch(prefill, [self._distinct] * get_parallel().tp_size), np.arange(self._distinct)
                 with self._naming_errors(index):
                     reference = reference_of(self._blocks[index].layer, partial(self._run_block, index, tokens, batch))
@@ -212,7 +220,7 @@ class StartupCheck:
         layer, (experts, rows) = self._blocks[index].layer, (each[: len(tokens)] for each in self._routes[0])
         # A router's kernel depends on the batch's size, and may break a near tie the other way.
         alike = (experts.sort().values == expected.experts[tokens].sort().values).all(dim=1)
-        self._compared += int(alike.sum())
+        self._served, self._compared = self._served + len(tokens), self._compared + int(alike.sum())
         largest = max(expert_tensors(layer).values(), key=lambda tensor: tensor.nbytes)
         quantised = largest.element_size() == 1 or not largest.is_floating_point()
         norms = whole[tokens].norm(dim=1)
@@ -232,6 +240,12 @@ class StartupCheck:
             f"{'prefill' if batch.prefill else 'decode'} batch differ from a plain computation. "
             f"Token {token} is off by {errors[token] / norms[token]:.0%}, and was routed to {', '.join(routes)}"
         )
+
+    def _too_few_compared(self) -> str | None:
+        if self._compared >= _LEAST_COMPARED * self._served or _routes_are_made_up():
+            return None
+        differing = f"{self._served - self._compared} of {self._served} tokens"
+        return f"the routers chose other experts for {differing} than for the same tokens in another batch"
 
     def _not_finite(self, index: int) -> str | None:
         """A NaN spoils every token that passes its row, even with no weight, so the results cannot say where it is."""
@@ -274,6 +288,12 @@ class StartupCheck:
             f"{get_moe_a2a_backend().value}, the runner {get_moe_runner_backend().value} and {methods}: "
             f"{fault}. To serve without this check and the audit, give --ep-skip-startup-check"
         )
+
+
+def _routes_are_made_up() -> bool:
+    """Say whether one of SGLang's options for benchmarks routes a token by chance, or by its place in the batch."""
+    simulated = envs.SGLANG_SIMULATE_UNIFORM_EXPERTS.get() or envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get()
+    return bool(simulated or get_exec().moe.ep_dispatch_algorithm == "fake")
 
 
 def _most_tokens(prefill: bool) -> int:

@@ -1,14 +1,6 @@
 """Compute what an MoE block should give, with no part of ours between its router and its experts.
 
-| In place of | The reference has |
-|---|---|
-| The balancer | Each route at its expert's first slot, and the shared expert on the token's own rank |
-| The shared expert's weight | The one that makes the block add that expert once |
-| Our dispatcher | Every rank is given every token, through the host |
-| Our CPU runner | Plain torch |
-| A GPU runner's weighted sum, and DeepEP's | One route at a time with a weight of 1, summed here |
-
-MegaMoE is one kernel of SGLang's from dispatch to combine, so there only the balancer is replaced.
+"The start-up check" in docs/serving.md lists what stands in for each part.
 """
 
 from collections.abc import Callable
@@ -68,7 +60,7 @@ class FirstSlots:
 
 
 def reference_of(layer: FusedMoE, run_block: Callable[[], torch.Tensor]) -> Reference:
-    """Run the layer's block a few times, with stand-ins for what is listed above. Every rank calls this."""
+    """Run the layer's block a few times, with stand-ins for our parts. Every rank calls this."""
     forward = layer.forward
 
     def run_with(stand_in: Forward) -> torch.Tensor:

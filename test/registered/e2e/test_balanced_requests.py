@@ -66,7 +66,7 @@ def test_the_tokens_are_right_beside_an_abort_and_a_retraction(served):
 
 
 def test_a_request_goes_where_its_prefix_is_until_a_flush_or_another_salt(served):
-    (server, _), prompts = served, random_prompts([600] * 3, seed=3)
+    (server, _), prompts = served, random_prompts([600] * 2, seed=3)
     assert len({rank_of(server, prompts[0]) for _ in range(4)}) == 1
     assert len({rank_of(server, prompts[0], cache_salt=str(salt)) for salt in range(4)}) == 2
     flushed = []
@@ -78,7 +78,11 @@ def test_a_request_goes_where_its_prefix_is_until_a_flush_or_another_salt(served
 
 def test_the_baseline_chooses_by_the_method_that_was_replaced(served):
     (server, _), (long, *short) = served, random_prompts([1500, *[5] * 4], seed=4)
+    by_tokens = server.get("/server_info")["ep_baseline_load_balance_method"] == "total_tokens"
     run("mode", server.url, "baseline")
+    if not by_tokens:
+        rank_of(server, [2])
+        assert len({rank_of(server, long[:600]) for _ in range(2)}) == 2
     with ThreadPoolExecutor() as pool:
         start = len(server.log)
         pool.submit(generate, server, long, 500, routed_dp_rank=0, rid="long")
@@ -87,7 +91,6 @@ def test_the_baseline_chooses_by_the_method_that_was_replaced(served):
         ranks = sorted(rank_of(server, prompt) for prompt in short)
         server.post("/abort_request", rid="long")
     run("mode", server.url, "on")
-    by_tokens = server.get("/server_info")["ep_baseline_load_balance_method"] == "total_tokens"
     assert ranks == ([1, 1, 1, 1] if by_tokens else [0, 0, 1, 1])
 
 

@@ -92,7 +92,6 @@ class Rebalancer:
             self.placement = None
             self._start(self.history.parts, scheduled=True)
         elif (plan := self._pending) and plan.ready:
-            self._pending = None
             return self._take_up(plan)
         elif self._watch and (alarm := self._watch.after_step(self.policy, self._holdings.placements, self.baseline)):
             self._plan_soon(alarm)

@@ -6,14 +6,16 @@ cut: two ranks that compute, with no prefix cache, against `total_tokens`.
 pair: the same with the trace's shared prefixes, on a prefill and a decode server, against SGLang's default.
 padded: eight ranks of a tiny model whose steps are padded to an H100's times, against SGLang's cache-aware router.
 
-One client keeps 8 requests a rank open on each side. A host's speed drifts, so the sides take turns of a few seconds,
-and the one that waits is stopped with its queue as it is. The first block of replies is not counted.
+One client keeps 8 requests a rank open on each side. A host's speed drifts, so sides that compute take turns of a few
+seconds, and the one that waits is stopped with its queue as it is. Padded sides mostly sleep, and run together.
+A reply counts by its prompt's cost on an H100, since prompts differ a hundredfold. The first block is not counted.
 """
 
 import argparse
 import functools
 import itertools
 import json
+import mmap
 import os
 import signal
 import sys
@@ -36,7 +38,9 @@ from sglang_ep.requests.cost import StepCost
 sys.path.append(str(Path(__file__).parent.parent / "test"))
 from support.checkpoints import VOCABULARY, deepseek_v3_config, write_checkpoint
 
-SCALE, WRONG_BY, TURNS_A_BLOCK, STEPS = 16, 4, 6, "steps.jsonl"
+SCALE, WRONG_BY, TURNS_A_BLOCK, PADDED_RANKS, STEPS = 16, 4, 6, 8, "steps.jsonl"
+# Padded steps take this many times an H100's, so that the ranks' real work fits into them on two cores.
+SLOWED = {"v4-flash": 3, "v3": 1}
 BALANCED = ("--load-balance-method", "balanced")
 # A server that has been stopped would otherwise close the connections that its router is about to use.
 KEEP_ALIVE = {"SGLANG_TIMEOUT_KEEP_ALIVE": "3600"}
@@ -56,26 +60,33 @@ def tokens_of(prompt: Prompt, number: int) -> list[int]:
 
 
 def scaled_cost(model: str) -> StepCost:
-    """Return an H100's cost, for tokens that each stand for `SCALE`."""
-    return StepCost(*np.multiply(H100[model], (1, SCALE, SCALE**2, SCALE, SCALE, 1)).tolist())
+    """Return an H100's cost, slowed, for tokens that each stand for `SCALE`."""
+    return StepCost(*(SLOWED[model] * np.multiply(H100[model], (1, SCALE, SCALE**2, SCALE, SCALE, 1))).tolist())
 
 
 def pad_steps(model: str) -> None:
-    """`prepare`: each rank's step lasts as its own part would on an H100. The next all-gather waits for the slowest."""
+    """`prepare`: each rank's step lasts as its own part would on an H100. The next all-gather waits for the slowest.
+
+    A step counts from the end of the one before it, as under the overlap scheduler, which hides the host's time.
+    """
     from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.runtime_context import get_parallel
     from sglang.srt.server_args import ServerArgs
 
     from sglang_ep.requests.fit import CostFit
 
     forward, start, cost = ModelRunner.forward, CostFit.__init__, scaled_cost(model)
+    # When each rank's last two steps end. The forked ranks share it.
+    ends, steps = np.frombuffer(mmap.mmap(-1, 2 * PADDED_RANKS * 8)).reshape(2, -1), itertools.count()
 
     def padded(runner, batch, *args, **options):
-        started, tokens = time.perf_counter(), np.array(batch.global_num_tokens_cpu)
+        now, tokens, step = time.monotonic(), np.array(batch.global_num_tokens_cpu), next(steps)
         spans = zip(batch.extend_prefix_lens_cpu or (), batch.extend_seq_lens_cpu or (), strict=True)
         seconds = cost.step(sum(cost.own(*span) for span in spans), tokens.max(), tokens.mean())
         seconds *= batch.is_extend_in_batch
+        ends[step % 2, get_parallel().tp_rank] = end = max(ends[1 - step % 2].max() + seconds, now)
         output = forward(runner, batch, *args, **options)
-        time.sleep(max(started + seconds - time.perf_counter(), 0))
+        time.sleep(max(end - time.monotonic(), 0))
         return output
 
     ModelRunner.forward, resolved = padded, ServerArgs.resolved_dict
@@ -143,12 +154,20 @@ class Side:
         self._numbers = {pool.submit(self._send, prompt): number for number, prompt in enumerate(prompts)}
         self._done = as_completed(self._numbers)
 
-    def turn(self, replies: int) -> None:
+    def turn(self, replies: int, stop: bool = True) -> None:
         started = time.perf_counter()
         self._signal(signal.SIGCONT)
         self.replies |= {self._numbers[reply]: reply.result() for reply in itertools.islice(self._done, replies)}
-        self._signal(signal.SIGSTOP)
+        if stop:
+            self._signal(signal.SIGSTOP)
         self.seconds.append(time.perf_counter() - started)
+
+    def speeds(self, cost: StepCost) -> np.ndarray:
+        """Return each counted block's work and seconds, [2, blocks]."""
+        lengths = np.array([reply["meta_info"]["prompt_tokens"] for reply in self.replies.values()])
+        work = cost.own(0, lengths) + (cost.travel + cost.experts) * lengths
+        blocks = len(self.seconds) // TURNS_A_BLOCK
+        return np.array([np.reshape(each, (blocks, -1)).sum(axis=1)[1:] for each in (work, self.seconds)])
 
     @property
     def cached(self) -> float:
@@ -164,10 +183,11 @@ class Side:
             os.killpg(server.process.pid, number)
 
 
-def report(theirs: Side, ours: Side, truth: StepCost | None) -> None:
-    before, after = (np.reshape(side.seconds, (-1, TURNS_A_BLOCK)).sum(axis=1)[1:] for side in (theirs, ours))
-    ratio = before.sum() / after.sum()
-    margin = stats.t.ppf(0.975, len(after) - 1) * stats.sem(before - ratio * after) / after.mean()
+def report(theirs: Side, ours: Side, cost: StepCost, padded: bool) -> None:
+    before, after = theirs.speeds(cost), ours.speeds(cost)
+    ratio = np.divide(*after.sum(axis=1)) / np.divide(*before.sum(axis=1))
+    by_block = np.log(np.divide(*after) / np.divide(*before))
+    margin = ratio * stats.t.ppf(0.975, len(by_block) - 1) * stats.sem(by_block)
     both = ours.replies.keys() & theirs.replies.keys()
     same = sum(ours.replies[number]["output_ids"] == theirs.replies[number]["output_ids"] for number in both)
     print(f"{ratio:.3f}x ({ratio - margin:.3f} to {ratio + margin:.3f}), with {same} of {len(both)} answers the same")
@@ -179,8 +199,14 @@ def report(theirs: Side, ours: Side, truth: StepCost | None) -> None:
     steps = np.array([json.loads(line) for line in Path(ours.servers[0].folder, STEPS).read_text().splitlines()])[1:]
     spent, step = steps[:, 0].mean(), sum(ours.seconds) / len(steps)
     print(f"We take {spent * 1e6:.0f} us of a step's {step * 1e3:.0f} ms, or {spent / step:.2%}, in {len(steps)} steps")
-    if truth and len(pairs := steps[200:, 3] / steps[200:, 2] * truth.token / truth.pair):
-        print(f"A pair's cost over a token's, from step 200 on: {pairs.min():.2f} to {pairs.max():.2f} of the truth")
+    if padded and len(fits := [StepCost(*each) for each in steps[200:, 1:]]):
+        chunk = CHUNK // SCALE
+        for depth in (0, 32_000, 100_000):
+            truth, *fitted = (each.step(each.own(depth / SCALE, chunk), chunk, chunk) for each in (cost, *fits))
+            span = f"{min(fitted) / truth:.2f} to {max(fitted) / truth:.2f}"
+            print(f"A full step {depth:,} tokens deep, as fitted from step 200 on: {span} of the truth")
+        pairs = np.array([fit.pair for fit in fits]) / cost.pair
+        print(f"A pair's cost: {pairs.min():.2f} to {pairs.max():.2f} of the truth")
 
 
 def main() -> None:
@@ -191,9 +217,14 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=8, help="that are counted")
     parser.add_argument("--replies", type=int, default=120, help="in a block")
     args = parser.parse_args()
-    ranks, shape = (8, TINY) if args.kind == "padded" else (2, COMPUTING)
+    ranks, shape = (PADDED_RANKS, TINY) if args.kind == "padded" else (2, COMPUTING)
     clients = CLIENTS_A_RANK * ranks
-    trace = read(args.trace, (args.blocks + 1) * args.replies + 2 * clients)
+    # Two ranks of a sixteenth of the size would have forgotten a conversation by the time that it came back.
+    every = SCALE if args.kind == "pair" else 1
+    trace = [prompt for prompt in read(args.trace, sys.maxsize) if hash(tuple(prompt.blocks[:2])) % every == 0]
+    if len(trace) < (needed := (args.blocks + 1) * args.replies + clients):
+        parser.error(f"the trace gives {len(trace)} requests, and those blocks need {needed}")
+    trace = trace[: needed + clients]
     prompts, sides = [tokens_of(prompt, number) for number, prompt in enumerate(trace)], []
     with TemporaryDirectory() as folder, ExitStack() as stack:
         config = deepseek_v3_config(**shape, first_k_dense_replace=0, max_position_embeddings=8192)
@@ -201,10 +232,15 @@ def main() -> None:
         for ours in (False, True):
             stack.callback((pool := ThreadPoolExecutor(clients)).shutdown, cancel_futures=True)
             sides.append(Side(stack.enter_context(launch(args.kind, model, ours, ranks, args.model)), prompts, pool))
-        for turn in range((args.blocks + 1) * TURNS_A_BLOCK):
-            for side in sides[:: (-1) ** turn]:
-                side.turn(args.replies // TURNS_A_BLOCK)
-        report(*sides, scaled_cost(args.model) if args.kind == "padded" else None)
+        turns, replies = range((args.blocks + 1) * TURNS_A_BLOCK), args.replies // TURNS_A_BLOCK
+        if args.kind == "padded":
+            with ThreadPoolExecutor() as together:
+                list(together.map(lambda side: [side.turn(replies, stop=False) for _ in turns], sides))
+        else:
+            for turn in turns:
+                for side in sides[:: (-1) ** turn]:
+                    side.turn(replies)
+        report(*sides, scaled_cost(args.model), args.kind == "padded")
 
 
 if __name__ == "__main__":

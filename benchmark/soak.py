@@ -28,7 +28,7 @@ import torch
 
 from devtools.reference import NEAR_TIE, Reference
 from devtools.server import DP_ATTENTION, Server, serve
-from sglang_ep.config import BASELINE, MODES, OFF, ON
+from sglang_ep.config import BASELINE, MODE_NUMBERS, OFF, ON
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
 from support.checkpoints import VOCABULARY, deepseek_v4_config, write_checkpoint
@@ -113,7 +113,7 @@ def operate(server: Server, model: Path, done: threading.Event) -> Counter[str]:
     def set_state(**state: int) -> None:
         assert all(server.post("/set_internal_state", server_args=state))
 
-    modes = [("mode changes", partial(set_state, ep_mode=MODES.index(mode))) for mode in (BASELINE, ON, OFF, ON)]
+    modes = [("mode changes", partial(set_state, ep_mode=MODE_NUMBERS[mode])) for mode in (BASELINE, ON, OFF, ON)]
     actions, counts = [("updates", update), *modes[:2], ("trials", partial(set_state, ep_trial=60))], Counter[str]()
     for kind, action in itertools.cycle([*actions, ("updates", update), *modes[2:]]):
         if done.wait(SECONDS_AN_ACTION):

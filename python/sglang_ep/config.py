@@ -8,8 +8,9 @@ MOONEP = "moonep"
 BALANCED = "balanced"
 HIERARCHICAL = "incremental_hierarchical"
 INCREMENTAL_ALGORITHMS = ("incremental", HIERARCHICAL)
-# `/set_internal_state` takes a mode's index.
-OFF, SHADOW, ON, BASELINE = MODES = ("off", "shadow", "on", "baseline")
+OFF, ON, BASELINE = MODES = ("off", "on", "baseline")
+# What `/set_internal_state` takes for each, since it takes only numbers.
+MODE_NUMBERS = {OFF: 0, ON: 2, BASELINE: 3}
 # What the metrics call the mode while a trial runs, and the most seconds that one may.
 TRIAL, LONGEST_TRIAL = "trial", 7200
 # The MoE layers' share of a step's time in `simulate` and `check`, where none is given.

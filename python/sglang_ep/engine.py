@@ -3,7 +3,7 @@
 from operator import itemgetter
 from typing import Any
 
-from sglang_ep.config import MODES
+from sglang_ep.config import MODE_NUMBERS, MODES
 
 
 def engine_status(engine: Any) -> dict[str, Any]:
@@ -20,6 +20,6 @@ def set_engine_mode(engine: Any, mode: str) -> None:
 
     if mode not in MODES:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
-    request = SetInternalStateReq(server_args={"ep_mode": MODES.index(mode)})
+    request = SetInternalStateReq(server_args={"ep_mode": MODE_NUMBERS[mode]})
     if not all(engine.loop.run_until_complete(engine.tokenizer_manager.set_internal_state(request))):
         raise ValueError(f"the engine did not take the mode {mode}; its log says why")

@@ -1,7 +1,7 @@
 """The controller: it owns the mode and the phase, and decides at which step anything is summed, planned or copied.
 
-It imports neither torch nor SGLang. A server drives one on each rank, and shadow mode and `simulate` drive one with
-replayed counts. Its decisions depend only on the windows, the costs, and the step at which each plan is ready.
+It imports neither torch nor SGLang. A server drives one on each rank, and `simulate` drives one with
+replayed routes. Its decisions depend only on the windows, the costs, and the step at which each plan is ready.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,27 +16,14 @@ from sglang_ep.balancing.eplb.schedule import EplbSchedule
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.interfaces import Device, PlanBaseline, Ranks, Times
 from sglang_ep.balancing.moonep.ahead import SlotsAhead
-from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, WATCH, Planner
+from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, Planner
 from sglang_ep.balancing.requests import Requests, TrialRequest
 from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.trial.schedule import Trial
 from sglang_ep.balancing.windows import DECODE, FIRST_WINDOW, LONGEST_WINDOW, PHASES, PREFILL, WINDOW_FOR_SLOTS, Window
-from sglang_ep.config import BASELINE, OFF, ON, SHADOW, TRIAL
+from sglang_ep.config import BASELINE, OFF, ON, TRIAL
 from sglang_ep.planning.cost.measured import Measured
-
-
-def jobs_of(deployment: Deployment, holdings: Holdings) -> list[str]:
-    """List the kinds of plan that a controller will ask for."""
-    config = deployment.config
-    has_choices = holdings.placements.shape[1] > holdings.experts or config.slots_serve_decode
-    wanted = {
-        SLOTS: config.prefetch_slots and not config.plans_batches,
-        TABLE: config.plan.balanced and has_choices and not deployment.plans_decode,
-        PLACEMENT: config.plan.incremental,
-        WATCH: config.plan.incremental and deployment.follows_traffic,
-    }
-    return [job for job, needed in wanted.items() if needed]
 
 
 class Controller:
@@ -69,7 +56,7 @@ class Controller:
         self.steps = self.since = 0
 
         self._planner = planner = Planner(ranks, observer, deployment.ranks, len(holdings.held))
-        jobs = jobs_of(deployment, holdings)
+        jobs = deployment.jobs(holdings.has_replicas)
         # The rebalancer's sample is of its whole interval, so the slots do not restart it.
         sample = partial(device.take_sample, restart=PLACEMENT not in jobs)
         self.slots = SlotsAhead(deployment, holdings, planner, sample) if SLOTS in jobs else None
@@ -214,7 +201,7 @@ class Controller:
 
     def _enter_mode(self, refit: bool = True) -> None:
         """refit: a side that takes over first plans for the recent load, unless a trial has just done so."""
-        side, tried, self.trial = BASELINE if self.mode == SHADOW else self.mode, self.trial, None
+        side, tried, self.trial = self.mode, self.trial, None
         # So that no window, and no figure, has steps of two modes.
         self._close_window(DECODE)
         if side != self.serving or side == OFF or tried:

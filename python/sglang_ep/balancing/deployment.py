@@ -1,21 +1,56 @@
-"""All that the controller must know of a server, and the planners that follow from it."""
+"""One description of a deployment: its layout, its costs, its background jobs and their planners.
 
-from dataclasses import dataclass, replace
+The launcher, the ranks, `check`, `simulate`, `plan` and `report` all get theirs from `Deployment.of`.
+"""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from sglang_ep.balancing.moonep.batch_planner import BatchPlanner
-from sglang_ep.balancing.windows import PREFILL
-from sglang_ep.config import EpConfig
+from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, WATCH
+from sglang_ep.balancing.windows import DECODE, PREFILL
+from sglang_ep.config import HIERARCHICAL, EpConfig
+from sglang_ep.planning.cost.backends import links_of
 from sglang_ep.planning.cost.crossings import NO_LINKS, Links
 from sglang_ep.planning.cost.measured import Measured
-from sglang_ep.planning.cost.model import Costs
+from sglang_ep.planning.cost.model import CPU_COSTS, Costs, gpu_costs
+from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.slots.policy import SlotPolicy
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
 
 
 @dataclass(frozen=True)
+class Arguments:
+    """Those of SGLang's resolved arguments that a deployment depends on. The defaults are a launch's under DeepEP."""
+
+    ep_size: int
+    nnodes: int = 1
+    pp_size: int = 1
+    moe_a2a_backend: str = "deepep"
+    deepep_mode: str = "auto"
+    deepep_v2_mode: str = "direct"
+    enable_two_batch_overlap: bool = False
+    enable_waterfill: bool = False
+    ep_dispatch_algorithm: str | None = None
+    eplb_algorithm: str = "auto"
+    eplb_rebalance_num_iterations: int = 1000
+    eplb_min_rebalancing_utilization_threshold: float = 1.0
+    eplb_rebalance_layers_per_chunk: int | None = None
+    enable_dp_attention_local_control_broadcast: bool = False
+    disaggregation_mode: str = "null"
+
+    @classmethod
+    def read(cls, *sources: object, **given: Any) -> "Arguments":
+        """Take each argument that is not given from the first of the objects that has it."""
+        names = (field.name for field in fields(cls) if field.name not in given)
+        found = {name: next(getattr(each, name) for each in sources if hasattr(each, name)) for name in names}
+        return cls(**found, **given)
+
+
+@dataclass(frozen=True)
 class Deployment:
-    """A server's layout, costs and settings. `simulate` makes one up, and shadow mode copies the server's.
+    """A server's layout, costs and settings.
 
     prefill_read: what reading an expert costs in prefill, in routes.
     static: with no balancer, the dispatch is SGLang's `static`, and otherwise its `dynamic`.
@@ -47,18 +82,81 @@ class Deployment:
     prefills: bool = True
     follows_traffic: bool = True
 
+    @classmethod
+    def of(
+        cls,
+        args: Arguments,
+        config: EpConfig,
+        model: ModelShape = MODELS["v3"],
+        *,
+        on_cpu: bool = False,
+        costs: Costs | None = None,
+        fused: int | None = None,
+    ) -> "Deployment":
+        """Describe a launch. This is a pure function, and needs neither torch nor SGLang.
+
+        costs: in place of the estimate for H100s or the CPU platform. The overlap and the flags still apply to them.
+        fused: the shared experts that are fused with the routed ones; by default one under Waterfill.
+        """
+        ranks, plan = args.ep_size, config.plan
+        nodes = min(max(args.nnodes // args.pp_size, 1), ranks)
+        costs = costs or (CPU_COSTS._replace(crossing=gpu_costs(nodes).crossing) if on_cpu else gpu_costs(nodes, model))
+        if args.enable_two_batch_overlap and not on_cpu:
+            costs = costs.under_overlap()
+        given: dict[str, Any] = {"copy": config.moonep_copy_cost, "move": config.eplb_move_cost}
+        given["crossing"] = config.ep_crossing_cost
+        costs = costs._replace(**{name: cost for name, cost in given.items() if cost is not None})
+        links = links_of(args.moe_a2a_backend, args.deepep_mode, args.deepep_v2_mode, ranks, nodes)
+        fused = int(args.enable_waterfill) if fused is None else fused
+        return cls(
+            config,
+            ranks,
+            nodes,
+            costs,
+            # In a GPU's prefill the reads hide behind the arithmetic, and the plan without them is exact and quicker.
+            prefill_read=costs.read if on_cpu else 0,
+            static=not plan.balanced and args.ep_dispatch_algorithm == "static",
+            hierarchical=args.eplb_algorithm.endswith("hierarchical"),
+            groups=model.groups if args.eplb_algorithm == HIERARCHICAL else None,
+            plans_decode=config.plans_batches and args.deepep_mode == "normal",
+            interval=args.eplb_rebalance_num_iterations,
+            threshold=args.eplb_min_rebalancing_utilization_threshold,
+            layers_per_step=args.eplb_rebalance_layers_per_chunk,
+            # SGLang otherwise hands a control request to all ranks between the same two steps.
+            local_control=args.enable_dp_attention_local_control_broadcast,
+            links=Links(unit=1) if plan.torch_dispatcher else links,
+            shared=fused if plan.balanced and args.enable_waterfill else 0,
+            shared_at_home=0 if args.enable_waterfill else fused,
+            prefills=args.disaggregation_mode != DECODE,
+        )
+
     @property
     def node_size(self) -> int:
         return self.ranks // self.nodes
 
     @property
+    def crossings_count(self) -> bool:
+        """Whether the placement and the choice of replicas can cut the tokens on the links, and that has a price."""
+        return bool(self.prefills and self.links.once_in_prefill and self.links.unit and self.costs.crossing)
+
+    @property
     def time_model(self) -> TimeModel | None:
         """What to plan by, if the balancer samples tokens and a plan can cut their crossings."""
-        config, links = self.config, self.links
-        joint = config.plan.balanced and not config.plans_batches and self.prefills and links.once_in_prefill
-        if not (joint and self.costs.crossing and 0 < links.unit < self.ranks):
+        samples = self.config.plan.balanced and not self.config.plans_batches
+        if not (samples and self.crossings_count and self.links.unit < self.ranks):
             return None
-        return TimeModel(self.ranks, links.unit, self.costs.crossing, self.shared, self.costs.slowness)
+        return TimeModel(self.ranks, self.links.unit, self.costs.crossing, self.shared, self.costs.slowness)
+
+    def jobs(self, has_replicas: bool) -> list[str]:
+        """List the kinds of plan that the controller will ask for."""
+        config = self.config
+        wanted = {
+            SLOTS: config.prefetch_slots and not config.plans_batches,
+            TABLE: config.plan.balanced and (has_replicas or config.slots_serve_decode) and not self.plans_decode,
+            PLACEMENT: config.plan.incremental,
+            WATCH: config.plan.incremental and self.follows_traffic,
+        }
+        return [job for job, needed in wanted.items() if needed]
 
     def using(self, measured: Measured) -> "Deployment":
         """Put what has been measured in place of the estimates. A flag that is given wins."""

@@ -78,6 +78,10 @@ class Holdings:
         self.paused = paused
 
     @property
+    def has_replicas(self) -> bool:
+        return bool(self.placements.shape[1] > self.experts)
+
+    @property
     def prefetched(self) -> LogicalIds:
         """The expert in each prefetch slot, as a view, [layers, ranks, B]."""
         return LogicalIds(self.held[..., self.rows.placed :])

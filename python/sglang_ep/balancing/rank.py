@@ -13,7 +13,7 @@ import torch
 from sglang_ep.balancing.audit.audit import Audit
 from sglang_ep.balancing.audit.weights import Audited
 from sglang_ep.balancing.balancer import Balancer, StepCounts
-from sglang_ep.balancing.controller import Controller, jobs_of
+from sglang_ep.balancing.controller import Controller
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.migration import staging_rows
 from sglang_ep.balancing.holdings import Holdings, slot_use_of
@@ -28,13 +28,12 @@ from sglang_ep.balancing.mover import Mover, TensorsOf
 from sglang_ep.balancing.plain_dispatch import PlainDispatch
 from sglang_ep.balancing.planner import COSTS, SGLANGS
 from sglang_ep.balancing.ranks import GlooRanks, NewGroup, RankSum
-from sglang_ep.balancing.replay.shadow import Shadow
 from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.timing.timer import StepTimer
 from sglang_ep.balancing.timing.times import RankTimes
 from sglang_ep.balancing.windows import PREFILL
-from sglang_ep.config import ON, SHADOW
+from sglang_ep.config import ON
 from sglang_ep.distributed.pages import pages_for
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Source
@@ -90,7 +89,7 @@ class Rank:
         config, (placements, layers, tensors_of, device, _, top_k, timed, audited) = deployment.config, experts
         self.deployment, self.observer, self.experts, self._transport = deployment, observer, experts, transport
         self.rows = rows = Rows(deployment.ranks, placements.shape[1] // deployment.ranks, config.prefetch_slots)
-        self._same_tokens, self.serving = same_tokens, True
+        self.serving = True
 
         self.balancer: Balancer | None = None
         if config.plan.balanced:
@@ -116,7 +115,7 @@ class Rank:
             self.times = RankTimes(steps, stamp, self.rank_sum, device, observer.times)
             observer.times.fitted(Measured(), rows.ranks)
         others = [job for job, wanted in ((SGLANGS, plan_baseline), (COSTS, self.times)) if wanted]
-        self.ranks = GlooRanks(new_group, jobs_of(deployment, holdings) + others)
+        self.ranks = GlooRanks(new_group, deployment.jobs(holdings.has_replicas) + others)
 
         staged = staging_rows(rows.placed, config.eplb_max_moves_per_step) * config.plan.incremental
         self.mover = Mover(transport, tensors_of, rows.placed, staged)
@@ -155,7 +154,6 @@ class Rank:
         self.exact: ExactSlots | None = None
         if self.balancer and deployment.config.plans_batches:
             self.exact = ExactSlots(deployment, self.balancer, self.copier, self._transport)
-        self._shadow: Shadow | None = None
         self._counts: StepCounts | None = None
         self.controller = Controller(deployment, holdings, self, self.ranks, observer, plan_baseline, self.times)
         self.controller.start()
@@ -280,8 +278,6 @@ class Rank:
         if self.controller.serving == ON:
             baseline = self._baseline.routes(self._counts.by_expert) if self._baseline else self._counts.routed
         self._meter.add(self._counts, baseline, phase)
-        if self._shadow:
-            self._shadow.add(self._counts.by_expert, phase)
 
     def close_window(self, phase: str) -> Future[np.ndarray]:
         return self._meter.close(phase)
@@ -313,13 +309,6 @@ class Rank:
         self.rank_sum.afterwards(partial(self.observer.mode_changed, mode))
         if self.times:
             self.times.steps.restart()
-        if self._shadow:
-            self._shadow.stop()
-        self._shadow = None
-        if mode == SHADOW:
-            placements, replays = self.holdings.placements.copy(), self.ranks.group.rank() == 0
-            by_source = bool(self.balancer) and not self._same_tokens
-            self._shadow = Shadow(self.deployment, placements, self.rank_sum, self.observer, by_source, replays)
 
     def baseline_changed(self, placements: np.ndarray) -> None:
         assert self._baseline

@@ -1,6 +1,5 @@
 """Compile the planners before anything waits for them, or load them from Numba's cache."""
 
-from sglang_ep.balancing.controller import jobs_of
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.moonep.batch_planner import warm_up_batches
@@ -19,7 +18,7 @@ from sglang_ep.planning.transfers import warm_up_transfers
 
 def warm_up_for(deployment: Deployment, holdings: Holdings) -> None:
     """Compile those that one launch needs."""
-    config, jobs = deployment.config, jobs_of(deployment, holdings)
+    config, jobs = deployment.config, deployment.jobs(holdings.has_replicas)
     for wanted, warm_up in (
         (TABLE in jobs, warm_up_table),
         (SLOTS in jobs, warm_up_slots),

@@ -30,7 +30,14 @@ _NEED_VALUES = (*MODEL_FLAGS, "--node-rank", "--dist-init-addr", "--host", "--po
 
 
 def run(
-    *, words: Sequence[str], gpu: str, model: str | None, load: Path | None, score: Path | None, everything: bool
+    *,
+    words: Sequence[str],
+    gpu: str,
+    model: str | None,
+    load: Path | None,
+    score: Path | None,
+    api_key: str | None,
+    everything: bool,
 ) -> Result:
     command = _read(words)
     try:

@@ -54,7 +54,7 @@ class Client:
         return [Client(url, self._api_key, self._admin_api_key) for url in urls]
 
     def ep_status(self, info: dict[str, Any] | None = None) -> list[dict[str, Any]]:
-        """What each DP replica says under `sglang_ep`, in order. Only the first has a shadow's figures."""
+        """What each DP replica says under `sglang_ep`, in order."""
         states = (info or self.server_info()).get("internal_states") or [{}]
         if not all("replica" in state.get("sglang_ep", ()) for state in states):
             raise CommandError(

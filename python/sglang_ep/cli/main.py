@@ -124,6 +124,7 @@ def commands() -> None:
 )
 @click.option("--load", type=_PATH, help="Recorded traffic, to size the edit by and to forecast the gain.")
 @_score
+@_api_key
 @_all
 @_json
 def check(**options: Any) -> None:
@@ -269,8 +270,7 @@ def verify(**options: Any) -> None:
 def mode(words: tuple[str, ...], **options: Any) -> None:
     """Show or set running servers' mode.
 
-    baseline serves as SGLang's EPLB would. shadow does too, and reports the balance that on would have had.
-    off stops every split, copy and move at once.
+    baseline serves as SGLang's EPLB would. off stops every split, copy and move at once.
     """
     # A misspelt mode must not be taken for a host, and be sent the keys.
     if len(words) == 1 or set(words[-1]) & set(":/."):

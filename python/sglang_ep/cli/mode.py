@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.fleet import Fleet, one_by_one
 from sglang_ep.cli.terminal import CommandError, Lines, Result
-from sglang_ep.config import BASELINE, MODES, OFF, SHADOW
+from sglang_ep.config import BASELINE, MODE_NUMBERS, OFF
 
 
 def run(*, urls: Sequence[str], mode: str | None, api_key: str | None, admin_api_key: str | None) -> Result:
@@ -15,10 +15,8 @@ def run(*, urls: Sequence[str], mode: str | None, api_key: str | None, admin_api
 
 def set_mode(client: Client, mode: str | None) -> Result:
     before = after = client.ep_status()
-    if mode == SHADOW and not before[0]["measures"]:
-        raise CommandError(f"{client.url}: its launch has nothing of ours to switch on, and so nothing to shadow")
     if mode:
-        if not all(client.set_state(ep_mode=MODES.index(mode))):
+        if not all(client.set_state(ep_mode=MODE_NUMBERS[mode])):
             raise CommandError(f"{client.url}: it did not take the mode {mode}; its log says why")
         after = client.ep_status()
     modes = [status["mode"] for status in after]

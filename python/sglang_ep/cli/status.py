@@ -7,7 +7,7 @@ from sglang_ep.cli.client import Client
 from sglang_ep.cli.fleet import Fleet, answered, failures
 from sglang_ep.cli.terminal import Lined, Lines, Result, table
 from sglang_ep.cli.time_text import baseline_of, describe_costs, in_short, slow_ranks, time_table, verdicts
-from sglang_ep.config import ON, SHADOW, flag
+from sglang_ep.config import flag
 
 _MEMORY = {
     "replicas": "redundant experts",
@@ -89,8 +89,6 @@ def _balance(result: Result) -> Lines:
         yield "The balance is not measured: launch with --enable-expert-distribution-metrics."
         return
     stages = {"baseline": "Baseline", "computed": "As served"}
-    if result["mode"] == SHADOW:
-        stages["shadow"] = f"If {ON} (estimate)"
     rows = (
         (phase.capitalize(), *(_figure(values[stage], 3) for stage in stages))
         for phase, values in result["balancedness"].items()
@@ -100,9 +98,6 @@ def _balance(result: Result) -> Lines:
         rows = ((phase.capitalize(), *(_figure(by[stage], 2) for stage in by)) for phase, by in counted.items())
         yield table(("Crossings a token, in a layer", "Baseline", "As served"), rows)
     yield f"The baseline is {baseline_of(result['options'])}."
-    if result["mode"] == SHADOW:
-        yield "The estimate is for even routes alone: some balance may be given up for fewer crossings."
-        yield f"`sglang-ep trial` measures what {ON} gains in time."
 
 
 def _trial(trial: Result | None) -> Lines:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from sglang.srt.layers.moe.utils import MoeA2ABackend
 from sglang.srt.server_args import ServerArgs
 
+from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_STEPS, MOONEP, EpConfig, Plan, flag
 from sglang_ep.cpu.defaults import cpu_defaults
 from sglang_ep.launch import checks, gpu, runners
@@ -13,7 +14,6 @@ from sglang_ep.launch.request import Launch
 from sglang_ep.launch.rules import BALANCER, REQUESTS
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
 from sglang_ep.models.deepseek_common.v2_config import routing_of
-from sglang_ep.planning.cost.backends import sends_once_in_prefill
 
 logger = logging.getLogger(__name__)
 
@@ -64,10 +64,12 @@ def _why_balanced(launch: Launch, incremental: bool) -> str | None:
 
 
 def _cuts_crossings(launch: Launch) -> bool:
-    args = launch.args
-    sends_once = launch.on_cpu or sends_once_in_prefill(launch.a2a_backend, args.deepep_mode, args.deepep_v2_mode)
-    prefills = args.disaggregation_mode != "decode"
-    return launch.all_to_all and sends_once and prefills and launch.config.ep_crossing_cost != 0
+    """Whether the balancer would, if it ran."""
+    plan, backend = Plan(balanced=True), "deepep" if launch.a2a_backend == MOONEP else launch.a2a_backend
+    config = replace(launch.config, plan=replace(plan, torch_dispatcher=_needs_torch_dispatcher(launch, plan)))
+    # The sizes have not been checked yet.
+    sizes = {"ep_size": max(launch.expert_ranks, 1), "pp_size": max(launch.args.pp_size, 1)}
+    return Deployment.of(Arguments.read(launch.args, **sizes, moe_a2a_backend=backend), config).crossings_count
 
 
 def _needs_torch_dispatcher(launch: Launch, plan: Plan) -> bool:

@@ -2,11 +2,11 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import mode
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 from sglang_ep.balancing.audit.weights import Audited
-from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.balancing.holdings import SlotUse
 from sglang_ep.balancing.interfaces import PlanBaseline
 from sglang_ep.balancing.mover import TensorsOf
@@ -26,16 +26,13 @@ from sglang_ep.balancing.rank import Experts, Rank
 from sglang_ep.balancing.telemetry.metrics import Metrics
 from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.telemetry.placement_file import PlacementFile
-from sglang_ep.config import HIERARCHICAL, TRIVIAL_LOCATION, EpConfig, LaunchError
+from sglang_ep.config import TRIVIAL_LOCATION, EpConfig, LaunchError
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.formats.containers import read_content
 from sglang_ep.formats.faults import FileError, naming
 from sglang_ep.formats.placement import SGLANG_KEY
 from sglang_ep.layers.moe.expert_tensors import expert_tensors, shape_of
 from sglang_ep.layers.moe.layout import follow_slots, live_placements
-from sglang_ep.planning.cost.backends import links_of
-from sglang_ep.planning.cost.crossings import Links
-from sglang_ep.planning.cost.model import CPU_COSTS, gpu_costs
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
 from sglang_ep.runtime.baseline import baseline_dispatch
 from sglang_ep.runtime.dispatch_hooks import hook_dispatcher
@@ -136,40 +133,10 @@ def _audited_tensors(layers: dict[int, FusedMoE], config: EpConfig, layer: int) 
 def _describe_deployment(
     config: EpConfig, model_config: ModelConfig, shape: ModelShape, ranks: int, device: torch.device, fused: int
 ) -> Deployment:
-    parallel, moe, on_cpu = get_parallel(), get_exec().moe, device.type == "cpu"
-    nodes = min(max(parallel.nnodes // parallel.pp_size, 1), ranks)
-    given: dict[str, Any] = {
-        "copy": config.moonep_copy_cost,
-        "move": config.eplb_move_cost,
-        "crossing": config.ep_crossing_cost,
-    }
-    costs = CPU_COSTS._replace(crossing=gpu_costs(nodes).crossing) if on_cpu else gpu_costs(nodes, shape)
-    if get_exec().overlap.enable_two_batch_overlap and not on_cpu:
-        costs = costs.under_overlap()
-    costs = costs._replace(**{key: cost for key, cost in given.items() if cost is not None})
-    links = links_of(get_moe_a2a_backend().value, moe.deepep_mode, moe.deepep_v2_mode, ranks, nodes)
-    keeps_groups = moe.eplb_algorithm == HIERARCHICAL
-    return Deployment(
-        config,
-        ranks,
-        nodes,
-        costs,
-        # In a GPU's prefill the reads hide behind the arithmetic, and the plan without them is exact and quicker.
-        prefill_read=costs.read if on_cpu else 0,
-        static=not config.plan.balanced and moe.ep_dispatch_algorithm == "static",
-        hierarchical=moe.eplb_algorithm.endswith("hierarchical"),
-        groups=ModelConfigForExpertLocation.from_model_config(model_config).num_groups if keeps_groups else None,
-        plans_decode=bool(config.plans_batches and moe.deepep_mode == "normal"),
-        interval=moe.eplb_rebalance_num_iterations,
-        threshold=moe.eplb_min_rebalancing_utilization_threshold,
-        layers_per_step=moe.eplb_rebalance_layers_per_chunk,
-        # SGLang otherwise hands a control request to all ranks between the same two steps.
-        local_control=parallel.enable_dp_attention_local_control_broadcast,
-        links=Links(unit=1) if config.plan.torch_dispatcher else links,
-        shared=fused if config.plan.balanced and moe.enable_waterfill else 0,
-        shared_at_home=0 if moe.enable_waterfill else fused,
-        prefills=get_server_args().disaggregation_mode != "decode",
-    )
+    sources = get_exec().moe, get_exec().overlap, get_parallel(), get_server_args()
+    args = Arguments.read(*sources, ep_size=ranks, moe_a2a_backend=get_moe_a2a_backend().value)
+    shape = replace(shape, groups=ModelConfigForExpertLocation.from_model_config(model_config).num_groups or 1)
+    return Deployment.of(args, config, shape, on_cpu=device.type == "cpu", fused=fused)
 
 
 def _make_observer(config: EpConfig) -> Observer:

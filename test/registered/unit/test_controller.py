@@ -96,7 +96,7 @@ def test_a_rebalance_comes_after_its_interval_and_the_next_interval_after_it():
     assert first(later, lambda work: work.after) == 11
 
 
-@pytest.mark.parametrize("mode", ["off", "shadow", "baseline"])
+@pytest.mark.parametrize("mode", ["off", "baseline"])
 @pytest.mark.parametrize("steps", range(1, 12))
 def test_from_any_step_another_mode_stops_every_copy_and_move_and_on_resumes(mode, steps):
     replay = server(EVERYTHING, layers=6, options={"eplb_max_moves_per_step": 1}, interval=3)

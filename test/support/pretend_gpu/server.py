@@ -16,7 +16,7 @@ from sglang.srt.server_args import PortArgs
 from sglang.srt.utils import configure_logger
 
 from sglang_ep.check.on_gpus import resolve_arguments
-from sglang_ep.config import MODES
+from sglang_ep.config import MODE_NUMBERS
 from support.pretend_gpu.checkpoints import VOCABULARY
 from support.pretend_gpu.findings import Step
 
@@ -80,7 +80,7 @@ class Server:
 
     def ask_mode(self, mode):
         """As `sglang-ep mode` does."""
-        self._inbox.append(SetInternalStateReq(server_args={"ep_mode": MODES.index(mode)}))
+        self._inbox.append(SetInternalStateReq(server_args={"ep_mode": MODE_NUMBERS[mode]}))
 
     def on_any_rank(self, condition):
         vote = torch.tensor(int(bool(condition)))

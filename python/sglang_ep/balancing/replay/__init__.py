@@ -1,1 +1,1 @@
-"""The controller with no device: for shadow mode and `sglang-ep simulate`."""
+"""The controller with no device: for `sglang-ep simulate`."""

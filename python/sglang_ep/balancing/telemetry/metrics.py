@@ -10,7 +10,7 @@ from sglang_ep.config import MODES, TRIAL
 SKIP_REASONS = ("balanced", "not_worth_it", "no_load", "failed")
 TRIAL_FIGURES = ("speed_up", "low", "high")
 AUDITED = ("experts", "routes")
-JOBS = ("counts", "slots", "table", "placement", "baseline", "costs", "save", "shadow")
+JOBS = ("counts", "slots", "table", "placement", "baseline", "costs", "save")
 
 
 class Metrics:

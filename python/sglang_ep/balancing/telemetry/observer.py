@@ -15,7 +15,7 @@ from sglang_ep.config import MODES, OFF, TRIAL
 
 logger = logging.getLogger(__name__)
 
-STAGES, _CROSSING_STAGES = ("baseline", "routed", "computed", "shadow"), ("baseline", "computed")
+STAGES, _CROSSING_STAGES = ("baseline", "routed", "computed"), ("baseline", "computed")
 # The figures follow about the last fifty steps.
 _DECAY = 0.98
 
@@ -128,9 +128,6 @@ class Observer:
             self._export_crossings(phase)
         if self.metrics:
             self.metrics.steps.labels(phase).inc(window.steps)
-
-    def shadowed(self, phase: str, steps: int, mean_load: float, peak: float) -> None:
-        self._add("shadow", phase, steps, mean_load, peak)
 
     def mode_changed(self, mode: str) -> None:
         earlier, self._recent, self._mode = self._recent, {}, mode

@@ -14,8 +14,8 @@ from sglang_ep.config import BALANCED, CHOICES, INCREMENTAL_ALGORITHMS, MOONEP, 
 from sglang_ep.patches import hooks
 
 _HELP = {
-    "ep_mode": "baseline: serve as SGLang's EPLB would. shadow: as baseline, and report the balance that on would have "
-    "had. off: split, copy and move nothing. `sglang-ep mode` changes it while the server runs. Default: %(default)s.",
+    "ep_mode": "baseline: serve as SGLang's EPLB would. off: split, copy and move nothing. "
+    "`sglang-ep mode` changes it while the server runs. Default: %(default)s.",
     "ep_baseline_algorithm": "Under incremental EPLB, the --eplb-algorithm that it has replaced, which the baseline "
     "plans with. Default: %(default)s.",
     "ep_baseline_dispatch": "Under balanced and moonep, the --ep-dispatch-algorithm that the baseline runs. auto: the "

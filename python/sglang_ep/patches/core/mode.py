@@ -1,4 +1,4 @@
-"""Has `/set_internal_state` take `ep_mode`: 0 for off, 1 for shadow, 2 for on and 3 for baseline. And `ep_trial`: the
+"""Has `/set_internal_state` take `ep_mode`: 0 for off, 2 for on and 3 for baseline. And `ep_trial`: the
 most seconds that a trial may take, or 0 to end one. While the mode is off, holds SGLang's own EPLB still too.
 
 Why: that route reaches every rank under SGLang's API keys, but takes only numbers, and only for a fixed list of names.
@@ -12,9 +12,11 @@ from typing import Any
 
 from sglang.srt.managers.scheduler_components import internal_state
 
-from sglang_ep.config import LONGEST_TRIAL, MODES, OFF, SHADOW
+from sglang_ep.config import LONGEST_TRIAL, MODE_NUMBERS, OFF
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
+
+_MODES = {number: mode for mode, number in MODE_NUMBERS.items()}
 
 
 def apply() -> None:
@@ -26,7 +28,7 @@ def _add_handler(handlers: dict[str, object], *_: object) -> None:
     if runtime := EpRuntime.current:
         requests = runtime.controller.requests
         handlers["ep_mode"] = internal_state._UpdateHandler(
-            partial(_check_mode, runtime), lambda _, value: requests.ask_mode(MODES[int(value)])
+            _check_mode, lambda _, value: requests.ask_mode(_MODES[value])
         )
         handlers["ep_trial"] = internal_state._UpdateHandler(
             partial(_check_trial, runtime),
@@ -34,11 +36,9 @@ def _add_handler(handlers: dict[str, object], *_: object) -> None:
         )
 
 
-def _check_mode(runtime: EpRuntime, key: str, value: Any) -> None:
-    if value not in range(len(MODES)):
-        raise internal_state.UpdateRejected(f"{key} is one of {dict(enumerate(MODES))}, got {value}")
-    if MODES[int(value)] == SHADOW and not runtime.config.measures:
-        raise internal_state.UpdateRejected("This launch balances nothing, so there is nothing to shadow")
+def _check_mode(key: str, value: Any) -> None:
+    if value not in list(_MODES):
+        raise internal_state.UpdateRejected(f"{key} is one of {_MODES}, got {value}")
 
 
 def _check_trial(runtime: EpRuntime, key: str, value: Any) -> None:

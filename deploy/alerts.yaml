@@ -1,4 +1,4 @@
-# Prometheus alert rules for sglang-ep. docs/rollout.md says what to do about each.
+# Prometheus alert rules for sglang-ep. docs/operating.md says what to do about each.
 groups:
   - name: sglang-ep
     rules:

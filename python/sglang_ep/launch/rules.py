@@ -1,4 +1,4 @@
-"""What a launch is refused for, by its flags and the model's config. docs/refusals.md is made from this table."""
+"""What a launch is refused for, by its flags and the model's config. docs/reference.md is made from this table."""
 
 from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm
 
@@ -323,7 +323,7 @@ TABLE = (
              "there each expert's scales depend on the other experts of its rank"),
     ]),
     Scope("Any launch that needs sglang-ep, on an NVIDIA GPU", Stage.RESOLVED, lambda x: x.nvidia and x.layout, [
-        Rule("A runner, the target's or its MTP layer's, that [cannot compute the experts](serving.md#runners) on this "
+        Rule("A runner, of the model or its MTP layer, that [cannot compute the experts](platforms.md#runners) on this "
              "GPU and behind this all-to-all backend", runners.wrong_runner),
     ]),
 )

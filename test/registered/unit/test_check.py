@@ -21,7 +21,7 @@ from support.monitoring import DEPLOY
 
 pytestmark = pytest.mark.slow
 
-_DOC = (DEPLOY.parent / "docs/recipes.md").read_text()
+_DOC = (DEPLOY.parent / "docs/quickstart.md").read_text()
 GROUPS = [
     item["spec"]["leaderWorkerTemplate"]
     for item in yaml.safe_load((DEPLOY / "kubernetes.yaml").read_text())["items"]

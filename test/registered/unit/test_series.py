@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from devtools import flag_list, patch_list, refusals
+from devtools import docs
 from sglang_ep import host, patches
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.patches import series
@@ -38,20 +38,20 @@ def test_every_patch_is_in_the_series_and_in_the_docs():
     files = {f"{file.parent.name}.{file.stem}" for file in folder.glob("*/[!_]*.py")}
     listed = series.ENTRY, series.ANY_HOST, series.BALANCER, series.FILLER, series.OUR_MODEL_FILES, series.CPU_PLATFORM
     assert files == set(series.FRONT_END).union(series.REQUESTS, *listed)
-    assert patch_list.PAGE.read_text() == patch_list.render(), "run python -m devtools.patch_list"
+    assert docs.PATCHES.read_text() == docs.patches(), "run python -m devtools.docs"
 
 
 def test_the_docs_list_every_launch_rule():
-    assert refusals.PAGE.read_text() == refusals.render(), "run python -m devtools.refusals"
+    assert docs.REFERENCE.read_text() == docs.reference(), "run python -m devtools.docs"
     package = Path(patches.__file__).parent.parent
     refusing = {
         str(file.relative_to(package)) for file in package.rglob("*.py") if "raise LaunchError" in file.read_text()
     }
-    assert refusing == {"launch/rules.py", *refusals.ELSEWHERE}
+    assert refusing == {"launch/rules.py", *docs.ELSEWHERE}
 
 
 def test_the_docs_list_every_server_flag():
-    assert flag_list.PAGE.read_text() == flag_list.render(), "run python -m devtools.flag_list"
+    assert docs.REFERENCE.read_text() == docs.reference(), "run python -m devtools.docs"
 
 
 def test_only_the_patches_touch_private_state_that_is_not_ours():

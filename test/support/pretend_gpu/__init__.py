@@ -1,1 +1,1 @@
-"""A pretended H100, on which SGLang's scheduler serves a GPU's launch. docs/gpu.md says what is real in it."""
+"""A pretended H100, on which SGLang's scheduler serves a GPU's launch. docs/platforms.md says what is real."""

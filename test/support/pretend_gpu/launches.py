@@ -82,7 +82,7 @@ def _named(source, texts):
 
 def documented():
     """By a name such as `recipe, v3, decode`."""
-    blocks = re.findall(r"^```sh\n(.*?)^```", (_ROOT / "docs/recipes.md").read_text(), re.M | re.S)
+    blocks = re.findall(r"^```sh\n(.*?)^```", (_ROOT / "docs/quickstart.md").read_text(), re.M | re.S)
     items = yaml.safe_load((_ROOT / "deploy/kubernetes.yaml").read_text())["items"]
     groups = [item["spec"]["leaderWorkerTemplate"] for item in items if item["kind"] == "LeaderWorkerSet"]
     containers = [yaml.dump(group["workerTemplate"]["spec"]["containers"][0]) for group in groups]

@@ -1,6 +1,6 @@
 """Compute what an MoE block should give, with no part of ours between its router and its experts.
 
-"The start-up check" in docs/serving.md lists what stands in for each part.
+"The start-up check" in docs/how-it-works.md lists what stands in for each part.
 """
 
 from collections.abc import Callable

@@ -1,10 +1,11 @@
 """Prefill throughput of real servers under `--load-balance-method balanced`, on a trace's lengths over 16.
 
-    python -m benchmark.bench_requests TRACE.jsonl.gz cut|pair|padded
+    python -m benchmark.bench_requests TRACE.jsonl.gz cut|pair|padded|trial
 
 cut: two ranks that compute, with no prefix cache, against `total_tokens`.
 pair: the same with the trace's shared prefixes, on a prefill and a decode server, against SGLang's default.
 padded: eight ranks of a tiny model whose steps are padded to an H100's times, against SGLang's cache-aware router.
+trial: `cut`'s server of ours alone, under `sglang-ep trial`, which should find what `cut` does.
 
 One client keeps 8 requests a rank open on each side. A host's speed drifts, so sides that compute take turns of a few
 seconds, and the one that waits is stopped with its queue as it is. Padded sides mostly sleep, and run together.
@@ -18,7 +19,9 @@ import json
 import mmap
 import os
 import signal
+import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -32,7 +35,7 @@ from scipy import stats
 
 from benchmark.estimate_requests import BLOCK, CACHE, CHUNK, CLIENTS_A_RANK, H100, Prompt, read
 from devtools.cluster import serve_pair, serve_router
-from devtools.server import Server, serve
+from devtools.server import ADMIN_KEY, Server, serve
 from sglang_ep.requests.cost import StepCost
 
 sys.path.append(str(Path(__file__).parent.parent / "test"))
@@ -125,8 +128,8 @@ def launch(kind: str, model: Path, ours: bool, ranks: int, times: str) -> Iterat
     flags = ["--tp", ranks, "--attn-dp-size", ranks, "--moe-a2a-backend", "deepep", "--skip-tokenizer-init"]
     flags += ["--chunked-prefill-size", ranks * CHUNK // SCALE, "--max-total-tokens", CACHE[times] // SCALE]
     flags = [*map(str, flags), "--max-running-requests", str(32 * ranks), *BALANCED * ours]
-    if kind == "cut":
-        flags += ["--disable-radix-cache", *("--load-balance-method", "total_tokens") * (not ours)]
+    if kind in ("cut", "trial"):
+        flags += ["--disable-radix-cache", f"--{'ep-baseline-' * ours}load-balance-method", "total_tokens"]
         with serve(model, flags, forked=True, prepare=note_steps) as server:
             yield [server]
     elif kind == "pair":
@@ -209,10 +212,26 @@ def report(theirs: Side, ours: Side, cost: StepCost, padded: bool) -> None:
         print(f"A pair's cost: {pairs.min():.2f} to {pairs.max():.2f} of the truth")
 
 
+def try_live(server: Server, prompts: list[list[int]], clients: int) -> None:
+    """Run the command on a server that has so many clients, which go round the prompts."""
+    turns, done, greedy = itertools.cycle(prompts), threading.Event(), {"temperature": 0, "max_new_tokens": 1}
+
+    def client() -> None:
+        while not done.is_set():
+            server.post("/generate", input_ids=next(turns), sampling_params=greedy)
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = [pool.submit(client) for _ in range(clients)]
+        subprocess.run([sys.executable, "-m", "sglang_ep.cli", "trial", server.url, "--admin-api-key", ADMIN_KEY])
+        done.set()
+    for each in running:
+        each.result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trace")
-    parser.add_argument("kind", choices=("cut", "pair", "padded"))
+    parser.add_argument("kind", choices=("cut", "pair", "padded", "trial"))
     parser.add_argument("--model", choices=H100, default="v3", help="whose cache, and under `padded` whose times")
     parser.add_argument("--blocks", type=int, default=8, help="that are counted")
     parser.add_argument("--replies", type=int, default=120, help="in a block")
@@ -229,6 +248,8 @@ def main() -> None:
     with TemporaryDirectory() as folder, ExitStack() as stack:
         config = deepseek_v3_config(**shape, first_k_dense_replace=0, max_position_embeddings=8192)
         model = write_checkpoint(config, Path(folder))
+        if args.kind == "trial":
+            return try_live(*stack.enter_context(launch(args.kind, model, True, ranks, args.model)), prompts, clients)
         for ours in (False, True):
             stack.callback((pool := ThreadPoolExecutor(clients)).shutdown, cancel_futures=True)
             sides.append(Side(stack.enter_context(launch(args.kind, model, ours, ranks, args.model)), prompts, pool))

@@ -65,8 +65,8 @@ def rollout(model: str) -> None:
     for name, flags in (("The experts in order", []), ("SGLang's EPLB", EPLB)):
         with serve(model, [*FLAGS, *flags, "--enable-expert-distribution-metrics"], forked=True) as server:
             print(f"{name}: {balancedness(server)}")
-    with serve(model, [*FLAGS, *OURS, "--ep-mode", "shadow"], forked=True) as server:
-        for mode in ("shadow", "on", "baseline"):
+    with serve(model, [*FLAGS, *OURS, "--ep-mode", "baseline"], forked=True) as server:
+        for mode in ("baseline", "on", "baseline"):
             result_of("mode", server.url, mode, *KEY)
             print(f"{mode}: {balancedness(server)}")
 

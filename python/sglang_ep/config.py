@@ -87,6 +87,7 @@ class EpConfig:
     ep_baseline_algorithm: str = "auto"
     ep_baseline_dispatch: str = "auto"
     ep_baseline_load_balance_method: str = "auto"
+    ep_baseline_waterfill: bool = False
     ep_rank_speeds: str = "measured"
     plan: Plan = field(default_factory=Plan)
 
@@ -110,6 +111,11 @@ class EpConfig:
     def measures(self) -> bool:
         """Whether the balance of every step is measured."""
         return self.plan.experts or bool(self.given(*_ASK_FOR_MEASURES))
+
+    @property
+    def times_steps(self) -> bool:
+        """Whether the ranks time their steps, as a trial needs."""
+        return self.measures or self.plan.requests
 
     @property
     def prefetch_slots(self) -> int:

@@ -4,7 +4,6 @@ It imports neither torch nor SGLang. A server drives one on each rank, and `simu
 replayed routes. Its decisions depend only on the windows, the costs, and the step at which each plan is ready.
 """
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,7 +13,7 @@ from sglang_ep.balancing.decode_tables import DecodeTables
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.schedule import EplbSchedule
 from sglang_ep.balancing.holdings import Holdings
-from sglang_ep.balancing.interfaces import Device, PlanBaseline, Ranks, Times
+from sglang_ep.balancing.interfaces import Device, LaggedVote, PlanBaseline, Ranks, Times
 from sglang_ep.balancing.moonep.ahead import SlotsAhead
 from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, Planner
 from sglang_ep.balancing.requests import Requests, TrialRequest
@@ -70,7 +69,7 @@ class Controller:
         self._window = {PREFILL: 1, DECODE: 1 if deployment.plans_decode else FIRST_WINDOW}
         # The weight updates that this rank has had, and those that all have had.
         self._updates = self._shared_updates = 0
-        self._vote: Callable[[], Sequence[int]] | None = None
+        self._vote = LaggedVote(ranks.vote)
         self._mixed_weights = False
 
     def start(self) -> None:
@@ -220,9 +219,11 @@ class Controller:
     def _begin_trial(self, request: TrialRequest) -> None:
         assert self._times
         if not self.trial:
-            self._before_trial = self.holdings.placements.copy()
+            # The experts may still be on their way back from an earlier trial.
+            returning = self.eplb.migrator.target if self.eplb else None
+            self._before_trial = self.holdings.placements.copy() if returning is None else returning
         parts = self.eplb, self._serve, self._times, self._ranks
-        self.trial = Trial(request, self.steps, self.deployment.interval, *parts)
+        self.trial = Trial(request, self.steps, self.deployment, *parts)
         self._serve(ON if self.mode == ON else BASELINE)
         self._device.mode_changed(TRIAL)
 
@@ -237,12 +238,13 @@ class Controller:
         """Return how many requests every rank had heard of a step ago, and post this step's vote."""
         if not self.deployment.local_control:
             return self.requests.heard
-        last, self._vote = self._vote, self._ranks.vote([-self.requests.heard, self._updates, -self._updates])
-        return -last()[0] if last else 0
+        minus_fewest, *_ = self._vote.result() or (0,)
+        self._vote.post([-self.requests.heard, self._updates, -self._updates])
+        return -minus_fewest
 
     def _weights_agree(self) -> bool:
         """Whether all ranks began this step with the same weights. No expert may travel between two that did not."""
-        _, most, minus_fewest = self._vote() if self._vote else (0, 0, 0)
+        _, most, minus_fewest = self._vote.result() or (0, 0, 0)
         return most == -minus_fewest
 
     def _follow_updates(self) -> None:

@@ -58,7 +58,7 @@ class Times(Protocol):
     def take_fit(self) -> Callable[[Measured], Measured] | None:
         """Return what fits the costs anew, off the serving thread, if enough steps have been timed since the last."""
 
-    def begin_trial(self, number: int) -> None: ...
+    def begin_trial(self, number: int, balances_requests: bool) -> None: ...
 
     def end_pair(self) -> None:
         """Take note that a trial has run one more block on each side."""
@@ -96,3 +96,19 @@ class Ranks(Protocol):
 
     def plan(self, job: str, shares: Sequence[Callable[[], Share]]) -> Shares:
         """Have the n-th rank run the n-th share, off the serving thread, and send the result to all."""
+
+
+class LaggedVote:
+    """A vote that is posted in one step and read in the next, so that no rank waits for it."""
+
+    def __init__(self, post: Callable[[Sequence[int]], Callable[[], Sequence[int]]]) -> None:
+        """post: as `Ranks.vote`."""
+        self._post = post
+        self._read: Callable[[], Sequence[int]] | None = None
+
+    def post(self, values: Sequence[int]) -> None:
+        self._read = self._post(values)
+
+    def result(self) -> Sequence[int]:
+        """Return the highest of each value that was last posted, over the ranks; or nothing before the first."""
+        return self._read() if self._read else ()

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from sglang_ep.balancing.interfaces import Ranks, Share, Shares
+from sglang_ep.balancing.interfaces import LaggedVote, Ranks, Share, Shares
 from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.windows import Window
 
@@ -42,7 +42,8 @@ class Planner:
         self._ranks, self._observer = ranks, observer
         self._layers = [np.arange(first, layers, size) for first in range(min(size, layers))]
         self._running: list[PendingPlan] = []
-        self._vote: tuple[list[PendingPlan], Callable[[], Sequence[int]]] | None = None
+        # Whether any rank still lacks each of the first plans that are running.
+        self._missing, self._voted_on = LaggedVote(ranks.vote), 0
 
     def start(self, job: str, plan: PlanLayers, windows: Sequence[Window]) -> PendingPlan:
         """Ask for a plan, which begins once the windows are summed. `plan` must not read state that changes."""
@@ -57,19 +58,14 @@ class Planner:
         return pending
 
     def after_step(self) -> None:
-        """Read the last step's vote on which plans have reached every rank, and post the next.
-
-        A vote is read a step after it was posted, so that no rank waits for it.
-        """
-        if self._vote:
-            (plans, read), self._vote = self._vote, None
-            for pending, missing in zip(plans, read(), strict=True):
-                if not missing:
-                    self._finish(pending)
+        """Read the last step's vote on which plans have reached every rank, and post the next."""
+        for pending, missing in zip(self._running[: self._voted_on], self._missing.result(), strict=False):
+            if not missing:
+                self._finish(pending)
         self._running = [pending for pending in self._running if not pending.ready]
+        self._voted_on = len(self._running)
         if self._running:
-            missing_here = [not pending.shares.done() for pending in self._running]
-            self._vote = list(self._running), self._ranks.vote(missing_here)
+            self._missing.post([not pending.shares.done() for pending in self._running])
 
     def _finish(self, pending: PendingPlan) -> None:
         shares, pending.ready = pending.shares.result(), True

@@ -184,18 +184,15 @@ class Rank:
 
     # The step, as the server runs it.
 
-    def before_step(self, phase: str, tokens: int = 0, share: float = 0, size: tuple[int, int] = (0, 0)) -> None:
-        """Begin a step. tokens: those that this rank will route. share: their part of all ranks', if it is known.
-
-        size: as `RankTimes` takes it.
-        """
+    def before_step(self, phase: str, tokens: int = 0, share: float = 0) -> None:
+        """Begin a step. tokens: those that this rank will route. share: their part of all ranks', if it is known."""
         controller = self.controller
         controller.before_step(phase)
         if self.audit:
             self.audit.before_step(phase)
         if self.times:
             stage = controller.trial.stage if controller.trial else None
-            self.times.before_step(phase, controller.serving, stage, tokens, size)
+            self.times.before_step(phase, controller.serving, stage, tokens)
         self._counts = None
         if self.balancer:
             self.balancer.clear_counts()
@@ -253,6 +250,8 @@ class Rank:
     def weights_changed(self) -> None:
         """Get ready for an update, which may replace any tensor and outdates every copy of an expert."""
         self.controller.weights_changed()
+        if self.times and self.times.trial:
+            self.times.trial.idle()
         if self.audit:
             self.audit.weights_changed()
         if self.peers:

@@ -126,6 +126,18 @@ class RankSum:
         return self._last[1]
 
 
+def post_vote(group: dist.ProcessGroup, values: Sequence[int]) -> Callable[[], Sequence[int]]:
+    """Do what `Ranks.vote` does, over a gloo group."""
+    votes = torch.tensor(values, dtype=torch.int64, device="cpu")
+    voting = dist.all_reduce(votes, dist.ReduceOp.MAX, group=group, async_op=True)
+
+    def read() -> list[int]:
+        voting.wait()
+        return votes.tolist()
+
+    return read
+
+
 class GlooRanks:
     """The controller's `Ranks` on a server. Each kind of plan has a thread and a group, so that none delays another.
 
@@ -139,14 +151,7 @@ class GlooRanks:
         self._missed = dict.fromkeys(kinds, 0)
 
     def vote(self, values: Sequence[int]) -> Callable[[], Sequence[int]]:
-        votes = torch.tensor(values, dtype=torch.int64, device="cpu")
-        voting = dist.all_reduce(votes, dist.ReduceOp.MAX, group=self.group, async_op=True)
-
-        def read() -> list[int]:
-            voting.wait()
-            return votes.tolist()
-
-        return read
+        return post_vote(self.group, values)
 
     def plan(self, job: str, shares: Sequence[Callable[[], Share]]) -> Future[list[Share]]:
         return self._threads[job].submit(self._plan_and_exchange, job, shares)

@@ -96,7 +96,7 @@ def _balance(result: Result) -> Lines:
     yield table(("Balancedness of late (1 is perfect)", *stages.values()), rows)
     if counted := {phase: by for phase, by in result["crossings"].items() if by["computed"] is not None}:
         rows = ((phase.capitalize(), *(_figure(by[stage], 2) for stage in by)) for phase, by in counted.items())
-        yield table(("Crossings a token, in a layer", "Baseline", "As served"), rows)
+        yield table(("Times that a token is sent on, in a layer", "Baseline", "As served"), rows)
     yield f"The baseline is {baseline_of(result['options'])}."
 
 
@@ -113,7 +113,7 @@ def _rebalances(result: Result) -> Lines:
         planned = f", for a balancedness of {last['before']:.3f} -> {last['after']:.3f}" if last["before"] else ""
         whose = ", by SGLang's algorithm" * last["by_sglang"]
         if last["speed_up"]:
-            planned += f", and routes and crossings an estimated {last['speed_up']:.3f}x as quick"
+            planned += f", and experts and links an estimated {last['speed_up']:.3f}x as quick"
         yield f"Last rebalance: {_when(last['time'])}, {last['moves']:,} moves{planned}{whose}"
     else:
         yield f"Last rebalance: none{'' if result['options']['enable_eplb'] else ', since EPLB is off'}"

@@ -1,24 +1,35 @@
 """`sglang-ep trial`. Each server runs its own schedule, and this only starts it, watches and reports."""
 
+import math
 import shlex
 import time
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.fleet import Fleet, one_by_one
 from sglang_ep.cli.mode import set_mode
-from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
-from sglang_ep.cli.time_text import baseline_of, describe_costs, in_short, time_table, verdicts
-from sglang_ep.config import BASELINE, ON
+from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
+from sglang_ep.cli.time_text import (
+    CLIENT_COLUMNS,
+    baseline_of,
+    client_rows,
+    describe_costs,
+    in_short,
+    time_table,
+    verdicts,
+)
+from sglang_ep.config import BALANCED, BASELINE, LONGEST_TRIAL, ON
 from sglang_ep.formats.writing import check_output
 
 # Seconds between two looks at a server, and until one that has run no step is taken to be idle.
 _POLL, _IDLE = 1.0, 15.0
-# A phase that takes less of the time than this has no say in which side is the faster.
-_NEGLIGIBLE = 0.05
-_NOTHING = {"speed_up": None, "low": None, "high": None, "steps": 0, "pairs": 0, "seconds": 0.0}
+_NO_INTERVAL = {"speed_up": None, "low": None, "high": None}
+_NOTHING = _NO_INTERVAL | {"steps": 0, "pairs": 0, "seconds": 0.0}
+# Sides that are surely within this of each other are as good as equal.
+_EQUAL = 0.02
 
 
 class _Watch:
@@ -27,6 +38,7 @@ class _Watch:
     def __init__(self, client: Client, seconds: float) -> None:
         info = client.server_info()
         self._client, self.model, (self.status, *_) = client, info["model_path"], client.ep_status(info)
+        self._sglang, self._moves = info.get("version"), self.status["moves"]
         self._disaggregated = info.get("disaggregation_mode") in PHASES
         if why := self.status["why_no_trial"]:
             raise CommandError(f"{client.url}: it cannot run a trial, since {why}")
@@ -69,20 +81,24 @@ class _Watch:
     def result(self, keep_faster: bool) -> Result:
         status, trial, remarks = self.status, self.status["trial"], []
         by_phase = {phase: trial.get(phase, _NOTHING) for phase in PHASES}
-        faster, mode = _faster(list(by_phase.values())), status["mode"]
+        overall, faster, mode = trial.get("overall", _NO_INTERVAL), trial.get("faster"), status["mode"]
         if mode != self._mode:
             remarks.append(f"The mode was set to {mode} meanwhile, which ended the trial.")
         elif keep_faster and faster:
             mode = set_mode(self._client, faster)["mode"]
-        if not any(found["speed_up"] for found in by_phase.values()):
-            remarks.append(f"It needs more --seconds, or more traffic. {self._how_to_load()}")
-        if status["options"].get("enable_waterfill"):
-            remarks.append("The baseline keeps the shared expert on its token's rank, and has no Waterfill.")
+        remarks += self._not_reproduced()
         return {
             "url": self._client.url,
             "model": self.model,
             "baseline": baseline_of(status["options"]),
+            "date": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+            "sglang": self._sglang,
+            "version": status["version"],
             **by_phase,
+            "overall": overall,
+            "clients": trial.get("clients", {}),
+            "trial_cost": (trial.get("cost") or {}) | {"moves": status["moves"] - self._moves},
+            "next_step": None if faster else self._next_step(overall),
             "sure": trial.get("sure", False),
             "faster": faster,
             "mode": mode,
@@ -92,6 +108,41 @@ class _Watch:
             "options": status["options"],
             "notes": remarks,
         }
+
+    def _next_step(self, overall: Result) -> str:
+        """Say what to do about a trial that cannot tell which side is the faster."""
+        if not overall["speed_up"]:
+            again = min(round(4 * max(self.took, self._seconds)), LONGEST_TRIAL)
+            return f"Run it again with --seconds {again}, or under more traffic. {self._how_to_load()}"
+        if overall["low"] > 1 - _EQUAL and overall["high"] < 1 + _EQUAL:
+            return (
+                f"The sides are within {_EQUAL:.0%} of each other on this traffic. Keep sglang-ep if the latencies or "
+                "its shorter rebalances matter to you, and otherwise go back to the launch that you had."
+            )
+        # An interval narrows with the square root of the time.
+        gain, reach = abs(math.log(overall["speed_up"])), math.log(overall["high"] / overall["speed_up"])
+        if (needed := math.ceil(2 * self.took * (reach / max(gain, _EQUAL / 2)) ** 2)) > LONGEST_TRIAL:
+            return "At this noise even the longest trial would not tell. Stay as you are, and try at your busiest hour."
+        return f"Run it again with --seconds {needed}, which should tell."
+
+    def _not_reproduced(self) -> Iterator[str]:
+        """Say how the baseline may differ from the launch that this one has replaced."""
+        status, options = self.status, self.status["options"]
+        if options["ep_dispatch_algorithm"] == BALANCED:
+            yield (
+                f"The baseline has this launch's {options['ep_num_redundant_experts']} replicas, and no LPLB. "
+                "The launch that you had differs if it had other replicas, or --ep-dispatch-algorithm lp."
+            )
+        if options.get("ep_baseline_waterfill"):
+            yield "Within CUDA graphs the baseline has no Waterfill."
+        elif options.get("enable_waterfill"):
+            yield "The baseline has no Waterfill. If the launch that you had did, add --ep-baseline-waterfill."
+        if stall := status.get("sglang_stall_seconds"):
+            an_hour = 3600 * (status["steps"] - self._steps) / self.took / options["eplb_rebalance_num_iterations"]
+            yield (
+                f"SGLang's own EPLB stops serving for each rebalance: an estimated {stall:.1f} s, or "
+                f"{stall * an_hour:,.0f} s an hour at this rate of steps. Neither side does, so that gain comes on top."
+            )
 
     def _how_to_load(self) -> str:
         url = "ROUTER_URL" if self._disaggregated else shlex.quote(self._client.url)
@@ -133,16 +184,6 @@ def run(
     return result | {"output": output and str(output)}
 
 
-def _faster(phases: list[Result]) -> str | None:
-    """Return the side that takes less time for all the traffic, at either end of the intervals."""
-    total = sum(found["seconds"] for found in phases)
-    main = [found for found in phases if found["seconds"] > _NEGLIGIBLE * total]
-    if not main or not all(found["speed_up"] for found in main):
-        return None
-    least, most = (sum(found["seconds"] * (1 - 1 / found[end]) for found in main) for end in ("low", "high"))
-    return ON if least > 0 else BASELINE if most < 0 else None
-
-
 def describe(result: Result) -> Lines:
     yield from one_by_one(result, _describe)
     if result["output"]:
@@ -151,6 +192,8 @@ def describe(result: Result) -> Lines:
 
 def _describe(result: Result) -> Lines:
     yield from summary(result)
+    if seen := client_rows(result["clients"]):
+        yield table(CLIENT_COLUMNS, seen)
     sides = {BASELINE: "baseline", ON: "sglang-ep"}
     rows = {
         f"{phase.capitalize()}, {sides[side]}": parts
@@ -165,7 +208,12 @@ def _describe(result: Result) -> Lines:
 
 def summary(result: Result) -> Iterator[str]:
     yield from list(verdicts(result)) or ["Cannot tell yet: no pair of blocks was finished."]
-    yield f"The baseline is {result['baseline']}. The trial took {result['seconds']:,.0f} s."
+    if result["next_step"]:
+        yield result["next_step"]
+    yield f"The baseline is {result['baseline']}."
+    cost = result["trial_cost"]
+    lost = "share" in cost and f", and cost an estimated {cost['share']:.1%} of the faster side's throughput meanwhile"
+    yield f"The trial took {result['seconds']:,.0f} s and moved {cost['moves']:,} experts{lost or ''}."
     if result["mode"] != result["previous"]:
         yield f"The mode is now {result['mode']} (was {result['previous']}). A restart goes back to --ep-mode."
     elif result["faster"] and (result["faster"] == ON) != (result["mode"] == ON):

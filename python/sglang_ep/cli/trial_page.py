@@ -11,16 +11,17 @@ from matplotlib.ticker import MaxNLocator
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.cli.pages import STYLE, WIDTH, as_url, write_html
 from sglang_ep.cli.terminal import Result
-from sglang_ep.cli.time_text import PART_TITLES, describe_costs
+from sglang_ep.cli.time_text import CLIENT_COLUMNS, PART_TITLES, client_rows, describe_costs
 from sglang_ep.cli.trial import summary
-from sglang_ep.config import BASELINE, ON
+from sglang_ep.config import BASELINE, ON, flag
 
 _SIDES = {BASELINE: ("Baseline", "#b2182b"), ON: ("sglang-ep", "#2166ac")}
 _PART_COLOURS = ("#1b7837", "#d6604d", "#f1a340", "#ccc")
 
 
 def write_page(path: Path, result: Result) -> None:
-    shown = {"phases": PHASES, "summary": summary, "costs": describe_costs, "draw": _draw}
+    shown = {"phases": PHASES, "summary": summary, "costs": describe_costs, "draw": _draw, "flag": flag}
+    shown |= {"columns": CLIENT_COLUMNS, "client_rows": client_rows}
     write_html(path, "trial.html.jinja", servers=result.get("servers", [result]), **shown)
 
 
@@ -44,7 +45,7 @@ def _history(axes: Axes, found: Result) -> None:
 
 def _sizes(axes: Axes, found: Result) -> None:
     for side, (label, colour) in _SIDES.items():
-        tokens, times = np.transpose([(row["tokens"], row[f"{side}_ms"]) for row in found["sizes"]])
+        tokens, times = np.reshape([(row["tokens"], row[f"{side}_ms"]) for row in found["sizes"]], (-1, 2)).T
         axes.plot(tokens, times, "o-", color=colour, label=label)
     axes.set(title="steps of like size", xlabel="Tokens in a step", ylabel="Milliseconds", xlim=0, ylim=0)
     axes.margins(0.1)

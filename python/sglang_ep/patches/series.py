@@ -29,7 +29,7 @@ ANY_HOST = _in(
     "core",
     """model_registry runtime server_info moe_layer expert_slots standard_routes initial_location eplb_algorithm
     recorder_counts recorder_rings mode token_sample load_route stale_prefixes checkpoint_update rows_as_stored
-    control_in_step token_prompts hash_routes send_buffers split_batches""",
+    control_in_step token_prompts hash_routes send_buffers split_batches trial_clock""",
 )
 # Under `balanced`, `moonep` or `incremental`, on any host.
 BALANCER = _in("core", "balancer direct_updates")

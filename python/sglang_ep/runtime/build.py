@@ -74,7 +74,9 @@ def build_rank(
     def new_group(_: str) -> dist.ProcessGroup:
         # With nothing to measure, no other thread has collectives, and SGLang's own group will do.
         return (
-            dist.new_subgroups(parallel.tp_size, backend="gloo")[0] if config.measures else parallel.tp_group.cpu_group
+            dist.new_subgroups(parallel.tp_size, backend="gloo")[0]
+            if config.times_steps
+            else parallel.tp_group.cpu_group
         )
 
     audits = _audits(config, deployment.ranks)
@@ -87,7 +89,7 @@ def build_rank(
             device,
             switch,
             top_k,
-            sorted(timed) if config.measures else None,
+            sorted(timed) * config.measures if config.times_steps else None,
             Audited(partial(_audited_tensors, layers, config), fused, parallel.moe_tp_rank) if audits else None,
         ),
         Transport(parallel.moe_ep_group.device_group, timeout),
@@ -102,7 +104,7 @@ def build_rank(
     if config.plans_batches or config.shares_slots:
         for layer in layers.values():
             hook_dispatcher(layer, rank)
-    if rank.times:
+    if rank.times and config.measures:
         for layer in timed.values():
             time_layer(layer, rank.times.steps)
     if config.plan.incremental:

@@ -75,33 +75,33 @@ class EpRuntime:
 
     @property
     def why_no_trial(self) -> str | None:
-        if not self.config.measures:
+        if not self.config.times_steps:
             return "its launch has nothing of ours to switch on"
         if get_parallel().pp_size > 1:
             return "a pipeline's stages do not share their steps (--pp-size)"
         return None if self.rank.times else "only NVIDIA GPUs and the CPU platform are timed"
 
-    def before_step(
-        self, own_tokens: int, prefill: bool, by_replica: Sequence[int] | None = None, context: int = 0
-    ) -> None:
+    def before_step(self, own_tokens: int, prefill: bool, by_replica: Sequence[int] | None = None) -> None:
         """Begin a step.
 
         own_tokens: the real tokens of this rank's DP replica. prefill: whether any rank has any.
-        by_replica: each DP replica's tokens, if they are known. context: the length of this one's requests together.
+        by_replica: each DP replica's tokens, if they are known.
         """
         controller, parallel = self.controller, get_parallel()
         mode, trial = controller.mode, controller.trial
         self._follow_placement()
         routed = own_tokens if self.same_tokens else -(-own_tokens // parallel.attn_tp_size)
         share = routed / max(sum(by_replica), 1) if by_replica and len(by_replica) > 1 else 0
-        size = (0, 0) if parallel.attn_tp_rank else (own_tokens, context)
-        self.rank.before_step(PREFILL if prefill else DECODE, routed, share, size)
+        self.rank.before_step(PREFILL if prefill else DECODE, routed, share)
         if bool(controller.trial) != bool(trial):
             log_once("sglang-ep's trial has %s at step %d", "ended" if trial else "begun", controller.steps - 1)
+        if trial and not controller.trial:
+            # After the sums under way, which may hold its last pair of blocks.
+            self.rank.rank_sum.afterwards(self.observer.times.log_trial)
         if controller.mode != mode:
             log_once("sglang-ep's mode is %s from step %d", controller.mode, controller.since)
         if self._own_tokens is not None:
-            self._own_tokens.fill_(size[0])
+            self._own_tokens.fill_(0 if parallel.attn_tp_rank else own_tokens)
 
     def tokens(self, live: torch.Tensor | None, total: int, by_replica: Sequence[int] | None) -> Tokens:
         """Say which of a router's `total` tokens count. by_replica: each DP replica's part, None if all are equal."""

@@ -105,7 +105,11 @@ class RequestRuntime:
 
 def _mode() -> str:
     """A model with no experts has no controller, and keeps the mode that it was launched with."""
-    return EpRuntime.current.controller.requests.mode if EpRuntime.current else EpConfig.of(get_server_args()).ep_mode
+    if not EpRuntime.current:
+        return EpConfig.of(get_server_args()).ep_mode
+    controller = EpRuntime.current.controller
+    # An idle server has no step in which to take up a mode, or to end a trial.
+    return controller.serving if controller.trial and controller.trial.request.running else controller.requests.mode
 
 
 def _gauges() -> dict[str, Any]:

@@ -86,6 +86,8 @@ def _options(runtime: EpRuntime) -> dict[str, object]:
         options["ep_baseline_algorithm"] = runtime.baseline_algorithm
     if plan.balanced:
         options["ep_baseline_dispatch"] = baseline_dispatch(config)
+    if deployment.shared:
+        options["ep_baseline_waterfill"] = config.ep_baseline_waterfill
     if plan.experts:
         options["ep_rank_speeds"] = config.ep_rank_speeds
     if config.eplb_save_placement:

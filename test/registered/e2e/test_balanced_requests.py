@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from devtools.server import DP_ATTENTION, serve
+from devtools.traffic import in_the_background
 from support.checkpoints import DEEPSEEK_CONFIGS, random_prompts, write_checkpoint
 from support.command import result_of, run
 from support.oracle import INCREMENTAL, Oracle, generate, generate_with_retraction, metrics
@@ -92,6 +93,33 @@ def test_the_baseline_chooses_by_the_method_that_was_replaced(served):
         server.post("/abort_request", rid="long")
     run("mode", server.url, "on")
     assert ranks == ([1, 1, 1, 1] if by_tokens else [0, 0, 1, 1])
+
+
+def test_a_prefix_that_the_baseline_has_placed_is_found_again(served):
+    (server, _), prompts = served, random_prompts([600] * 4, seed=5)
+    run("mode", server.url, "baseline")
+    rank_of(server, [2])
+    ranks = [rank_of(server, prompt) for prompt in prompts]
+    run("mode", server.url, "on")
+    rank_of(server, [2])
+    assert [rank_of(server, prompt) for prompt in prompts[::-1] for _ in range(2)][::2] == ranks[::-1]
+
+
+def test_a_trial_switches_the_cuts_with_no_other_flag_of_ours(tmp_path):
+    model = write_checkpoint(DEEPSEEK_CONFIGS["v2"](max_position_embeddings=2048), tmp_path)
+    flags, sizes = (*COMMON, "--load-balance-method", "balanced", "--disable-radix-cache"), {"on": [], "baseline": []}
+    with serve(model, flags, forked=True, prepare=steep_cost) as server:
+        long, *short = random_prompts([1800, *[250] * 8])
+        server.post("/set_internal_state", server_args={"ep_trial": 600})
+        with in_the_background(lambda _: generate(server, short, 1, routed_dp_rank=1)):
+            while (before := server.get("/server_info")["sglang_ep"]["trial"]).get("pairs", 0) < 1:
+                start = len(server.log)
+                generate(server, [long], 1, routed_dp_rank=0)
+                after = server.get("/server_info")["sglang_ep"]["trial"]
+                if before["stage"] == after["stage"] == "measuring" and before["serving"] == after["serving"]:
+                    sizes[after["serving"]] += prefill_sizes(server.log[start:], 0)[:-1]
+    assert min(sizes["on"]) < min(sizes["baseline"]) == CHUNK
+    assert before["prefill"]["steps"] > 64
 
 
 def test_status_and_the_metrics_give_the_wait_and_the_cached_share(served):

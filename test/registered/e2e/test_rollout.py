@@ -1,10 +1,10 @@
-"""A rollout on one cluster: shadow, verify, on, and back off. The tests of each server follow one another."""
+"""A rollout on one cluster: baseline, verify, on, and back off. The tests of each server follow one another."""
 
 import itertools
 import json
-import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -62,15 +62,6 @@ def saved(server):
     return json.loads((server.folder / "placement.json").read_text())["physical_to_logical_map"]
 
 
-def wait_for_the_shadow(server):
-    """Until its process has given figures for both phases, and they have stopped changing."""
-    seen = [None]
-    while len(seen) < 3 or None in seen[-1] or seen[-1] != seen[-3]:
-        assert len(seen) < 300
-        time.sleep(0.3)
-        seen.append([phase["shadow"] for phase in server.get("/server_info")["sglang_ep"]["balancedness"].values()])
-
-
 def work_done(server):
     """What only `on` adds to."""
     state, exported = server.state(), metrics(server)
@@ -90,8 +81,8 @@ class TestEverythingOn:
     def server(cls, checkpoint):
         flags = (*DP_ATTENTION, *COPY_EAGERLY, *INCREMENTAL, *RESUME, *KEY, *SMALL_MODEL, "--enable-metrics")
         # With this, a change of mode reaches the ranks at different steps.
-        flags += ("--enable-dp-attention-local-control-broadcast", "--ep-mode", "shadow")
-        # The shadow has only counts, so its forecast is for crossings that have no price.
+        flags += ("--enable-dp-attention-local-control-broadcast", "--ep-mode", "baseline")
+        # The balancer then gives up no balance for fewer tokens on the links.
         flags += ("--ep-crossing-cost", "0")
         with serve(checkpoint, flags, forked=True) as running:
             yield running
@@ -101,35 +92,34 @@ class TestEverythingOn:
         # The baseline may have rebalanced during the warm-up, though never the dense layer.
         assert (saved(server)[0], np.shape(saved(server))) == (IN_ORDER[0], np.shape(IN_ORDER))
 
-    def test_shadow_serves_as_the_baseline_and_reports_what_on_would_gain(self, server, oracle):
+    def test_the_baseline_serves_as_sglang_would(self, server, oracle):
         for seed in range(4):
             serve_some(server, oracle, seed)
         assert (work_done(server)[:3], saved(server)[0]) == ((0, 0, 0), IN_ORDER[0])
-        wait_for_the_shadow(server)
         now, exported = status(server), metrics(server)
-        assert (now["mode"], now["mode_since_step"], now["last_rebalance"]["by_sglang"]) == ("shadow", 0, True)
+        assert (now["mode"], now["mode_since_step"], now["last_rebalance"]["by_sglang"]) == ("baseline", 0, True)
         assert now["steps"] < 100
         for phase, values in now["balancedness"].items():
             assert 0.5 < values["routed"] == values["computed"] == exported[f"phase_balancedness:{phase}:routed"] < 1
-            assert 0.5 < exported[f"phase_balancedness:{phase}:shadow"] <= 1
-        prefill = now["balancedness"]["prefill"]
-        assert prefill["shadow"] > max(prefill["baseline"], 0.95)
-        assert "If on (estimate)" in run("status", server.url, *KEY).out
 
     def test_on_helps_and_answers_as_before(self, server, oracle, tmp_path):
-        answers, promised = tmp_path / "answers.json", status(server)["balancedness"]["prefill"]["shadow"]
+        answers = tmp_path / "answers.json"
         result_of("verify", server.url, "--save", answers, "--new-tokens", 4, *KEY)
-        assert set_mode(server, "on")["previous"] == "shadow"
+        assert set_mode(server, "on")["previous"] == "baseline"
         for seed in itertools.count(10):
             serve_some(server, oracle, seed)
             if seed > 21 and all(work_done(server)) and rebalances(server):
                 break
             assert seed < 40
         now, info = status(server), server.get("/server_info")
-        assert now["balancedness"]["prefill"]["computed"] == pytest.approx(promised, abs=0.02)
-        assert now["balancedness"]["prefill"]["shadow"] is None
-        assert math.isnan(metrics(server)["phase_balancedness:prefill:shadow"])
-        assert (info["ep_mode"], info["sglang_ep"]["mode"], info["sglang_ep"]["version"]) == ("on", "on", "0.2.0")
+        prefill = now["balancedness"]["prefill"]
+        assert prefill["computed"] > 0.99 > prefill["baseline"]
+        assert 1 - prefill["computed"] < 0.3 * (1 - prefill["baseline"])
+        assert (info["ep_mode"], info["sglang_ep"]["mode"], info["sglang_ep"]["version"]) == (
+            "on",
+            "on",
+            version("sglang-ep"),
+        )
         verified = result_of("verify", server.url, "--against", answers, *KEY)
         assert (verified["same_tokens"], verified["not_used"]) == (16, [])
 
@@ -157,7 +147,7 @@ class TestEverythingOn:
         prompts = random_prompts([40, 9, 70], seed=50)
         with ThreadPoolExecutor() as pool:
             replies, switches = pool.submit(generate, server, prompts, 100), set()
-            for mode in itertools.cycle(("off", "on", "shadow", "on")):
+            for mode in itertools.cycle(("off", "on", "baseline", "on")):
                 set_mode(server, mode)
                 time.sleep(0.1)
                 states = server.get("/server_info")["internal_states"]
@@ -177,10 +167,10 @@ class TestEverythingOn:
             serve_some(server, oracle, seed)
         assert work_done(server) == before
         assert before[-1] != IN_ORDER
-        assert [metrics(server)[f"mode:{mode}"] for mode in ("off", "shadow", "on")] == [1, 0, 0]
+        assert [metrics(server)[f"mode:{mode}"] for mode in ("off", "baseline", "on")] == [1, 0, 0]
 
     def test_the_control_routes_need_the_admin_key_and_a_known_mode(self, server, monkeypatch):
-        for value in (4, -1, 0.5):
+        for value in (1, 4, -1, 0.5):
             assert server.post("/set_internal_state", server_args={"ep_mode": value}) == [False, False]
         monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
         assert "--admin-api-key" in refusal("mode", server.url, "on", *KEY)

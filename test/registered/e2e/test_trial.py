@@ -112,16 +112,18 @@ class TestWithAllToAll:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, checkpoint):
-        flags = (*DEEPEP, *COMMON, *OURS, "--ep-mode", "shadow", "--enable-dp-attention-local-control-broadcast")
+        flags = (*DEEPEP, *COMMON, *OURS, "--ep-mode", "baseline", "--enable-dp-attention-local-control-broadcast")
+        # Blocks are then short. test_balanced_requests.py has a trial that switches the requests too.
+        flags += ("--load-balance-method", "round_robin")
         with serve(checkpoint, flags, forked=True, prepare=SLOWER) as running:
             yield running
 
     def test_an_idle_server_is_told_how_to_get_load_and_is_left_as_it_was(self, server, monkeypatch):
         monkeypatch.setattr(trial, "_IDLE", 0.5)
         assert f"-m sglang.benchmark.serving --backend sglang --base-url {server.url} " in refusal("trial", server.url)
-        assert (status(server)["mode"], status(server)["trial"]["running"]) == ("shadow", False)
+        assert (status(server)["mode"], status(server)["trial"]["running"]) == ("baseline", False)
 
-    def test_shadow_and_going_back_serve_as_sglangs_eplb_does_and_on_is_compared_with_that(self, server):
+    def test_the_baseline_serves_as_sglangs_eplb_does_and_on_is_compared_with_that(self, server):
         (prompt,) = prompts_of([200], 0)
         mean, peak = as_sglang(prompt)
         assert repeat(server, prompt, 4 * INTERVAL) == [mean, peak, peak]
@@ -143,7 +145,15 @@ class TestWithAllToAll:
             assert metrics(server)[f"trial:speed_up:{phase}"] == result[phase]["speed_up"]
         assert (result["previous"], result["mode"]) == ("baseline", result["faster"] or "baseline")
         assert status(server)["mode"] == result["mode"]
+        for name in ("decode_tokens_per_second", "first_token_mean_ms", "between_tokens_mean_ms"):
+            for side in ("baseline", "on", "ratio"):
+                assert 0 < result["clients"][name][side]["low"] < result["clients"][name][side]["high"]
+        assert result["trial_cost"]["moves"] > 0 < result["trial_cost"]["share"] < 1
+        assert bool(result["next_step"]) != bool(result["faster"])
         assert page.read_text().count("data:image/svg+xml") == 2
+        shown = (result["date"], result["sglang"], "--eplb-algorithm incremental", "Time to first token, mean")
+        assert all(text in page.read_text() for text in shown)
+        wait_until(lambda: generate(server, [[5]], 1) and "trial found {" in server.log)
         for prompts, replies in served[-60::3]:
             oracle.check_replies(prompts, replies, 4)
 

@@ -10,8 +10,7 @@ import pytest
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.replay.replay import Replay
 from sglang_ep.balancing.requests import Requests
-from sglang_ep.balancing.trial.estimate import Step
-from sglang_ep.balancing.trial.results import TrialResults
+from sglang_ep.balancing.trial.results import BINS, Step, TrialResults, add_latency
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.placement.eplb_rule import eplb_rule
@@ -22,8 +21,8 @@ LOAD, OTHER = np.random.default_rng(0).lognormal(5, 1, (2, LAYERS, 16)).astype(i
 sglangs = partial(eplb_rule, ranks=RANKS, redundant=4)
 
 
-def server(interval=20, algorithm=lambda load: sglangs(load.sum(axis=0)), threshold=1.0, **options):
-    config = EpConfig(plan=Plan(balanced=True, incremental=True), **options)
+def server(interval=20, algorithm=lambda load: sglangs(load.sum(axis=0)), threshold=1.0, requests=False, **options):
+    config = EpConfig(plan=Plan(balanced=True, incremental=True, requests=requests), **options)
     deployment = Deployment(config, RANKS, 1, Costs(0, 0, 1), interval=interval, threshold=threshold)
     times = mock.Mock(take_fit=lambda: None, is_sure=lambda: False)
     return Replay(deployment, np.tile(np.arange(20) % 16, (LAYERS, 1)), plan_in_one_step, algorithm, times)
@@ -47,10 +46,9 @@ def ask(replay, mode):
     replay.controller.requests.ask_mode(mode)
 
 
-@pytest.mark.parametrize("mode", ["baseline", "shadow"])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_the_baseline_rebalances_as_sglang_does_and_follows_the_load(mode, phase):
-    ask(replay := server(), mode)
+def test_the_baseline_rebalances_as_sglang_does_and_follows_the_load(phase):
+    ask(replay := server(), "baseline")
     assert not any(moved for *_, moved in serve(replay, 20, phase=phase))
     assert serve(replay, 15, phase=phase)[-1][2] == by_rank(sglangs(LOAD))
     assert replay.holdings.paused
@@ -137,55 +135,162 @@ def test_off_ends_a_trial_and_its_moves_at_once(steps):
     assert {(side, stage, moved) for side, stage, _, moved in serve(replay, 30)} == {("off", None, False)}
 
 
+@pytest.mark.parametrize("steps_back", [2, 3])
+def test_a_second_trial_under_off_keeps_the_placement_that_the_first_was_going_back_to(steps_back):
+    serve(replay := server(eplb_max_moves_per_step=1), 150)
+    ask(replay, "off")
+    before, requests = serve(replay, 1)[-1], replay.controller.requests
+    requests.ask_trial(600)
+    while serve(replay, 1, OTHER)[0][1] != "measuring":
+        pass
+    requests.end_trial()
+    assert serve(replay, steps_back + 1)[-1][3], "the experts are back already"
+    requests.ask_trial(600)
+    serve(replay, 10)
+    requests.end_trial()
+    assert serve(replay, 80)[-1] == before
+
+
+def test_where_requests_are_balanced_the_queues_get_time_to_settle():
+    (replay := server(interval=10_000, requests=True)).controller.requests.ask_trial(600)
+    stages = [(side, stage) for side, stage, *_ in serve(replay, 420)]
+    runs = [(stage, len(list(run))) for (_, stage), run in itertools.groupby(stages)][:-1]
+    assert {steps for stage, steps in runs if stage == "settling"} == {24}
+    assert {steps % 64 for stage, steps in runs if stage == "measuring"} == {0}
+
+
 def test_a_rank_obeys_only_the_requests_that_all_have_had():
     requests = Requests("on")
     requests.ask_mode("off")
     requests.ask_trial(5)
     trial = requests.trial
-    requests.ask_mode("shadow")
+    requests.ask_mode("baseline")
     assert [requests.take(count) for count in (0, 2, 2, 3)] == [
         (None, None),
         ("off", trial),
         (None, None),
-        ("shadow", None),
+        ("baseline", None),
     ]
     assert not trial.running
 
 
-def tried(speed_up, seed, noise=0.1, most_pairs=30, larger_on=1.0, sizes=(100, 4000)):
-    """Run a trial until it is sure. The host's speed wanders, so that neighbouring steps share their noise."""
-    rng, results, wander = np.random.default_rng(seed), TrialResults(1), 0
-    for _ in range(most_pairs):
-        for ours, _ in itertools.product(rng.permutation([False, True]), range(8)):
-            tokens, wander = int(rng.uniform(*sizes) * larger_on**ours), 0.9 * wander + rng.normal(0, noise / 2)
-            seconds = (0.02 + tokens / 1e4) * np.exp(wander + rng.normal(0, noise / 2)) / speed_up**ours
-            results.add("prefill", Step(bool(ours), seconds, tokens, tokens // 2, 0))
-        results.end_pair()
+def tried(block, seed, pairs=12, steps=48, requests=False, latencies=lambda rng, ours: ()):
+    """Run a trial on a fake clock until it is sure.
+
+    block: gives some steps' seconds and tokens, and any further fields of theirs, from a generator, a side and a count.
+    """
+    rng, results = np.random.default_rng(seed), TrialResults(1, requests)
+    for pair in range(pairs):
+        counts = np.zeros((2, 2, BINS + 1))
+        for turn, ours in enumerate(rng.permutation(2)):
+            for fields in np.transpose(np.broadcast_arrays(*block(rng, ours, steps, 2 * pair + turn))).tolist():
+                results.add(Step("prefill", bool(ours), *fields))
+            for seconds in latencies(rng, ours):
+                add_latency(counts[ours, 0], seconds)
+        results.end_pair(counts)
         if results.figures["sure"]:
             break
     return results.figures
 
 
-@pytest.mark.parametrize("speed_up", [1, 1.3])
-def test_the_interval_holds_the_truth_though_noise_lasts_and_the_trial_stops_by_itself(speed_up):
-    found = [tried(speed_up, seed, most_pairs=12)["prefill"] for seed in range(100)]
-    assert 90 <= sum(each["low"] <= speed_up <= each["high"] for each in found) < 100
-    assert np.mean([each["speed_up"] for each in found]) == pytest.approx(speed_up, abs=0.015)
+def usual(rng, steps, size=1.0, noise=0.05):
+    tokens = rng.uniform(100, 4000, steps) * size
+    return (0.02 + tokens / 1e4) * rng.lognormal(0, noise, steps), tokens
 
 
-def test_a_side_that_gets_larger_batches_is_not_slower_for_that():
-    found = tried(1, 0, noise=0.01, larger_on=1.5)["prefill"]
-    assert 0.98 < found["low"] < 1 < found["high"] < 1.02
+def equal(rng, ours, steps, _):
+    return usual(rng, steps)
 
 
-def test_it_cannot_tell_from_few_pairs_or_with_no_steps_of_like_size():
-    few, unlike = tried(1.3, 0, most_pairs=3), tried(1.3, 0, larger_on=8, sizes=(100, 110))
-    for figures in (few, unlike):
-        assert (figures["sure"], figures["prefill"]["speed_up"], figures["decode"]["steps"]) == (False, None, 0)
-    assert (few["prefill"]["steps"] > 0, unlike["prefill"]["steps"]) == (True, 0)
+def smaller_batches(rng, ours, steps, _):
+    return usual(rng, steps, 0.96**ours, noise=0.01)
 
 
-def test_it_is_sure_of_a_large_gain_soon_and_of_no_gain_only_once_that_is_precise():
-    assert tried(1.5, 0, noise=0.03)["pairs"] == 6
-    assert not tried(1, 0)["sure"]
-    assert tried(1, 0, noise=0.005)["sure"]
+def bursts(rng, ours, steps, _):
+    """A whole block has far larger steps, or a slower host."""
+    seconds, tokens = usual(rng, steps, rng.choice([0.2, 1, 4]))
+    return seconds * rng.lognormal(0, 0.05) / 1.15**ours, tokens
+
+
+def drift(rng, ours, steps, block):
+    seconds, tokens = usual(rng, steps)
+    return seconds * 1.03**block / 0.9**ours, tokens
+
+
+def stalls(rng, ours, steps, _):
+    return 0.1 * rng.lognormal(0, 0.02, steps) * np.where(rng.random(steps) < 0.01, 15, 1) ** ours / 1.06**ours, 1000
+
+
+def rare_long_prompts(rng, ours, steps, _):
+    long = rng.random(steps) < 0.03
+    seconds = np.where(long, *[(3, 0.1), (1, 0.12)][ours]) * rng.lognormal(0, 0.02, steps)
+    return seconds, np.where(long, 30_000, 500)
+
+
+@pytest.mark.parametrize(
+    ("block", "truth"),
+    [
+        (equal, 1),
+        (smaller_batches, 1),
+        (bursts, 1.15),
+        (drift, 0.9),
+        (stalls, 1.06 / 1.14),
+        (rare_long_prompts, (0.97 * 0.1 + 0.03 * 3) / (0.97 * 0.12 + 0.03)),
+    ],
+)
+def test_a_trial_is_never_sure_and_wrong(block, truth):
+    trials = [tried(block, seed, pairs=8) for seed in range(100)]
+    found = [each["overall"] for each in trials]
+    assert sum(each["low"] <= truth <= each["high"] for each in found) >= 90
+    assert np.median([each["speed_up"] for each in found]) == pytest.approx(truth, rel=0.03)
+    if truth != 1:
+        assert sum(each["faster"] == ("baseline" if truth > 1 else "on") for each in trials) <= 2
+
+
+@pytest.mark.parametrize(("block", "faster"), [(stalls, "baseline"), (rare_long_prompts, "on"), (bursts, "on")])
+def test_a_longer_trial_finds_the_faster_side(block, faster):
+    assert [tried(block, seed, 30, 128)["faster"] for seed in range(3)] == [faster] * 3
+
+
+def test_a_side_that_cuts_its_batches_pays_for_its_further_steps_and_earns_its_cache_hits():
+    def cutting(cached):
+        def block(rng, ours, steps, _):
+            tokens = rng.uniform(1500, 2500, steps) * (2 - ours)
+            return 0.1 + tokens / 1e4, tokens, 0, tokens * cached * ours, 0, True
+
+        return block
+
+    # The baseline does 4,000 tokens in 0.5 s, and our side 2,000 in 0.3 s.
+    assert tried(cutting(0), 0, requests=True)["overall"]["speed_up"] == pytest.approx(5 / 6, rel=0.01)
+    figures = tried(cutting(0.5), 0, requests=True)
+    assert figures["overall"]["speed_up"] == pytest.approx(1.5 * 5 / 6, rel=0.01)
+    seen = figures["clients"]["prefill_tokens_per_second"]
+    assert [seen[side]["value"] for side in ("baseline", "on")] == pytest.approx([8000, 10_000], rel=0.01)
+
+
+def test_the_latencies_intervals_hold_the_truth():
+    def latencies(rng, ours):
+        return rng.exponential(0.5 * 0.8**ours, 100)
+
+    trials = [tried(equal, seed, 8, 4, latencies=latencies)["clients"] for seed in range(40)]
+    for name, truth in (("first_token_mean_ms", 500), ("first_token_p99_ms", 500 * np.log(100))):
+        for column, own in {"baseline": truth, "on": 0.8 * truth, "ratio": 0.8}.items():
+            assert sum(each[name][column]["low"] <= own <= each[name][column]["high"] for each in trials) >= 34
+    assert trials[0].keys() == {"first_token_mean_ms", "first_token_p99_ms"}
+
+
+def test_the_cost_is_the_time_lost_to_the_slower_side_and_between_the_blocks():
+    def block(rng, ours, steps, _):
+        measured = np.arange(steps) >= steps // 4
+        return np.where(measured, 0.2 - 0.1 * ours, 0.3), 1000, 0, 0, 0, False, measured
+
+    spent = 0.25 * 0.3 + 0.75 * 0.15
+    assert tried(block, 0)["cost"]["share"] == pytest.approx(1 - 0.1 / spent)
+
+
+def test_it_cannot_tell_from_few_pairs_and_is_sure_of_no_gain_only_once_that_is_precise():
+    few = tried(bursts, 0, pairs=3)
+    assert (few["sure"], few["faster"], few["prefill"]["speed_up"], few["decode"]["steps"]) == (False, None, None, 0)
+    assert not tried(equal, 0)["sure"]
+    assert tried(equal, 0, steps=200)["sure"]
+    assert tried(lambda rng, ours, steps, _: (0.3 - 0.1 * ours, [1000] * steps), 0)["pairs"] == 8

@@ -7,7 +7,7 @@ import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.history import LoadHistory, Part, windows_of
-from sglang_ep.balancing.eplb.rebalancer import require_every_expert
+from sglang_ep.balancing.eplb.rebalancer import Side, require_every_expert
 from sglang_ep.balancing.interfaces import PlanBaseline
 from sglang_ep.balancing.planner import SGLANGS, PendingPlan, Planner
 from sglang_ep.balancing.telemetry.observer import Observer, Rebalance
@@ -15,8 +15,10 @@ from sglang_ep.planning.metrics import rank_loads
 from sglang_ep.planning.traffic.moves import keep_rows
 
 
-class Baseline:
-    """Plans in `on` too, so that the balance can be compared with its own. placement: [layers, slots]."""
+class Baseline(Side):
+    """Plans in `on` too, so that the balance can be compared with its own."""
+
+    placement: np.ndarray
 
     def __init__(
         self,
@@ -27,37 +29,20 @@ class Baseline:
         planner: Planner,
         observer: Observer,
     ) -> None:
+        super().__init__(deployment.interval, recent, planner, observer)
         self._deployment, self.placement, self._algorithm = deployment, placement.copy(), algorithm
-        self._recent, self._planner, self._observer = recent, planner, observer
-        self._pending: PendingPlan | None = None
-        self._counted, self._started = 0, 0.0
-
-    @property
-    def due(self) -> bool:
-        return self._counted >= self._deployment.interval and bool(self._recent.parts)
-
-    @property
-    def planning(self) -> bool:
-        return self._pending is not None
-
-    def count(self, steps: int) -> None:
-        self._counted += steps * (not self._pending)
 
     def refit(self, parts: tuple[Part, ...]) -> None:
         self._counted, self._started = 0, time.perf_counter()
         self._pending = self._planner.start(SGLANGS, partial(self._plan, parts, self.placement), windows_of(parts))
 
     def after_step(self) -> Rebalance | None:
-        """Start a plan if one is due. Returns a record, if `placement` has just been replaced."""
         if self.due:
             self.refit(self._recent.parts)
         elif (plan := self._pending) and plan.ready:
             self._pending = None
             return self._take_up(plan)
         return None
-
-    def cancel(self) -> None:
-        self._pending = None
 
     def _take_up(self, plan: PendingPlan) -> Rebalance | None:
         if plan.fault:

@@ -25,6 +25,11 @@ class Migrator:
     def moving(self) -> bool:
         return self._migration is not None
 
+    @property
+    def target(self) -> np.ndarray | None:
+        """The placement that the experts are on their way to."""
+        return self._migration.new if self._migration else None
+
     def begin(self, placement: np.ndarray, record: Rebalance | None, quickly: bool = False) -> None:
         """Start towards a placement. record: to complete and report, if this is a rebalance.
 

@@ -1,6 +1,7 @@
 """The `incremental` rebalancer: plan the moves that will repay themselves, when time is lost or an interval ends."""
 
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -33,10 +34,47 @@ class _Traffic:
         return [own] if self.sample and (own := self.sample.result().get(layer)) is not None else []
 
 
-class Rebalancer:
+class Side(ABC):
+    """Plans a placement of its own, off the serving thread, at least once in each interval.
+
+    placement: [layers, slots] the last that it has decided on or served with; None before either.
+    """
+
+    def __init__(self, interval: int, recent: LoadHistory, planner: Planner, observer: Observer) -> None:
+        """recent: the last interval's load, whichever side has served it."""
+        self._interval, self._recent, self._planner, self._observer = interval, recent, planner, observer
+        self.placement: np.ndarray | None = None
+        self._pending: PendingPlan | None = None
+        # The steps that have been counted, those after which the next plan is due, and when the last one began.
+        self._counted, self._wait, self._started = 0, interval, 0.0
+
+    @property
+    def due(self) -> bool:
+        return self._counted >= self._wait and bool(self._recent.parts)
+
+    @property
+    def planning(self) -> bool:
+        return self._pending is not None
+
+    def count(self, steps: int) -> None:
+        self._counted += steps * (not self._pending)
+
+    def cancel(self) -> None:
+        self._pending, self._wait = None, self._interval
+
+    @abstractmethod
+    def refit(self, parts: tuple[Part, ...]) -> None:
+        """Plan now what the schedule would come to, if this load lasted."""
+
+    @abstractmethod
+    def after_step(self) -> Rebalance | None:
+        """Start a plan if one is due. Returns a record, if `placement` has just changed."""
+
+
+class Rebalancer(Side):
     """Plans our side's placement.
 
-    placement: the last that it has decided on or served with; None before either. policy: for the next plan.
+    policy: for the next plan.
     history: the load since the last rebalance, or since an alarm. baseline: SGLang's placement, if that is planned too.
     """
 
@@ -49,28 +87,15 @@ class Rebalancer:
         device: Device,
         observer: Observer,
     ) -> None:
-        """recent: the last interval's load, whichever side has served it."""
-        self._interval, self._holdings, self._recent, self._planner = deployment.interval, holdings, recent, planner
-        self._device, self._observer, self.policy = device, observer, deployment.rebalance_policy()
+        super().__init__(deployment.interval, recent, planner, observer)
+        self._holdings, self._device, self.policy = holdings, device, deployment.rebalance_policy()
         self.history = LoadHistory(len(holdings.held), holdings.experts, max(deployment.interval, MEMORY_STEPS))
-        self.placement: np.ndarray | None = None
         self.baseline: np.ndarray | None = None
         self._watch = Watch(planner) if deployment.follows_traffic else None
-        # The steps that have been counted, and those after which the next plan is due.
-        self._counted, self._wait = 0, deployment.interval
         # From an alarm until its plan is settled: the traffic before it, and whether the baseline was ahead.
         self._earlier: _Traffic | None = None
         self._behind = False
-        self._pending: PendingPlan | None = None
-        self._scheduled, self._started, self._planned_from = True, 0.0, 0
-
-    @property
-    def due(self) -> bool:
-        return self._counted >= self._wait
-
-    @property
-    def planning(self) -> bool:
-        return self._pending is not None
+        self._scheduled, self._planned_from = True, 0
 
     def observe(self, window: Window, settled: bool) -> None:
         """settled: no expert is on its way."""
@@ -78,16 +103,11 @@ class Rebalancer:
         if self._watch and settled and not (self._pending or self._earlier):
             self._watch.observe(window)
 
-    def count(self, steps: int) -> None:
-        self._counted += steps * (not self._pending)
-
     def refit(self, parts: tuple[Part, ...]) -> None:
-        """Plan now what the schedule would come to, if this load lasted."""
         self.history.forget()
         self._start(parts, scheduled=False)
 
     def after_step(self) -> Rebalance | None:
-        """Start a plan if one is due. Returns a record, if `placement` has just changed."""
         if self.due:
             self.placement = None
             self._start(self.history.parts, scheduled=True)
@@ -98,7 +118,8 @@ class Rebalancer:
         return None
 
     def cancel(self) -> None:
-        self._pending, self._earlier, self._behind, self._wait = None, None, False, self._interval
+        super().cancel()
+        self._earlier, self._behind = None, False
         if self._watch:
             self._watch.restart()
 

@@ -6,7 +6,7 @@ from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.baseline import Baseline
 from sglang_ep.balancing.eplb.history import LoadHistory
 from sglang_ep.balancing.eplb.migrator import Migrator
-from sglang_ep.balancing.eplb.rebalancer import Rebalancer
+from sglang_ep.balancing.eplb.rebalancer import Rebalancer, Side
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.interfaces import Device, PlanBaseline
 from sglang_ep.balancing.planner import Planner
@@ -37,12 +37,12 @@ class EplbSchedule:
         self.baseline = algorithm and Baseline(
             deployment, holdings.placements, algorithm, self.recent, planner, observer
         )
-        self._sides: dict[str, Rebalancer | Baseline] = {ON: self.rebalancer}
+        self._sides: dict[str, Side] = {ON: self.rebalancer}
         if self.baseline:
             self._sides[BASELINE], self.rebalancer.baseline = self.baseline, self.baseline.placement
         self._serving, self._in_trial = OFF, False
         # The side whose placement the experts are still to go to.
-        self._awaited: Rebalancer | Baseline | None = None
+        self._awaited: Side | None = None
 
     @property
     def due(self) -> bool:

@@ -1,5 +1,6 @@
 """What the outside sees of the time: where it goes, the measured costs, and the last trial."""
 
+import json
 import math
 from collections import deque
 from collections.abc import Callable
@@ -50,6 +51,11 @@ class TimeFigures:
         if self._metrics:
             for phase, figure in product(PHASES, TRIAL_FIGURES):
                 self._metrics.trial.labels(phase, figure).set(figures[phase][figure] or math.nan)
+
+    def log_trial(self) -> None:
+        if self.trial:
+            found = {name: self.trial.get(name) for name in ("pairs", "sure", "faster", "overall", "clients", "cost")}
+            self._log("sglang-ep's trial found %s", json.dumps(found))
 
     def _update(self, phase: str) -> None:
         self.parts[phase] = shares = parts_of(self._recent[phase])

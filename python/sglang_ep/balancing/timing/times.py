@@ -18,7 +18,7 @@ from sglang_ep.planning.cost.measured import Measured
 
 
 class RankTimes:
-    """The controller's `Times` on a server. steps: times a sample of them. trial: the last one's timer."""
+    """The controller's `Times` on a server. steps: times a sample of them. trial: the timer of one that runs."""
 
     def __init__(
         self, steps: StepTimer, stamp: Stamp, rank_sum: RankSum, device: torch.device, figures: TimeFigures
@@ -28,13 +28,13 @@ class RankTimes:
         self.trial: TrialTimer | None = None
         self._side: str | None = None
 
-    def before_step(self, phase: str, side: str, stage: str | None, tokens: int, size: tuple[int, int]) -> None:
-        """stage: the trial's, if one runs. tokens: those to route. size: this rank's alone, and their context."""
+    def before_step(self, phase: str, side: str, stage: str | None, tokens: int) -> None:
+        """stage: the trial's, if one runs. tokens: those that this rank will route."""
         # So that a trial on a new server plans with measured costs.
         self.steps.before_step(phase, tokens, always=stage == COUNTING)
-        self._side = side if stage == MEASURING else None
-        if self.trial and self._side:
-            self.trial.before_step(phase, side, size)
+        self._side, self.trial = side if stage == MEASURING else None, self.trial if stage else None
+        if self.trial:
+            self.trial.before_step(phase, side, stage == MEASURING)
 
     def after_step(self, counts: StepCounts | None) -> None:
         if self.trial:
@@ -44,8 +44,8 @@ class RankTimes:
     def take_fit(self) -> Callable[[Measured], Measured] | None:
         return self.steps.take_fit()
 
-    def begin_trial(self, number: int) -> None:
-        self.trial = self._new_timer(TrialResults(number) if self._rank_sum.is_first else None)
+    def begin_trial(self, number: int, balances_requests: bool) -> None:
+        self.trial = self._new_timer(TrialResults(number, balances_requests) if self._rank_sum.is_first else None)
         self._publish()
 
     def end_pair(self) -> None:

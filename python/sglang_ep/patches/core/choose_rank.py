@@ -28,6 +28,16 @@ def apply() -> None:
     hooks.before(f"{_CONTROLLER}.send_control_message", _forget)
 
 
+class _Workers(list[Any]):
+    """The ranks' sockets. last: the rank that was last sent to, which SGLang's methods do not return."""
+
+    last = 0
+
+    def __getitem__(self, rank: Any) -> Any:
+        self.last = rank
+        return super().__getitem__(rank)
+
+
 class Balanced:
     """The controller's method. The one that it has replaced serves until the ranks report, and in any mode but `on`."""
 
@@ -40,7 +50,7 @@ class Balanced:
         if replaced == "follow_bootstrap_room" or (replaced == "auto" and self._role == "prefill"):
             self._sglangs = controller.follow_bootstrap_room_scheduler
         self.chooser: RankChooser | None = None
-        self._on = False
+        self._on, controller.workers = False, _Workers(controller.workers)
 
     def __call__(self, request: Any) -> None:
         controller = self._controller
@@ -48,6 +58,9 @@ class Balanced:
         among = [rank for rank in controller._active_workers if controller.status[rank]]
         if not (self.chooser and self._on and among):
             self._sglangs(request)
+            # The prefix will still be cached there when the mode is `on` again.
+            if self.chooser:
+                self.chooser.choose(_described(request), [controller.workers.last])
         elif controller.maybe_external_dp_rank_routing(request):
             self.chooser.choose(_described(request), [request.routed_dp_rank])
         else:

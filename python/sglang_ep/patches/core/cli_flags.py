@@ -22,6 +22,8 @@ _HELP = {
     "one that is given, or else SGLang's default. Default: %(default)s.",
     "ep_baseline_load_balance_method": "Under --load-balance-method balanced, the method that it has replaced, which "
     "chooses the ranks in any mode but on. Default: %(default)s, as in SGLang.",
+    "ep_baseline_waterfill": "The launch that this one replaces had --enable-waterfill, so the baseline runs SGLang's "
+    "Waterfill, outside CUDA graphs. Without this, the baseline keeps the shared expert on its token's rank.",
     "ep_rank_speeds": "measured: a rank that is slow for its load gets fewer routes. equal: it is only named. "
     "Default: %(default)s.",
     "ep_model_files": "Whose model files run. auto: sglang-ep's on the CPU platform, where it has one; else SGLang's.",
@@ -57,7 +59,7 @@ _PARSING: dict[str, dict[str, Any]] = {
     **{name: {"type": float} for name in ("moonep_tolerance", "moonep_copy_cost")},
     **{name: {"type": float} for name in ("eplb_move_cost", "ep_crossing_cost")},
     "eplb_save_placement": {"metavar": "PATH"},
-    **{name: {"action": "store_true"} for name in ("enable_expert_distribution_metrics", "ep_skip_startup_check")},
+    **{name: {"action": "store_true"} for name in OPTIONS if getattr(EpConfig, name) is False},
 }
 
 

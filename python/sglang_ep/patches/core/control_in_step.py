@@ -10,10 +10,10 @@ Drop when: SGLang sends these requests to all ranks together, whatever the flag.
 from collections import deque
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from sglang.srt.runtime_context import get_parallel
 
+from sglang_ep.balancing.interfaces import LaggedVote
+from sglang_ep.balancing.ranks import post_vote
 from sglang_ep.patches import hooks
 
 # By how their classes' names begin. Every rank gets these, in one order.
@@ -32,7 +32,7 @@ class HeldBack:
     def __init__(self) -> None:
         self._waiting: deque[Any] = deque()
         self._heard = self._taken = 0
-        self._vote: tuple[torch.Tensor, dist.Work] | None = None
+        self._vote = LaggedVote(lambda values: post_vote(get_parallel().tp_group.cpu_group, values))
 
     def __call__(self, requests: list[Any], receiver: Any, *_: object, **__: object) -> list[Any]:
         parallel = get_parallel()
@@ -41,18 +41,12 @@ class HeldBack:
         ready, control = receiver._split_work_and_control_reqs(requests)
         self._waiting += control
         self._heard += sum(map(_is_for_all, control))
-        by_all = self._heard_by_all(parallel.tp_group.cpu_group)
+        by_all = -min(self._vote.result(), default=0)
+        self._vote.post([-self._heard])
         while self._waiting and (self._taken < by_all or not _is_for_all(self._waiting[0])):
             ready.append(self._waiting.popleft())
             self._taken += _is_for_all(ready[-1])
         return ready
-
-    def _heard_by_all(self, group: dist.ProcessGroup) -> int:
-        last, heard = self._vote, torch.tensor([self._heard], device="cpu")
-        if last:
-            last[1].wait()
-        self._vote = heard, dist.all_reduce(heard, dist.ReduceOp.MIN, group, async_op=True)
-        return int(last[0]) if last else 0
 
 
 def _is_for_all(request: object) -> bool:

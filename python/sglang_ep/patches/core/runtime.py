@@ -84,8 +84,7 @@ def _step(
     if not (runtime := EpRuntime.current) or runner.is_draft_worker:
         return forward(runner, forward_batch, *args, **kwargs)
     own_tokens = forward_batch.global_num_token_non_padded_cpu or 0
-    context = forward_batch.seq_lens_sum or 0
-    runtime.before_step(own_tokens, has_prefill(forward_batch), forward_batch.global_num_tokens_cpu, context)
+    runtime.before_step(own_tokens, has_prefill(forward_batch), forward_batch.global_num_tokens_cpu)
     output = forward(runner, forward_batch, *args, **kwargs)
     runtime.after_step()
     runtime.stop_on_mismatch()

@@ -1,4 +1,5 @@
 """Under `--enable-waterfill`, has the balancer give the shared expert its rank, in place of SGLang's Waterfill.
+Under `--ep-baseline-waterfill`, SGLang's runs while the baseline serves.
 
 Why: Waterfill evens out the ranks without regard to where a token goes anyway. It knows nothing of prefetch slots, and
 needs CUDA, a power of two of ranks, and a model with one shared expert.
@@ -12,7 +13,9 @@ import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.hash_topk import HashTopK
 from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK
+from sglang.srt.layers.moe.waterfill import WaterfillBalancer
 
+from sglang_ep.config import BASELINE
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
 
@@ -22,12 +25,17 @@ def apply() -> None:
 
 
 class SharedColumns:
-    """Stands in for one router's `WaterfillBalancer`. weight: the shared expert's."""
+    """Stands in for one router's `WaterfillBalancer`, which is `replaced`."""
 
-    def __init__(self, layer: FusedMoE, weight: float) -> None:
-        self._layer, self._weight = layer, weight
+    def __init__(self, layer: FusedMoE, replaced: WaterfillBalancer) -> None:
+        self._layer, self._weight, ranks = layer, replaced.shared_weight, replaced.world_size
+        # The one that is replaced does not count the prefetch slots among a rank's rows.
+        rows = ranks * (layer.num_local_experts - layer.num_fused_shared_experts)
+        self._sglangs = WaterfillBalancer(rows, ranks, replaced.rank, replaced.layer_id, self._weight)
 
     def expand_topk(self, routes: StandardTopKOutput, tokens: int) -> StandardTopKOutput:
+        if _baseline_fills(routes.topk_ids):
+            return self._sglangs.expand_topk(routes, tokens)
         weights = torch.nn.functional.pad(
             routes.topk_weights, (0, self._layer.num_fused_shared_experts), value=self._weight
         )
@@ -47,10 +55,19 @@ class SharedColumns:
         return torch.cat((spaced, torch.where(rows[:, :1] < 0, -1, own)), dim=1)
 
 
+@torch.compiler.disable
+def _baseline_fills(ids: torch.Tensor) -> bool:
+    """A CUDA graph keeps the kernels that it is captured with, and must balance in the mode `on`."""
+    runtime = EpRuntime.current
+    if not (runtime and runtime.config.ep_baseline_waterfill and runtime.controller.serving == BASELINE):
+        return False
+    return not (ids.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _replace(_: None, *, model: torch.nn.Module, **__: Any) -> None:
     for block in model.modules():
         layers = [part for part in block.children() if isinstance(part, FusedMoE)]
         for router in block.children():
             if isinstance(router, TopK | HashTopK) and (theirs := router.waterfill_balancer):
                 (layer,) = layers
-                router.waterfill_balancer = SharedColumns(layer, theirs.shared_weight)
+                router.waterfill_balancer = SharedColumns(layer, theirs)

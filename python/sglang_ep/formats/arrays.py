@@ -37,7 +37,7 @@ def require_fit(shape: Sequence[int], itemsize: int, ends_with_layers: bool = Tr
 
 
 def narrowed(values: np.ndarray) -> np.ndarray:
-    """As int32 or int64 if no value changes."""
+    """Return the values as int32 or int64, if that changes none of them."""
     for dtype in (np.int32, np.int64):
         with np.errstate(invalid="ignore"):
             whole = values.astype(dtype)

@@ -30,7 +30,7 @@ def decimal_point(cells: Iterable[str]) -> str | None:
 
 
 def parse_number(cell: str, point: str | None) -> float:
-    """point: the file's decimal point if known, without which 1.234 and 1,234 are ambiguous."""
+    """Read a cell. point: the file's decimal point if known, without which 1.234 and 1,234 are ambiguous."""
     text = _plain(cell)
     if not (points := _points(text)):
         raise ValueError(f"{quoted(cell)} is not a number" if cell else "a cell is empty")
@@ -41,19 +41,19 @@ def parse_number(cell: str, point: str | None) -> float:
 
 
 def _plain(cell: str) -> str:
-    """No number with thousands starts with 0, so `0 722` is two numbers."""
+    """Remove the spaces and apostrophes between thousands. No such number starts with 0, so `0 722` is two."""
     return _GROUPING.sub(" " if cell.startswith("0") else "", cell.replace("\u2212", "-"))
 
 
 def _points(text: str) -> list[str]:
-    """The decimal points under which it is a number."""
+    """List the decimal points under which the text is a number."""
     if text.lower().lstrip("+-") in _WORDS:
         return list(_SPELLINGS)
     return [point for point, spelling in _SPELLINGS.items() if spelling.fullmatch(text)]
 
 
 def counts_up(numbers: ArrayLike) -> bool:
-    """Whether they are whole, and each one more than the last."""
+    """Whether the numbers are whole, and each is one more than the last."""
     values = np.asarray(numbers, np.float64)
     return bool(np.isfinite(values).all() and values[0] % 1 == 0 and (np.diff(values) == 1).all())
 
@@ -64,7 +64,7 @@ def stem(label: str) -> str:
 
 
 def label_numbers(labels: list[str]) -> list[int]:
-    """Each label's number if they differ in nothing else, and otherwise none."""
+    """Return each label's number if the labels differ in nothing else, and otherwise an empty list."""
     if all(map(is_number, labels)):
         numbers = [parse_number(label, ".") for label in labels]
         return [int(number) for number in numbers] if all(n >= 0 and n.is_integer() for n in numbers) else []

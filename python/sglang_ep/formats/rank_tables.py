@@ -14,7 +14,7 @@ _NAME = re.compile(r".*rank[\W_]*(\d+)(?!\d).*\.(csv|tsv|txt|json|npy|npz)", re.
 
 
 def rank_files(paths: list[Path]) -> list[Path]:
-    """Those of a folder's files that are named for a rank, in order."""
+    """Return those of a folder's files that are named for a rank, in order. No rank may be missing or repeated."""
     named = sorted(
         (int(name[1]), path) for path in paths if (name := _NAME.fullmatch(path.name)) and path.name[0] != "."
     )
@@ -29,7 +29,7 @@ def rank_files(paths: list[Path]) -> list[Path]:
 
 
 def sum_ranks(paths: list[Path], read: Callable[[Path], Trace]) -> Trace:
-    """A file that lists its counts by their ids need not reach the last layer or expert. Any other must be whole."""
+    """Add up the ranks' counts. A file that lists them by id need not reach the last layer or expert; others must."""
     with naming(paths[0]):
         total, doubts, by_id = read(paths[0]), [], True
     counts = np.zeros((0,) * total.counts.ndim)

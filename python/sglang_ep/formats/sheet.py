@@ -26,7 +26,7 @@ _MOST_LINE_BYTES = 2**20
 
 
 class Row(NamedTuple):
-    """cells: without the empty ones at its end."""
+    """A line that is not empty. cells: without the empty ones at its end. after_gap: an empty line is above it."""
 
     line: int
     cells: list[str]
@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """header: empty if there is none. rows: all of them, read as they are asked for. sample: the first few."""
+    """A file's table. header: empty if it has none. rows: all, read as they are asked for. sample: the first few."""
 
     separator: str
     header: list[str]

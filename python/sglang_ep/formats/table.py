@@ -23,8 +23,9 @@ _INDEX_TITLE = re.compile(r"|index|unnamed: 0", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Table:
-    """values: [rows, columns]. titles: those columns', or empty. keys: each row's label on an axis, by the axis.
+    """A table's numbers and labels.
 
+    values: [rows, columns]. titles: those columns', or empty. keys: each row's label on an axis, by the axis.
     key_titles: those of the keys' columns, where they have one.
     """
 

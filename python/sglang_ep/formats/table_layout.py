@@ -26,7 +26,10 @@ _ID_TITLE = re.compile(r".*(id|idx|index)\W*", re.IGNORECASE)
 
 
 def load_layout(table: Table, experts: int | None = None, of_a_rank: bool = False) -> Trace:
-    """experts: the model's, if known. of_a_rank: other files have the rest of the load, so any row may be missing."""
+    """Read a table as a load.
+
+    experts: the model's, if known. of_a_rank: other files have the rest of the load, so any row may be missing.
+    """
     if list(table.keys) == ["expert"] and all(re.match(r"l(ayer)?[\W_]*\d", title, re.I) for title in table.titles):
         table = Table(table.values.T, table.keys["expert"], {"layer": table.titles}, table.doubts)
     if not table.titles and not table.keys and _is_header(table.values):
@@ -44,7 +47,7 @@ def load_layout(table: Table, experts: int | None = None, of_a_rank: bool = Fals
 
 
 def placement_layout(table: Table) -> Trace:
-    """Its `counts` are the placement's rows."""
+    """Read a table as a placement, whose rows are the result's `counts`."""
     values = table.values
     # A row that counts up is a placement too, unless it names more experts than the others.
     if not table.titles and len(values) > 1 and counts_up(values[0]) and values[0, -1] > values[1:].max():
@@ -53,7 +56,7 @@ def placement_layout(table: Table) -> Trace:
 
 
 def _at_their_numbers(trace: Trace, are_ids: bool) -> Trace:
-    """Rows that are called layers have the model's numbers, and the layers that have no row are dense."""
+    """Put rows that are called layers at the model's numbers. The layers that have no row are dense."""
     if not (numbers := label_numbers(trace.labels)):
         return trace
     if numbers[0] == 1 and counts_up(numbers) and not are_ids:
@@ -73,7 +76,7 @@ def _at_their_numbers(trace: Trace, are_ids: bool) -> Trace:
 
 
 def _without_summaries(table: Table) -> Table:
-    """Such as a row `max` below the layers: one that is called so, or has no number and sums up those that have."""
+    """Leave out rows such as `max`: those that are called so, and those with no number that sum up the others."""
     labels = table.keys.get("layer", [])
     distinct = list(dict.fromkeys(labels))
     odd, doubts = [label for label in distinct if _SUMMARY.fullmatch(label)], list(table.doubts)
@@ -143,7 +146,7 @@ def _arranged(table: Table, experts: int | None = None, of_a_rank: bool = False)
 
 
 def _gathered(table: Table, values: np.ndarray, experts: int | None, of_a_rank: bool) -> Trace:
-    """values: [rows, columns], or [rows] if a row is one expert's."""
+    """Arrange rows by their step, layer and expert. values: [rows, columns], or [rows] if a row is one expert's."""
     keys, doubts = table.keys, list(table.doubts)
     axes = [axis for axis in _AXES if axis in keys]
     names = {axis: _in_order(keys[axis], axis, numbered="expert" in keys) for axis in axes}

@@ -71,6 +71,7 @@ TABLES = {
     "a title as wide as the sheet": "sep=;\nLoad;;;;;;;;\n" + csv([["Schicht", *TITLES], *NUMBERED], ";"),
     "a title and no header": "Recorded,2026\n" + csv(LABELLED),
     "pandas": csv([["", *range(8)], *NUMBERED]),
+    "pandas' index, and titles with no numbers": csv([["", *"abcdefgh"], *NUMBERED]),
     "R": csv([TITLES, *NUMBERED]),
     "NumPy's comment": "# " + csv([["layer", *TITLES], *NUMBERED]),
     "units": csv([["layer", *TITLES], ["", *["routes"] * 8], *NUMBERED]),
@@ -210,7 +211,7 @@ def test_a_truncated_or_empty_file(tmp_path, name):
     ("name", "content", "expected"),
     [
         ("a.json", {"logical_count": [[1, 2], [3]]}, "ragged: `logical_count`[1] has 1 entries"),
-        ("a.json", [[[1, 2]], [[1, 2], [3, 4]]], "ragged: step 1"),
+        ("a.json", [[[1, 2]], [[1, 2], [3, 4]]], "ragged: its content[1] has 2 entries"),
         ("a.json", [[1, 2], [3, -4]], "layer 1, expert 1 is -4"),
         ("a.json", [[1, True]], "not a number"),
         ("a.json", {"logical_count": [[]]}, "empty"),
@@ -232,6 +233,12 @@ def test_a_truncated_or_empty_file(tmp_path, name):
         ("a.csv", csv([*LABELLED, LABELLED[0]]), "several rows are of layer 'layer_0'"),
         ("a.csv", csv([["layer", "expert", "count"], *ENTRIES[:-2]]), "truncated: no row is of layer '4', expert '6'"),
         ("a.csv", csv([["layer", *TITLES]]), "empty"),
+        ("a.csv", "layer,layer_id,e0\n0,0,5\n", "two columns are titled layer"),
+        ("a.csv", "layer,e0,e0\n0,5,6\n", "two of its columns have the same number"),
+        ("a.csv", "layer,e0,e2\n0,5,6\n", "2 columns are numbered from 0 to 2"),
+        ("a.csv", "step,e0,e1\n0,5,6\n", "no column is titled `layer`"),
+        ("a.csv", "layer,expert,prefill,decode\n0,0,5,6\n", "any of 'prefill', 'decode' may be the count"),
+        ("a.csv", "layer,expert,count\n0,0,5\n0,1,6\n0,shared,7\n", "numbered alike, and one is 'shared'"),
         ("a.xls", "1,2", "format is unknown"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -289,6 +296,37 @@ def test_sizes_that_no_model_has_are_refused_before_anything_is_allocated(tmp_pa
         message, peak = peak_memory(cause, saved(tmp_path / name, content))
         assert "the limit is 4096 layers of 8192 experts" in message
         assert peak < 2**24
+
+
+@pytest.fixture(scope="module")
+def large_dump():
+    steps = np.random.default_rng(0).integers(300, 9999, (400, 12, 256))
+    return steps, json.dumps(steps.tolist())
+
+
+@pytest.mark.parametrize("form", ["STEPS", '{"rate": NaN, "logical_count": STEPS, "note": {"logical_count": [[[1]]]}}'])
+def test_a_large_dump_in_json_is_never_held_as_lists(tmp_path, large_dump, form):
+    steps, text = large_dump
+    counts, peak = peak_memory(read_load, saved(tmp_path / "load.json", form.replace("STEPS", text)))
+    assert np.array_equal(counts, steps)
+    # As a list, each count would take 36 bytes.
+    assert peak < 2 * len(text) + 10 * steps.size
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ('{"logical_count": [STEPS', "truncated"),
+        ('{"logical_count": [STEPS], "logical_count": [[1]]}', "`logical_count` stands twice"),
+        ("[STEPS, [[1, 2]]]", "ragged: step 400 has shape [1, 2], and step 0 [12, 256]"),
+        ("[[[1, 2], [3]], STEPS]", "ragged: step 0[1] has 1 entries"),
+        ('[[[1, "2"]], STEPS]', "step 0[0][1] is '2', which is not a number"),
+        ("[ROW]", "it is too large"),
+    ],
+)
+def test_a_bad_large_dump_in_json(tmp_path, large_dump, form, expected):
+    text = form.replace("STEPS", large_dump[1][1:-1]).replace("ROW", "1," * 2**22 + "1")
+    assert expected in cause(saved(tmp_path / "load.json", text))
 
 
 def test_a_ring_is_unwound_in_its_own_memory(tmp_path):

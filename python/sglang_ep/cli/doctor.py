@@ -18,10 +18,13 @@ _LIBRARIES = {"DeepEP": "deep_ep", "Mooncake": "mooncake.engine", "NIXL": "nixl"
 # In the order in which a launch applies them.
 _GROUPS = (
     (series.ENTRY, "every launch"),
+    (series.FRONT_END, "every launch's front end"),
     (series.CPU_PLATFORM, "the CPU platform"),
     (series.ANY_HOST, "launches that need sglang-ep"),
     (series.BALANCER, "balanced and moonep"),
+    (series.FILLER, "--enable-waterfill"),
     (series.OUR_MODEL_FILES, "our model files"),
+    (series.REQUESTS, "--load-balance-method balanced"),
 )
 
 
@@ -43,6 +46,10 @@ def run() -> Result:
             for names, use in _GROUPS
             for name in names
         ]
+    if usable:
+        from sglang_ep.patches.hooks import changed_signatures
+
+        problems += [f"A patched function has changed: {change}" for change in changed_signatures()]
     if torch_fault and versions["sglang"]:
         problems.append(f"torch is {torch_fault}")
     by_cause: dict[str, list[str]] = {}
@@ -137,7 +144,7 @@ def _sglang_fault() -> str:
 
 
 def _try(name: str, unneeded: bool) -> str:
-    """Applies it to this process, which serves nothing."""
+    """Apply a patch to this process, which serves nothing, and return its state."""
     if unneeded:
         return "not needed on this host"
     try:

@@ -1,5 +1,6 @@
 """Which launches the patch series touches, and what happens when it cannot."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 from devtools import docs
 from sglang_ep import host, patches
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.patches import series
+from sglang_ep.patches import hooks, series
+from support.command import run_apart
 
 pytestmark = pytest.mark.each_release
 
@@ -41,6 +43,29 @@ def test_every_patch_is_in_the_series_and_in_the_docs():
     assert docs.PATCHES.read_text() == docs.patches(), "run python -m devtools.docs"
 
 
+CHANGED_SGLANG = """
+import atexit, json, sys
+from sglang.srt.distributed import bootstrap
+def changed(group, *, size=2): ...
+changed.__module__, bootstrap._prewarm_eplb_p2p = bootstrap.__name__, changed
+from sglang_ep.patches import hooks
+atexit.register(lambda: print("hooked:", json.dumps(list(hooks.signatures())), file=sys.stderr))
+"""
+
+
+@pytest.mark.slow
+def test_hooked_functions_have_their_recorded_signatures_and_doctor_names_one_that_has_changed():
+    assert {file.stem for file in hooks.SIGNATURES.iterdir()} == set(host.TESTED_SGLANG)
+    recorded = json.loads((hooks.SIGNATURES / f"{host.installed_sglang()}.json").read_text())
+    status, out, err = run_apart("doctor", "--json", prelude=CHANGED_SGLANG)
+    result, target = json.loads(out), "sglang.srt.distributed.bootstrap._prewarm_eplb_p2p"
+    files = Path(patches.__file__).parent.glob("*/[!_]*.py")
+    assert {patch["name"] for patch in result["patches"]} == {f"{file.parent.name}.{file.stem}" for file in files}
+    assert json.loads(re.search("hooked: (.*)", err)[1]) == list(recorded), "run python -m devtools.signatures"
+    expected = f"takes (group, *, size=2), but in SGLang {host.installed_sglang()} it takes {recorded[target]}"
+    assert (status, result["problems"]) == (1, [f"A patched function has changed: {target} {expected}"])
+
+
 def test_the_docs_list_every_launch_rule():
     assert docs.REFERENCE.read_text() == docs.reference(), "run python -m devtools.docs"
     package = Path(patches.__file__).parent.parent
@@ -56,7 +81,9 @@ def test_the_docs_list_every_server_flag():
 
 def test_only_the_patches_touch_private_state_that_is_not_ours():
     # NamedTuple's methods are public. The forking, the cache and a storage's address are not SGLang's affairs.
-    private = re.compile(r"(?<!\bself)(?<!\bcls)\._(?!replace\b|asdict\b|swap_data_ptr_|_)\w+|from \S+ import .*\b_\w")
+    private = re.compile(
+        r"(?<!\bself)(?<!\bcls)\._(?!replace\b|asdict\b|fields\b|swap_data_ptr_|_)\w+|from \S+ import .*\b_\w"
+    )
     package = Path(patches.__file__).parent.parent
     exempt = ("forking.py", "cache.py", "compat.py")
     files = [file for file in package.rglob("*.py") if "patches" not in file.parts and file.name not in exempt]

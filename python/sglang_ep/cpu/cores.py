@@ -17,7 +17,7 @@ def share_of(cores: Sequence[int], rank: int, ranks: int) -> list[int]:
 
 
 def parse_cores(text: str) -> list[int]:
-    """A list such as `0-3,8`."""
+    """Parse a list of cores, such as `0-3,8`."""
     try:
         spans = [[int(end) for end in part.split("-")] for part in text.split(",")]
     except ValueError:

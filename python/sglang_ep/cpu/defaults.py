@@ -10,7 +10,10 @@ _STATIC_MEMORY_FRACTION = 0.9
 
 
 def cpu_defaults(args: ServerArgs) -> dict[str, object]:
-    """args: SGLang's view of the arguments as resolved so far."""
+    """Return the server arguments that the CPU platform sets.
+
+    args: SGLang's view of the arguments as resolved so far.
+    """
     replicas = args.attn_dp_size
     unless_given = {
         "attention_backend": ATTENTION_BACKEND,

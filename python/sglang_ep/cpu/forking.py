@@ -43,7 +43,7 @@ class ForkedIfSafe(ForkProcess):
 
 
 def _prepare_to_fork() -> str | None:
-    """Returns the reason if a fork would not be safe, or not what was asked for."""
+    """Make this process ready to fork. Returns the reason if a fork would be unsafe, or not what was asked for."""
     if others := [thread.name for thread in threading.enumerate() if thread is not threading.current_thread()]:
         return f"The launcher has other threads ({', '.join(others)})"
     if os.fsdecode(multiprocessing.spawn.get_executable()) != sys.executable:

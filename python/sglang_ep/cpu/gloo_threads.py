@@ -17,7 +17,7 @@ _SLACK_NANOSECONDS = 40_000_000
 
 @contextmanager
 def calm_gloo_threads() -> Iterator[None]:
-    """Applies to the process groups that are made within the block."""
+    """Keep the socket threads of process groups that are made within the block from interrupting the model."""
     with _late_timeouts():
         yield
     _forbid_preemption()

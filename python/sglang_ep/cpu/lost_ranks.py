@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.01
 
 @contextmanager
 def naming_lost_ranks(node: int) -> Iterator[None]:
-    """Every rank enters this. A broken connection comes out of it as an error that names the rank, or the nodes."""
+    """Turn a broken connection into an error that names the lost rank, or the nodes. Every rank enters this."""
     ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, (node, os.getpid()))
     try:
@@ -28,7 +28,7 @@ def naming_lost_ranks(node: int) -> Iterator[None]:
 
 
 def _cause(ranks: list[tuple[int, int]], node: int) -> str:
-    """ranks: each one's node and process id."""
+    """Find the rank that has died, and say so. ranks: each rank's node and process id."""
     deadline = time.monotonic() + _ENDING_SECONDS
     while time.monotonic() < deadline:
         for rank, (its_node, pid) in enumerate(ranks):

@@ -11,7 +11,10 @@ from sglang_ep.kernels.cpu.pointwise import rms_norm, rotate
 
 
 def use_cpu_pointwise(model: torch.nn.Module) -> None:
-    """Each switched layer is called once, which compiles its kernel."""
+    """Switch a loaded model's norms and rotary embeddings to our kernels.
+
+    Each switched layer is called once, which compiles its kernel.
+    """
     layer: Any
     for layer in model.modules():
         if type(layer) is RMSNorm and layer.weight.dtype == torch.float32 and layer.variance_size_override is None:

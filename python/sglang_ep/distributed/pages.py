@@ -76,7 +76,7 @@ def pages_for(device: torch.device) -> Pages:
 
 
 class HostPages:
-    """Through libc, since Python's own `mmap` takes no address."""
+    """`Pages` of the host's memory. They are mapped through libc, since Python's own `mmap` takes no address."""
 
     size = mmap.PAGESIZE
 
@@ -122,7 +122,7 @@ class HostPages:
 
 
 class CudaPages:
-    """Through the driver's bindings, which torch installs."""
+    """`Pages` of a GPU's memory, through the CUDA driver's bindings, which torch installs."""
 
     def __init__(self, device: torch.device) -> None:
         from cuda.bindings import driver

@@ -97,7 +97,7 @@ class Transport:
 
 
 def memory_taken_by(action: Callable[[], None], device: torch.device) -> int:
-    """Run it, and return the bytes of a GPU that are no longer free. NCCL's are not in torch's own count."""
+    """Run the work, and return the bytes of a GPU that it took. NCCL's are not in torch's own count."""
     before = _free_bytes(device)
     action()
     return max(before - _free_bytes(device), 0)

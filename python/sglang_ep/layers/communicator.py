@@ -27,7 +27,7 @@ class Group(Protocol):
 
 
 class LayerCommunicator:
-    """Attention, and an MLP in FULL mode, give partial sums; they are reduced here.
+    """Moves a layer's tokens between ranks, and reduces the partial sums of attention and of an MLP in FULL mode.
 
     A replica is a run of `attention_group.world_size` ranks of `tp_group`. Its ranks all have the same number
     of tokens, so when that is zero they skip their collectives together.

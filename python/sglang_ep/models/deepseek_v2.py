@@ -15,7 +15,7 @@ from sglang_ep.layers.linear import AbsorbedProjection, FusedReplicatedLinear
 from sglang_ep.layers.residual import PreNorm
 from sglang_ep.models.common.decoder import CausalLM, DecoderLayer, DecoderStack, layer_communicator
 from sglang_ep.models.deepseek_common.latent_cache import LatentCacheAttention
-from sglang_ep.models.deepseek_common.mlp import DeepseekMoE, GatedMLP, Router
+from sglang_ep.models.deepseek_common.mlp import DeepseekMoE, Gate, GatedMLP
 from sglang_ep.models.deepseek_common.rotary import Rotary, yarn_gain
 from sglang_ep.models.deepseek_common.v2_config import rope_of, routing_of, sparse_layers
 from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin
@@ -26,7 +26,7 @@ _LATENT_NORM_EPS = 1e-6
 
 
 class LatentAttention(nn.Module):
-    """The output is this rank's partial sum, which the layer's communicator reduces."""
+    """Multi-head latent attention. Its output is this rank's partial sum, which the layer's communicator reduces."""
 
     def __init__(
         self, config: PretrainedConfig, index: int, quant_config: QuantizationConfig | None, prefix: str
@@ -107,7 +107,7 @@ class DeepseekV2Layer(DecoderLayer):
         modes = self.communicator.modes
         if sparse[index]:
             routing = routing_of(config)
-            gate = Router(config, biased=routing.biased)
+            gate = Gate(config, biased=routing.biased)
             self.mlp = DeepseekMoE(config, index, gate, routing.top_k_options(), modes, mlp_quant, f"{prefix}.mlp")
         else:
             self.mlp = GatedMLP(config, config.intermediate_size, modes, mlp_quant, f"{prefix}.mlp")

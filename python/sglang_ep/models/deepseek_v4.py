@@ -21,7 +21,7 @@ from sglang_ep.layers.linear import FusedReplicatedLinear, GroupedLinear
 from sglang_ep.models.common.decoder import CausalLM, DecoderLayer, DecoderStack, layer_communicator
 from sglang_ep.models.deepseek_common.compressor import Compressor, Indexer
 from sglang_ep.models.deepseek_common.hyper_connection import HyperConnection, HyperMixer, StreamMixer
-from sglang_ep.models.deepseek_common.mlp import DeepseekMoE, Router
+from sglang_ep.models.deepseek_common.mlp import DeepseekMoE, Gate
 from sglang_ep.models.deepseek_common.rotary import Rotary
 from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin
 from sglang_ep.models.loading.loader import Tensors
@@ -85,7 +85,7 @@ class DeepseekV4Attention(nn.Module):
         return self.o_b_proj(grouped.flatten(1))[0]
 
 
-class HashRouter(Router):
+class HashGate(Gate):
     """A token's id fixes its experts. The scores only weigh them."""
 
     def __init__(self, config: PretrainedConfig) -> None:
@@ -118,10 +118,10 @@ class DeepseekV4Layer(DecoderLayer):
         )
         self.mlp_takes_token_ids = config.is_hash_routed(index)
         if self.mlp_takes_token_ids:
-            gate: Router = HashRouter(config)
+            gate: Gate = HashGate(config)
             routing: dict[str, object] = {"custom_routing_function": gate.route}
         else:
-            gate, routing = Router(config, biased=True), {"scoring_func": config.scoring_func, "renormalize": True}
+            gate, routing = Gate(config, biased=True), {"scoring_func": config.scoring_func, "renormalize": True}
         self.mlp = DeepseekMoE(config, index, gate, routing, self.communicator.modes, quant_config, f"{prefix}.mlp")
 
 

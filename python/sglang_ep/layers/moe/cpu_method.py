@@ -15,7 +15,7 @@ from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
 
 
 class CpuExpertMethod(FusedMoEMethodBase):
-    """Off CUDA, SGLang's model files apply `routed_scaling_factor` themselves, so this does not."""
+    """Runs a layer's experts on the CPU. Off CUDA, SGLang's model files apply `routed_scaling_factor` themselves."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         """dtype: the one that the weights are stored in."""
@@ -40,7 +40,7 @@ class CpuExpertMethod(FusedMoEMethodBase):
             layer.register_parameter(name, parameter)
 
     def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:
-        """SGLang's runners are all for accelerators."""
+        """Keep only the activation's limit. SGLang's runners are all for accelerators, so none is made."""
         self._limit = moe_runner_config.swiglu_limit
 
     def apply(self, layer: FusedMoE, dispatch_output: StandardDispatchOutput) -> StandardCombineInput:
@@ -51,7 +51,7 @@ class CpuExpertMethod(FusedMoEMethodBase):
 
 
 def runs_on_cpu(module: torch.nn.Module) -> bool:
-    """Whether it is an MoE layer that has this method."""
+    """Whether the module is an MoE layer whose experts `CpuExpertMethod` runs."""
     return isinstance(getattr(module, "quant_method", None), CpuExpertMethod)
 
 
@@ -64,7 +64,7 @@ def _check_and_load(
     shard_id: str,
     expert_id: int,
 ) -> None:
-    """SGLang's loader would cut a weight that is too large, and round one that is too precise."""
+    """Check a weight before SGLang's loader has it, which would cut one too large and round one too precise."""
     name = f"{weight_name} of expert {expert_id}"
     width = layer.intermediate_size_per_partition * layer.moe_tp_size
     shape = [layer.hidden_size, width] if shard_id == "w2" else [width, layer.hidden_size]

@@ -46,7 +46,7 @@ def run_experts(
 
 
 def warm_up_runner(weight_dtype: torch.dtype) -> None:
-    """Compile its kernels, or load them from Numba's cache, with the argument types that serving uses."""
+    """Compile the runner's kernels, or load them from Numba's cache, with the argument types that serving uses."""
     one = torch.ones(1, 1, dtype=torch.float32)
     gate_up, down = (torch.zeros(1, size, 1, dtype=weight_dtype) for size in (2, 1))
     run_experts(one, RowLayout.group(one.int() - 1, one, 1), gate_up, down)

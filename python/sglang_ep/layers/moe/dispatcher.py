@@ -13,7 +13,10 @@ from sglang_ep.layers.moe.all_to_all import Handle, Routes
 
 
 class StandardInputDispatcher(BaseDispatcher):
-    """Two-batch overlap calls each operation in two halves, with the batch's index. The first half does the work."""
+    """The base of our dispatchers, whose output any of SGLang's standard runners can read.
+
+    Two-batch overlap calls each operation in two halves, with the batch's index. The first half does the work.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,7 +77,7 @@ class TorchDispatcher(StandardInputDispatcher):
 
 
 class DeepEPForTriton(StandardInputDispatcher):
-    """Over SGLang's DeepEP dispatcher in normal mode, whose own output the `triton` runner cannot read."""
+    """Wraps SGLang's DeepEP dispatcher in normal mode, whose own output the `triton` runner cannot read."""
 
     def __init__(self, deepep: BaseDispatcher) -> None:
         super().__init__()

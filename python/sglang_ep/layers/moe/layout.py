@@ -20,29 +20,32 @@ from sglang_ep.host import needs_cpu_platform
 
 
 def live_placements() -> np.ndarray:
-    """[layers, slots]"""
+    """Return the expert in each slot under SGLang's present placement, [layers, slots]."""
     return get_global_expert_location_metadata().physical_to_logical_map_cpu.numpy().astype(np.int64)
 
 
 def placed_rows(metadata: ExpertLocationMetadata) -> Rows:
-    """Those of each layer that EPLB places, which is every MoE layer but a draft's."""
+    """Return the rows of a layer that EPLB places, which is any MoE layer but a draft model's."""
     return Rows(metadata.ep_size, metadata.num_local_physical_experts, EpConfig.of(get_server_args()).prefetch_slots)
 
 
 def follow_slots(metadata: ExpertLocationMetadata, prefetched: LogicalIds) -> None:
-    """prefetched: [layers, ranks, B], which its owner keeps up to date. A weight update then loads those experts."""
+    """Have weight updates load the prefetch slots' experts too.
+
+    prefetched: [layers, ranks, B], which its owner keeps up to date.
+    """
     metadata.prefetched_experts = prefetched
 
 
 def experts_at_load(metadata: ExpertLocationMetadata, layer: int) -> LogicalIds:
-    """[ranks, rows]"""
+    """Return the expert that a checkpoint loads into each row of a placed layer, [ranks, rows]."""
     prefetched = getattr(metadata, "prefetched_experts", None)
     placement = metadata.physical_to_logical_map_cpu.numpy()[layer]
     return placed_rows(metadata).at_load(placement, None if prefetched is None else prefetched[layer])
 
 
 def loaded_experts(layer: FusedMoE) -> LogicalIds:
-    """[ranks, rows] the expert that each of a layer's rows takes from a checkpoint, as of now."""
+    """Return the expert that a checkpoint now loads into each row of any MoE layer, [ranks, rows]."""
     metadata = get_global_expert_location_metadata() if layer.uses_expert_location else None
     if metadata is None:
         return LogicalIds(np.arange(layer.num_global_routed_experts).reshape(layer.moe_ep_size, -1))
@@ -50,7 +53,7 @@ def loaded_experts(layer: FusedMoE) -> LogicalIds:
 
 
 def placed_layers(model: torch.nn.Module, rows: Rows) -> dict[int, FusedMoE]:
-    """By index."""
+    """Return the MoE layers that EPLB places, by layer id. Raises for a model that cannot be balanced."""
     found = [module for module in model.modules() if isinstance(module, FusedMoE) and module.uses_expert_location]
     layers, name = {layer.layer_id: layer for layer in found}, type(model).__name__
     if len(layers) != len(found) or (not layers and get_parallel().pp_size == 1):
@@ -64,7 +67,7 @@ def placed_layers(model: torch.nn.Module, rows: Rows) -> dict[int, FusedMoE]:
 
 
 def token_transport() -> Transport:
-    """Return what carries tokens for our dispatcher. Every layer has the same, and all ranks first ask at once."""
+    """Return the transport of our dispatcher's tokens. All layers share it, and all ranks must first ask at once."""
     return _token_transport(get_parallel().moe_ep_group.device_group)
 
 

@@ -10,7 +10,7 @@ from transformers import PretrainedConfig
 
 
 class GroupedQueryAttention(nn.Module):
-    """The output is this rank's partial sum, which the layer's communicator reduces."""
+    """Attention whose output is this rank's partial sum, which the layer's communicator reduces."""
 
     def __init__(self, config: PretrainedConfig, index: int, *, scale: float, prefix: str) -> None:
         super().__init__()

@@ -75,7 +75,10 @@ class SparseBlock(nn.Module):
         return [tensor[:routed] for tensor in expert_tensors(self.experts).values()]
 
     def _with_shared(self, routes: Any) -> Any:
-        """Added after the remap and the recorder. Its slot follows all placed ones, or each rank's own."""
+        """Add the shared expert's route, after the remap and the recorder have seen the others.
+
+        Its slot follows all placed ones, or each rank's own.
+        """
         if self.topk.enable_waterfill:
             routes.topk_weights[:, -self.experts.num_fused_shared_experts :] = self._shared_weight
             return routes

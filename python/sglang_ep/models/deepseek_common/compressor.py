@@ -50,7 +50,10 @@ class Compressor(nn.Module):
 
 
 class Indexer(nn.Module):
-    """Replicated, so all ranks pick the same entries. Only the scores' order matters, so none is scaled."""
+    """Picks the compressed entries that each token attends to.
+
+    Replicated, so all ranks pick the same entries. Only the scores' order matters, so none is scaled.
+    """
 
     def __init__(
         self, config: PretrainedConfig, ratio: int, rotary: Rotary, quant: "QuantizationConfig | None", prefix: str

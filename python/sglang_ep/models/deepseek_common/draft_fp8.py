@@ -28,7 +28,7 @@ def draft_expert_quantisation(quant_config: QuantizationConfig | None) -> Quanti
 
 @dataclass(frozen=True)
 class CastToFp8(Weight):
-    """Each block has a scale that is a power of two."""
+    """A weight that is cast to FP8 as it is loaded. Each block's scale is a power of two."""
 
     parts: Parts
 

@@ -40,7 +40,7 @@ class StreamMixer(nn.Module):
 
 
 class HyperMixer(StreamMixer):
-    """Also gives how much of a sublayer's output each stream takes, and how the streams pass into each other."""
+    """A `StreamMixer` that also gives each stream's part of a sublayer's output, and how the streams mix."""
 
     def __init__(self, config: "PretrainedConfig") -> None:
         super().__init__(config, (config.hc_mult, config.hc_mult**2))

@@ -12,7 +12,10 @@ from sglang_ep.models.common.sparse import SparseBlock
 
 
 class GatedMLP(nn.Module):
-    """Sharded if every rank has every token, and its output is then a partial sum. Otherwise replicated."""
+    """A dense MLP, or the shared experts.
+
+    Sharded if every rank has every token, and its output is then a partial sum. Otherwise replicated.
+    """
 
     def __init__(
         self,
@@ -42,8 +45,8 @@ class GatedMLP(nn.Module):
         return self.down_proj(silu(gate) * up)[0]
 
 
-class Router(ReplicatedLinear):
-    """Scores in float32, since a near-tie that rounds the other way changes the expert."""
+class Gate(ReplicatedLinear):
+    """The router's linear layer. It scores in float32, since a near-tie that rounds otherwise changes the expert."""
 
     def __init__(self, config: PretrainedConfig, *, biased: bool) -> None:
         super().__init__(config.hidden_size, config.n_routed_experts, bias=False, params_dtype=torch.float32)
@@ -61,7 +64,7 @@ class DeepseekMoE(SparseBlock):
         self,
         config: PretrainedConfig,
         index: int,
-        gate: Router,
+        gate: Gate,
         routing: dict[str, object],
         modes: LayerScatterModes,
         quant_config: QuantizationConfig | None,

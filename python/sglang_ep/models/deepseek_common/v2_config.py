@@ -9,7 +9,7 @@ TOPK_METHODS = ("greedy", "group_limited_greedy", "noaux_tc")
 SCORING_FUNCTIONS = ("softmax", "sigmoid")
 
 
-class Routing(NamedTuple):
+class RoutingConfig(NamedTuple):
     """The best `kept_groups` of `groups` are chosen first, and then the best experts within them."""
 
     method: str
@@ -33,13 +33,13 @@ class Routing(NamedTuple):
         }
 
 
-def routing_of(config: "PretrainedConfig") -> Routing:
+def routing_of(config: "PretrainedConfig") -> RoutingConfig:
     method = getattr(config, "topk_method", None) or ("greedy" if config.model_type == "deepseek_v2" else "noaux_tc")
     scoring = getattr(config, "scoring_func", None) or ("sigmoid" if method == "noaux_tc" else "softmax")
     # transformers never normalises V2's softmax weights, and no released V2 asks for it.
     normalised = bool(config.norm_topk_prob) and (config.model_type != "deepseek_v2" or method == "noaux_tc")
     groups = (1, 1) if method == "greedy" else (config.n_group or 1, config.topk_group or 1)
-    return Routing(method, scoring, normalised, *groups)
+    return RoutingConfig(method, scoring, normalised, *groups)
 
 
 def sparse_layers(config: "PretrainedConfig") -> list[bool]:

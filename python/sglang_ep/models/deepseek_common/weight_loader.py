@@ -43,7 +43,7 @@ class DeepseekV2WeightLoaderMixin(WeightLoaderMixin):
     def shared_experts_fusion_disable_reason(
         cls, config: PretrainedConfig, quant_config: QuantizationConfig | None
     ) -> str | None:
-        """SGLang asks this before it builds the model."""
+        """Say why the shared experts cannot be fused, if so. SGLang asks before it builds the model."""
         if not get_exec().moe.enforce_shared_experts_fusion:
             return "sglang-ep's model files fuse the shared expert only under --enforce-shared-experts-fusion."
         return None

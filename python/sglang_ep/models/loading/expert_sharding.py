@@ -11,13 +11,13 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang_ep.layers.moe.cpu_method import runs_on_cpu
 from sglang_ep.layers.moe.layout import loaded_experts
 from sglang_ep.models.loading.handed_over import HandedOver, parameters_by_role
-from sglang_ep.models.loading.shares import Piece, Share, Sliced, part_of
+from sglang_ep.models.loading.shares import Piece, Sliced, WeightShare, part_of
 
 # An expert's projections: SGLang's id for each, and the start of its parameters' names.
 _PROJECTIONS = {"gate_proj": ("w1", "w13_"), "up_proj": ("w3", "w13_"), "down_proj": ("w2", "w2_")}
 
 
-def expert_shares(layer: FusedMoE, path: str) -> Iterator[tuple[str, Share]]:
+def expert_shares(layer: FusedMoE, path: str) -> Iterator[tuple[str, WeightShare]]:
     """Every expert is named, kept here or not, so that all ranks accept and refuse the same checkpoints."""
     own = loaded_experts(layer)[layer.moe_ep_rank].tolist()
     names = [f"{path}.{expert}" for expert in range(layer.checkpoint_experts)]
@@ -47,7 +47,7 @@ def expert_shares(layer: FusedMoE, path: str) -> Iterator[tuple[str, Share]]:
                 starts = (index % parts * whole_width for index in range(len(rows)))
                 regions = ((slice(kept.start + at, kept.stop + at), slice(0, hidden))[::order] for at in starts)
                 pieces = [Piece(parameter, (row, within), region) for row, region in zip(rows, regions, strict=True)]
-                share: Share = Sliced(shape, [parameter], pieces)
+                share: WeightShare = Sliced(shape, [parameter], pieces)
             else:
                 share = HandedOver(shape, by_role, partial(_load, layer, shard, expert, parts) if rows else None)
             yield f"{name}.{projection}.weight", share

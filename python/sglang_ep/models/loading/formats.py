@@ -36,18 +36,18 @@ class Weight(ABC):
     @property
     @abstractmethod
     def exact_dtype(self) -> torch.dtype:
-        """The smallest dtype that holds its values exactly."""
+        """The smallest dtype that holds the weight's values exactly."""
 
     @abstractmethod
     def copy_to(self, target: torch.Tensor, region: Region) -> None:
-        """region: slices with both ends given."""
+        """Dequantise a region of the weight into `target`. region: slices with both ends given."""
 
     @property
     def roles(self) -> set[str]:
         return set(self.parts)
 
     def as_stored(self) -> dict[str, torch.Tensor]:
-        """Its tensors by role, not dequantised, for a layer that computes in this format."""
+        """Return the weight's tensors by role, not dequantised, for a layer that computes in this format."""
         return {role: part.whole() for role, part in self.parts.items()}
 
 
@@ -144,7 +144,10 @@ def is_complete(parts: Parts) -> bool:
 
 
 def recognise(parts: Parts, shape: Shape, quantization: Mapping[str, Any]) -> Weight:
-    """shape: the weight's, by the config. quantization: the config's `quantization_config`."""
+    """Tell a weight's format from its tensors, and check their shapes.
+
+    shape: the weight's, by the config. quantization: the config's `quantization_config`.
+    """
     if "qweight" in parts:
         _require_roles(parts, "qweight", _AWQ_ROLES)
         return _awq(parts, shape, quantization)

@@ -34,7 +34,7 @@ class WeightLoaderMixin:
         return weight
 
     def check_checkpoint(self, tensors: Tensors) -> None:
-        """Raise what loading these as a whole checkpoint would, and change nothing."""
+        """Raise the error that loading these tensors as a whole checkpoint would, and change nothing."""
         for _ in self._matches(tensors, require_all=True):
             pass
 

@@ -9,7 +9,7 @@ from sglang.srt.layers.utils import PPMissingLayer
 from sglang_ep.models.loading.formats import Weight, is_complete, recognise
 from sglang_ep.models.loading.names import ROLES, Naming, unstack
 from sglang_ep.models.loading.sharding import shares_of
-from sglang_ep.models.loading.shares import Share
+from sglang_ep.models.loading.shares import WeightShare
 from sglang_ep.models.loading.stored import CheckpointError, HeldTensor, StoredTensor
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -17,11 +17,14 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 class Match(NamedTuple):
     weight: Weight
-    share: Share
+    share: WeightShare
 
 
 class Matcher:
-    """Use a new one for each load, since the experts' placement may have changed by the next."""
+    """Matches a checkpoint's tensors to the model's weights.
+
+    Use a new one for each load, since the experts' placement may have changed by the next.
+    """
 
     def __init__(self, model: Any, naming: Naming) -> None:
         self._model, self._naming = model, naming
@@ -31,7 +34,7 @@ class Matcher:
         self._other_stages = tuple(
             f"{path}." for path, module in model.named_modules() if isinstance(module, PPMissingLayer)
         )
-        self._shares: dict[str, list[Share]] = defaultdict(list)
+        self._shares: dict[str, list[WeightShare]] = defaultdict(list)
         for name, share in shares_of(model):
             if not name.startswith(model.borrowed_modules):
                 self._shares[self._untied(name)].append(share)

@@ -14,10 +14,10 @@ from sglang_ep.layers.linear import AbsorbedProjection, FusedReplicatedLinear, G
 from sglang_ep.models.loading.expert_sharding import expert_shares
 from sglang_ep.models.loading.handed_over import HandedOver, is_quantised, parameters_by_role
 from sglang_ep.models.loading.names import FUSED
-from sglang_ep.models.loading.shares import Piece, Share, Sliced, part_of, sliced
+from sglang_ep.models.loading.shares import Piece, Sliced, WeightShare, part_of, sliced
 from sglang_ep.models.loading.stored import CheckpointError
 
-NamedShares = Iterator[tuple[str, Share]]
+NamedShares = Iterator[tuple[str, WeightShare]]
 
 
 class _Output(NamedTuple):

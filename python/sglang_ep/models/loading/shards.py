@@ -32,7 +32,7 @@ _DTYPES = {
 
 
 def list_tensors(folder: Path, files: Iterable[Path]) -> list[FileTensor]:
-    """In the order in which they lie on disk. folder: where the index is, if there is one."""
+    """List the files' tensors in their order on disk. folder: where the index is, if there is one."""
     tensors = [tensor for path in files for tensor in _tensors_in(path)]
     if (folder / _INDEX).is_file():
         found = {tensor.name for tensor in tensors}

@@ -24,20 +24,20 @@ class Piece(NamedTuple):
     transposed: bool = False
 
 
-class Share(Protocol):
+class WeightShare(Protocol):
     @property
     def shape(self) -> Shape:
         """The shape of the whole weight, before sharding."""
 
     @property
     def parameters(self) -> Sequence[torch.Tensor]:
-        """The parameters that hold its values unquantised, on this rank or on any."""
+        """The parameters that hold the weight's values unquantised, on this rank or on any."""
 
     def check(self, weight: Weight) -> None:
         """Raise if the weight cannot go here. Nothing has been written yet."""
 
     def copies(self, weight: Weight) -> Iterator[Callable[[], None]]:
-        """The work of loading it, as tasks that may run on any thread."""
+        """Yield the work of loading the weight, as tasks that may run on any thread."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def part_of(total: int, rank: int, ranks: int) -> slice:
 
 
 def sliced(parameter: torch.Tensor, shape: Shape, region: Region | None = None, first_row: int = 0) -> Sliced:
-    """One region of the weight, or all of it, into the parameter's rows from `first_row` on."""
+    """Describe a copy of the weight, or of one region of it, into the parameter's rows from `first_row` on."""
     region = region or everything(shape)
     rows = slice(first_row, first_row + region[0].stop - region[0].start)
     return Sliced(shape, [parameter], [Piece(parameter, rows, region)])

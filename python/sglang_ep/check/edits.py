@@ -55,6 +55,8 @@ def edit_for(row: Result, given: Resolved, command: Command) -> Flags:
     balances = row["dispatch"] == MOONEP or changes[_DISPATCH] == BALANCED
     if balances and command.value(_DISPATCH) in (DYNAMIC, LP):
         changes["--ep-baseline-dispatch"] = DYNAMIC
+    if balances and row["waterfill"] and args.enable_waterfill and not given.plan.balanced:
+        changes["--ep-baseline-waterfill"] = True
     return changes
 
 

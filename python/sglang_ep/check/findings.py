@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sglang_ep.balancing.windows import PREFILL
 from sglang_ep.check.resolved import Resolved
 from sglang_ep.config import flag
 from sglang_ep.simulator.settings import LP, Result
@@ -63,3 +64,22 @@ def lost_paths(plain: Resolved, edited: Resolved) -> Iterator[str]:
         yield "The shared expert's running beside dispatch. The forecast counts its time as not hidden."
     if before.ep_dispatch_algorithm == LP != after.ep_dispatch_algorithm:
         yield "LPLB, whose work the balancer does with no sum over the ranks."
+
+
+def not_in_baseline(given: Resolved, edited: Resolved) -> Iterator[str]:
+    """Name what the given launch does, and a trial's baseline under the edited launch does not."""
+    if given.plan.experts or not edited.plan.experts:
+        return
+    before, after = given.args, edited.args
+    if (had := before.ep_num_redundant_experts) != (has := after.ep_num_redundant_experts):
+        yield f"Yours has {had} replicas, and the baseline has the edit's {has}."
+    if before.enable_waterfill and not edited.reply["ep_baseline_waterfill"]:
+        yield "Yours runs SGLang's Waterfill, and the baseline does not."
+    elif before.enable_waterfill and edited.phase != PREFILL:
+        yield "Within CUDA graphs, the baseline does not run SGLang's Waterfill."
+    if before.ep_dispatch_algorithm == LP:
+        yield "Yours runs LPLB. The baseline has SGLang's dynamic dispatch in its place."
+    if edited.plan.incremental and before.enable_eplb:
+        yield "SGLang's EPLB stops serving for each rebalance, and the baseline does not. `trial` estimates that time."
+    elif edited.plan.incremental:
+        yield "Yours never rebalances, and the baseline does, as SGLang's EPLB would."

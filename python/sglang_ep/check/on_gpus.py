@@ -109,14 +109,29 @@ def describe(args: Any) -> dict[str, Any]:
     from sglang_ep.launch.request import Launch
     from sglang_ep.launch.runners import runner_fault
 
+    launch = Launch(args, EpConfig.of(args))
     # Our rules refuse such a launch of ours. One of plain SGLang's fails only later.
-    fault = None if series.needs_us(args) else runner_fault(Launch(args, EpConfig.of(args)), ours=False)
+    fault = None if series.needs_us(args) else runner_fault(launch, ours=False)
     arguments = json.loads(json.dumps(args.resolved_dict(), default=repr))
-    return {"arguments": arguments, "runner_fault": fault, **asdict(EpConfig.of(args))}
+    return {"arguments": arguments, "runner_fault": fault, "late_fault": _late_fault(launch), **asdict(launch.config)}
+
+
+def _late_fault(launch: Any) -> str | None:
+    """Find what else SGLang would refuse only in a rank, as it loads the model."""
+    from sglang_ep.launch.checks import slots_divide
+
+    if launch.args.ep_num_redundant_experts and launch.layout and (why := slots_divide(launch)):
+        return f"SGLang {why}"
+    try:
+        if launch.args.ep_dispatch_algorithm == "lp":
+            importlib.import_module("sglang.srt.eplb.lplb_solver").assert_lplb_supported_model(launch.architecture)
+    except NotImplementedError:
+        return f"SGLang's LPLB (--ep-dispatch-algorithm lp) does not take {launch.architecture}"
+    return None
 
 
 def resolve(launch: dict[str, Any]) -> dict[str, Any]:
-    """Return SGLang's `arguments`, any `runner_fault` and our `EpConfig`'s fields; or `refused`, with the cause."""
+    """Return SGLang's `arguments`, `runner_fault`, `late_fault` and our `EpConfig`'s fields; or why it is `refused`."""
     return describe(resolve_arguments(launch))
 
 

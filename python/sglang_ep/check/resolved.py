@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
 
+from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.balancing.windows import DECODE, PREFILL
-from sglang_ep.config import BALANCED, MOONEP, TRIVIAL_LOCATION, Plan
-from sglang_ep.planning.cost.backends import sends_once_in_prefill
+from sglang_ep.config import BALANCED, MOONEP, OPTIONS, TRIVIAL_LOCATION, EpConfig, Plan
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.hardware import Hardware
@@ -29,6 +29,13 @@ class Resolved:
     def plan(self) -> Plan:
         return Plan(**self.reply["plan"])
 
+    @cached_property
+    def deployment(self) -> Deployment:
+        config = EpConfig(**{name: self.reply[name] for name in OPTIONS}, plan=self.plan)
+        # The ranks run `moonep` as `deepep`.
+        backend = "deepep" if self.plan.moonep else self.args.moe_a2a_backend
+        return Deployment.of(Arguments.read(self.args, moe_a2a_backend=backend), config, self.whole.model)
+
     @property
     def is_ours(self) -> bool:
         return self.plan.experts or self.plan.requests
@@ -36,15 +43,16 @@ class Resolved:
     @property
     def cannot_start(self) -> str | None:
         """Why a launch that SGLang accepts would fail, as its weights load or in its first step."""
-        return self.reply["runner_fault"] and f"SGLang {self.reply['runner_fault'][0]}"
+        runner = self.reply["runner_fault"] and f"SGLang {self.reply['runner_fault'][0]}"
+        return ". ".join(filter(None, (self.reply["late_fault"], runner))) or None
 
     @property
     def ranks(self) -> int:
-        return int(self.args.ep_size)
+        return self.deployment.ranks
 
     @property
     def nodes(self) -> int:
-        return min(max(int(self.args.nnodes // self.args.pp_size), 1), self.ranks)
+        return self.deployment.nodes
 
     @property
     def phase(self) -> str | None:
@@ -58,12 +66,12 @@ class Resolved:
     @property
     def cuts_crossings(self) -> bool:
         """Whether the balancer would, if it ran."""
-        return self.reply["ep_crossing_cost"] != 0 and self.phase != DECODE and self.server.sends_once
+        return self.deployment.crossings_count
 
     @cached_property
     def server(self) -> Server:
-        args, backend = self.args, self.args.moe_a2a_backend
-        once = backend != "none" and sends_once_in_prefill(backend, args.deepep_mode, args.deepep_v2_mode)
+        args, backend, links = self.args, self.args.moe_a2a_backend, self.deployment.links
+        once = bool(links.unit and links.once_in_prefill)
         # Single-batch overlap hides the shared expert behind the travel, which a fused one cannot be.
         fuses = not (args.disable_shared_experts_fusion or args.enable_single_batch_overlap)
         overlaps = args.enable_two_batch_overlap or args.enable_single_batch_overlap
@@ -101,7 +109,8 @@ class Resolved:
 
     def _share(self, model: ModelShape) -> ModelShape:
         args = self.args
-        attention_ranks, stages = args.tp_size // args.attn_dp_size, args.pp_size
+        # Under context parallelism, as under DP, each rank has attention's weights and its cache whole.
+        attention_ranks, stages = args.tp_size // args.attn_dp_size // args.attn_cp_size, args.pp_size
         # A draft has one more layer of experts.
         draft_gb = bool(args.speculative_algorithm) * model.experts * model.expert_mb / 1e3 / args.tp_size
         # V4's rows have a precision of their own.

@@ -1,11 +1,13 @@
 """Make a launch's flags ones that resolve on this host, which has neither its weights, its files nor its network."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-from sglang_ep.check.command import MODEL_FLAGS, Command
+from sglang_ep.check.command import MODEL_FLAGS, Command, Flag
 from sglang_ep.check.released import CHECKPOINTS, CONFIGS
+from sglang_ep.check.shell import UNKNOWN, require_known
 from sglang_ep.formats.containers import read_content
 from sglang_ep.formats.faults import naming
 from sglang_ep.simulator.errors import InputError
@@ -18,6 +20,7 @@ _LEFT_OUT = (
     "--admin-api-key", "--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--ssl-keyfile-password",
     "--disaggregation-ib-device", "--disaggregation-bootstrap-port", "--tokenizer-path", "--chat-template",
     "--served-model-name", "--download-dir", "--revision", "--trust-remote-code", "--eplb-save-placement",
+    "--watermark-config",
 )
 # fmt: on
 _DRAFT_FLAGS = ("--speculative-draft-model-path", "--speculative-draft-model")
@@ -35,6 +38,7 @@ def write_config(command: Command, model: str | None, folder: Path) -> list[str]
         files = {_CONFIG: CONFIGS[name]}
         notes = [] if model else [f"{given} is not on this host, so it is taken to be {name} as released (--model)."]
     else:
+        require_known(given, "the model's path, for which --model can stand")
         files = _read(_download(given, command.value("--revision")))
     files[_CONFIG] = {key: value for key, value in files[_CONFIG].items() if key != "auto_map"}
     for file, content in files.items():
@@ -78,12 +82,29 @@ def request_for(command: Command, folder: Path) -> dict[str, Any]:
     argv = ["--model-path", str(folder), "--skip-tokenizer-init", "--random-seed", "0"]
     if command.value("--nnodes") not in (None, "1"):
         argv += ["--dist-init-addr", "127.0.0.1:5757"]
-    for name, values, _ in command.flags:
+    for flag in command.flags:
+        name, values = flag.name, _known_values(flag)
         if name in _LEFT_OUT or (name == "--init-expert-location" and lacks_location(command)):
             continue
         if name in _DRAFT_FLAGS and not any(Path(value).exists() for value in values):
             values = [str(folder)]
-        if unknown := [value for value in values if "$" in value]:
-            raise InputError(f"{unknown[0]} after {name} has no value here: set it in front of the command")
-        argv += [name, *values]
+        # SGLang's parser takes no further value after `--flag=value`.
+        joined = flag.words and flag.words[0].text != name
+        argv += [f"{name}={values[0]}", *values[1:]] if joined else [name, *values]
     return {"argv": argv}
+
+
+def _known_values(flag: Flag) -> list[str]:
+    """Refuse a value that is not certain, unless SGLang will not see it, or it is a part of a file's path."""
+    name, values = flag.name, list(flag.values)
+    require_known(name, "a flag's name")
+    unseen = int(name in _LEFT_OUT and name != "--trust-remote-code")
+    for index, value in enumerate(values[unseen:], unseen):
+        if name not in _LEFT_OUT and re.fullmatch(r"[\w.:-]*/[\w./-]*", path := UNKNOWN.sub("unknown", value)):
+            values[index] = path
+        require_known(values[index], f"what follows {name}")
+    if name in _LEFT_OUT and not values and unseen:
+        raise InputError(f"{name} has no value. If a variable stood there, it is empty, or your shell has no such")
+    if name in _LEFT_OUT and len(values) > unseen:
+        raise InputError(f"{name} is followed by {len(values)} words, and takes {unseen}: a flag may lack its hyphens")
+    return values

@@ -1,6 +1,8 @@
 """`sglang-ep check`"""
 
+import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,11 +12,13 @@ from tempfile import TemporaryDirectory
 
 from sglang_ep import host
 from sglang_ep.check import edits, findings, this_host
-from sglang_ep.check.command import MODEL_FLAGS, Command, as_line
+from sglang_ep.check.command import MODEL_FLAGS, Command, as_line, launch_of
 from sglang_ep.check.forecast import forecast
 from sglang_ep.check.resolved import Resolved
 from sglang_ep.check.resolver import Resolve, resolver
+from sglang_ep.check.shell import UNKNOWN
 from sglang_ep.cli.check_text import describe
+from sglang_ep.cli.client import Client
 from sglang_ep.cli.loads import open_load
 from sglang_ep.cli.simulate_text import in_full
 from sglang_ep.cli.simulating import simulating
@@ -23,10 +27,11 @@ from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
+from sglang_ep.simulator.settings import Flags
 
 __all__ = ["describe", "run"]
 
-_NEED_VALUES = (*MODEL_FLAGS, "--node-rank", "--dist-init-addr", "--host", "--port", "--api-key", "--admin-api-key")
+_URL = re.compile(r"https?://\S+|[\w.:\[\]-]+:\d+(/\S*)?")
 
 
 def run(
@@ -38,10 +43,15 @@ def run(
     score: Path | None,
     api_key: str | None,
     everything: bool,
+    prompts: str | None = None,
 ) -> Result:
-    command = _read(words)
+    if score and not load:
+        raise CommandError("--score needs --load")
+    if not util.find_spec("sglang"):
+        raise CommandError(f"check needs SGLang {' or '.join(host.TESTED_SGLANG)}, but no GPU: pip install '.[serve]'")
+    command, notes = _read(words, api_key)
     try:
-        result = _check(command, gpu, model, load, score)
+        result = _check(command, notes, gpu, model, [path for path in (load, score) if path], prompts)
     except InputError as error:
         raise InputError(command.as_written(str(error))) from None
     result["notes"] = list(map(command.as_written, result["notes"]))
@@ -50,23 +60,47 @@ def run(
     return {"sglang": metadata.version("sglang"), "gpu": gpu, "all": everything} | result
 
 
-def _check(command: Command, gpu: str, model: str | None, load: Path | None, score: Path | None) -> Result:
-    if score and not load:
-        raise CommandError("--score needs --load")
-    if not util.find_spec("sglang"):
-        raise CommandError(f"check needs SGLang {' or '.join(host.TESTED_SGLANG)}, but no GPU: pip install '.[serve]'")
+def _read(words: Sequence[str], api_key: str | None) -> tuple[Command, list[str]]:
+    """Return the launch, and notes on how it was read."""
+    if list(words) in ([], ["-"]):
+        if sys.stdin.isatty() and not words:
+            raise CommandError("give a server's URL, or the launch command after -- or on standard input")
+        given = sys.stdin.buffer.read()
+        return Command(given.decode(json.detect_encoding(given), "replace")), []
+    if not _URL.fullmatch(words[0]):
+        return Command(words[0] if len(words) == 1 else as_line(words)), []
+    if words[1:]:
+        raise CommandError("give one URL, with any options in front of it")
+    info = Client(words[0], api_key).server_info()
+    notes = ["The server's environment is not read. Set any SGLANG_* variables of its own here, and keep them there."]
+    if info.get("version") != metadata.version("sglang"):
+        notes.insert(0, f"The server runs SGLang {info.get('version')}, whose flags and defaults may differ.")
+    return Command(launch_of(info)), notes
+
+
+def _check(
+    command: Command, notes: list[str], gpu: str, model: str | None, paths: list[Path], prompts: str | None
+) -> Result:
+    """paths: the load to fit on, and then any to score on."""
     variables = {name: value for name, value in command.variables.items() if name.startswith(("SGLANG_", "SGL_"))}
+    if unknown := [name for name, value in variables.items() if UNKNOWN.search(value)]:
+        notes.append(f"It is checked without {', '.join(unknown)}, since only running it would give the value.")
+        variables = {name: value for name, value in variables.items() if name not in unknown}
     with TemporaryDirectory() as folder:
-        notes = this_host.write_config(command, model, Path(folder))
+        # This refuses what is not certain now, and not after the resolver's slow start.
+        this_host.request_for(command, Path(folder))
+        notes += this_host.write_config(command, model, Path(folder))
         whole = Hardware.of(folder, gpu)
         shape = replace(whole.model, name=Path(model or command.value(*MODEL_FLAGS) or "").name)
         variables |= _v4_precision(shape, variables)
-        whole = replace(whole, model=_as_loaded(shape, command))
-        # This refuses a variable with no value now, and not after the resolver's slow start.
-        this_host.request_for(command, Path(folder))
+        whole = replace(whole, model=_as_loaded(shape, command, variables))
         with resolver(gpu, variables) as resolve:
-            loads = [open_load(path, None, whole.model.experts) for path in (load, score) if path]
-            return _Check(resolve, Path(folder), whole, notes).run(command, loads)
+            loads = [open_load(path, None, whole.model.experts) for path in paths]
+            for load in loads:
+                whole.require_fit(load)
+            if not sys.stderr.isatty():
+                print(f"Starting SGLang as if on {gpu}. That can take a minute.", file=sys.stderr, flush=True)
+            return _Check(command, resolve, Path(folder), whole, notes).run(loads, prompts)
 
 
 def _v4_precision(model: ModelShape, variables: dict[str, str]) -> dict[str, str]:
@@ -82,99 +116,100 @@ def _is_on(value: str) -> bool:
     return value.lower() in ("1", "true", "yes", "y")
 
 
-def _as_loaded(model: ModelShape, command: Command) -> ModelShape:
+def _as_loaded(model: ModelShape, command: Command, variables: dict[str, str]) -> ModelShape:
     """A launch may change the experts' precision as it loads them."""
     name = "SGLANG_DSV4_FP4_DEQUANT"
-    widened = model.precision == "fp4" and _is_on(command.variables.get(name, os.environ.get(name, "")))
+    widened = model.precision == "fp4" and _is_on(variables.get(name, os.environ.get(name, "")))
     narrowed = model.precision == "16-bit" and command.value("--quantization") == "fp8"
     return replace(model, precision="fp8") if widened or narrowed else model
 
 
-def _read(words: Sequence[str]) -> Command:
-    if list(words) in ([], ["-"]):
-        if sys.stdin.isatty() and not words:
-            raise CommandError("give the launch command after --, or on standard input")
-        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-    else:
-        text = words[0] if len(words) == 1 else as_line(words)
-    command = Command(text)
-    for name, values, _ in command.flags:
-        if name in _NEED_VALUES and not values:
-            raise CommandError(
-                f"{name} has no value. If a variable stood there, put the command in single quotes or on standard input"
-            )
-    return command
-
-
 class _Check:
-    def __init__(self, resolve: Resolve, folder: Path, whole: Hardware, notes: list[str]) -> None:
-        self._resolve, self._folder, self._whole, self._notes = resolve, folder, whole, notes
+    def __init__(self, command: Command, resolve: Resolve, folder: Path, whole: Hardware, notes: list[str]) -> None:
+        self._command, self._resolve, self._folder, self._whole, self._notes = command, resolve, folder, whole, notes
 
-    def _resolved(self, command: Command) -> Resolved | str:
-        """Return why it is refused, if it is."""
-        with progress("Resolving the launch"):
-            (reply,) = self._resolve(this_host.request_for(command, self._folder))
+    def _resolved(self, changes: Flags, label: str = "Resolving the edited launch") -> Resolved | str:
+        """Resolve the launch with these changes. Returns why it is refused, if it is."""
+        with progress(label):
+            (reply,) = self._resolve(this_host.request_for(self._command.assuming(changes), self._folder))
         if "refused" in reply:
             return str(reply["refused"]).replace(str(self._folder), self._whole.model.name)
         return Resolved(reply, self._whole)
 
-    def run(self, command: Command, loads: list[Load]) -> Result:
-        if isinstance(given := self._resolved(command), str):
+    def run(self, loads: list[Load], prompts: str | None) -> Result:
+        command = self._command
+        if isinstance(given := self._resolved({}, "Starting SGLang, and resolving the launch"), str):
             return self._refused(given)
-        location, saved = (command.value(name) for name in ("--init-expert-location", "--eplb-save-placement"))
-        keeps_replicas = location not in (None, "trivial", saved)
-        if keeps_replicas and this_host.lacks_location(command):
-            self._notes.append(f"{location} is not on this host, so it is not checked. Its replicas are kept.")
-        rows, simulated = list(edits.usual_settings(given, command, keeps_replicas)) if given.ranks > 1 else [], None
-        if given.ranks == 1:
-            self._notes.insert(0, "The experts are not spread over ranks, so there is nothing to balance (--ep-size).")
-        if loads:
-            with simulating() as advance:
-                simulated = forecast(given, loads[0], loads[1] if loads[1:] else None, keeps_replicas, advance)
-            advice = simulated["layouts"][0]["advice"]
-            rows = [advice["setting"], *rows] if advice["setting"] and not advice["present_is_as_good"] else []
-            self._notes += [note for load in loads for note in load.notes] + simulated["notes"]
-        elif given.ranks > 1:
-            self._notes.append("With no load, this is the usual edit. --load sizes it, and forecasts the gain.")
-
-        new, edited = self._edit(command, given, rows)
-        if (changes := edits.balanced_requests(given, command)) and isinstance(
-            with_requests := self._resolved(new.edited(changes)), Resolved
-        ):
-            new, edited = new.edited(changes), with_requests
+        rows, simulated = self._settings(given, loads) if given.ranks > 1 else ([], None)
+        changes, edited = self._edit(given, rows)
         if edited.cannot_start:
             return self._refused(edited.cannot_start)
-        plain = self._resolved(command.edited(edits.without_us(command))) if given.is_ours else given
+        plain = self._resolved(edits.without_us(command), "Resolving it without sglang-ep") if given.is_ours else given
         # A launch that only we accept has nothing of SGLang's to compare with.
         plain = given if isinstance(plain, str) else plain
-        memory = edited.memory()
+        memory, changes, new = edited.memory(), command.needed(changes), command.edited(changes)
         return {
             "ok": memory["fits"] and not given.cannot_start,
             "accepted": True,
             "cannot_start_as_given": given.cannot_start,
             "ranks": given.ranks,
+            "balances_requests": edited.plan.requests,
             "phase": given.phase,
             "memory": memory,
             "memory_as_given": given.memory(),
             "changed_defaults": findings.changed_defaults(plain, edited),
             "turned_off": list(findings.lost_paths(plain, edited)),
+            "not_in_baseline": list(findings.not_in_baseline(given, edited)),
             "forecast": simulated,
-            "edited": new.text != command.text,
-            "command": new.text,
+            "edited": bool(changes),
+            "changes": changes,
+            "image_needs_plugin": command.in_container and edited.is_ours and not given.is_ours,
+            "command": new and new.text,
             "notes": self._notes,
         }
 
     def _refused(self, why: str) -> Result:
         return {"ok": False, "accepted": False, "refusal": why, "command": None, "notes": self._notes}
 
-    def _edit(self, command: Command, given: Resolved, rows: Iterable[Result]) -> tuple[Command, Resolved]:
-        """Take the first of the settings that is accepted, with a runner that works."""
+    def _settings(self, given: Resolved, loads: list[Load]) -> tuple[list[Result], Result | None]:
+        """Return the settings to try, the best first, and the forecast if there is a load."""
+        command = self._command
+        location, saved = (command.value(name) for name in ("--init-expert-location", "--eplb-save-placement"))
+        keeps_replicas = location not in (None, "trivial", saved)
+        if keeps_replicas and this_host.lacks_location(command):
+            self._notes.append(f"{location} is not on this host, so it is not checked. Its replicas are kept.")
+        rows = list(edits.usual_settings(given, command, keeps_replicas))
+        if not loads:
+            self._notes.append("With no load, this is the usual edit. --load sizes it, and forecasts the gain.")
+            return rows, None
+        if not sys.stderr.isatty():
+            print("Simulating the load.", file=sys.stderr, flush=True)
+        with simulating() as advance:
+            simulated = forecast(given, loads[0], loads[1] if loads[1:] else None, keeps_replicas, advance)
+        advice = simulated["layouts"][0]["advice"]
+        self._notes += [note for load in loads for note in load.notes] + simulated["notes"]
+        if advice["setting"] and not advice["present_is_as_good"]:
+            return [advice["setting"], *rows], simulated
+        # A launch that cannot start needs an edit, however well it would balance.
+        return rows if given.reply["late_fault"] else [], simulated
+
+    def _edit(self, given: Resolved, rows: Iterable[Result]) -> tuple[Flags, Resolved]:
+        """Take the first of the settings that is accepted and leaves room for a cache, with a runner that works."""
         runner = edits.working_runner(given)
         for row in rows:
-            new = command.edited(runner | edits.edit_for(row, given, command))
-            if not isinstance(edited := self._resolved(new), str):
-                return new, edited
-            self._notes.insert(0, f"The edit is not {in_full(row)}, which would be refused: {edited}")
-        if runner and not isinstance(edited := self._resolved(new := command.edited(runner)), str):
-            return new, edited
-        return command, given
+            changes, edited = self._with_requests(given, runner | edits.edit_for(row, given, self._command))
+            if isinstance(edited, str):
+                self._notes.insert(0, f"The edit is not {in_full(row)}, which would be refused: {edited}")
+            elif given.memory()["fits"] and not edited.memory()["fits"]:
+                self._notes.insert(0, f"The edit is not {in_full(row)}, which would not fit.")
+            else:
+                return changes, edited
+        changes, edited = self._with_requests(given, runner)
+        return ({}, given) if isinstance(edited, str) else (changes, edited)
+
+    def _with_requests(self, given: Resolved, changes: Flags) -> tuple[Flags, Resolved | str]:
+        """Resolve the changes, and with them the balancing of the requests if that is accepted."""
+        more = edits.balanced_requests(given, self._command)
+        if more and isinstance(edited := self._resolved(changes | more), Resolved):
+            return changes | more, edited
+        return changes, self._resolved(changes) if changes else given

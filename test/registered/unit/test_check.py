@@ -1,8 +1,10 @@
-"""`check`, and the recipes and the manifest under it. All launches share one resolver, as if on H100s."""
+"""`check`, and the recipes and the manifest under it. All launches on a kind of GPU share one resolver."""
 
 import json
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,7 @@ RECIPES = [
 ]
 V3 = "--model-path /models/DeepSeek-V3 --tp 32 --attn-dp-size 32 --nnodes 4 --mem-fraction-static 0.85"
 DEEPEP = f"{V3} --moe-a2a-backend deepep"
+INPUTS = Path(__file__).parents[2] / "inputs" / "launches"
 TRTLLM = "--moe-runner-backend flashinfer_trtllm"
 FLASH = "--model-path DeepSeek-V4-Flash --tp 8 --attn-dp-size 8"
 OURS = {"--enable-eplb": [], "--eplb-algorithm": ["incremental"], "--ep-dispatch-algorithm": ["balanced"]}
@@ -42,16 +45,24 @@ OURS |= {"--load-balance-method": ["balanced"]}
 
 @pytest.fixture(scope="module")
 def shared():
-    with resolver("h100", {}) as resolve:
+    """Resolves a launch with one process for each GPU, and remembers the reply."""
+    with ExitStack() as stack:
+        start, replies = cache(lambda gpu: stack.enter_context(resolver(gpu, {}))), {}
+
+        def resolve(gpu, variables, launch):
+            # The model's folder is another each time.
+            _, folder, *rest = launch["argv"]
+            key = json.dumps([gpu, variables, rest, Path(folder, "config.json").read_text()])
+            if key not in replies:
+                replies[key] = json.dumps(start(gpu)(launch | {"env": variables})).replace(folder, "FOLDER")
+            return json.loads(replies[key].replace("FOLDER", folder))
+
         yield resolve
 
 
 @pytest.fixture(autouse=True)
-def _one_resolver(shared, monkeypatch):
-    def with_variables(_, variables):
-        return nullcontext(lambda *launches: shared(*(launch | {"env": variables} for launch in launches)))
-
-    monkeypatch.setattr(check, "resolver", with_variables)
+def _shared_resolvers(shared, monkeypatch):
+    monkeypatch.setattr(check, "resolver", lambda gpu, variables: nullcontext(partial(shared, gpu, variables)))
 
 
 def checked(command, *options, status=0):
@@ -227,7 +238,8 @@ def test_memory_follows_the_ranks_the_cache_and_the_variables():
 
     one_node = "--model-path DeepSeek-V3 --tp 8 --ep-size 8"
     assert memory(one_node, status=1)["memory_gb"]["weights"] == pytest.approx(671 / 8, rel=0.02)
-    assert "It does not fit" in run("check", "--", one_node).out
+    out = run("check", "--", one_node).out
+    assert ("It does not fit" in out, "Run this" in out, "--tp 8" in out) == (True, False, False)
     narrow, wide = (memory(f"{DEEPEP} {more}")["kv_tokens_per_rank"] for more in ("--kv-cache-dtype fp8_e4m3", ""))
     assert narrow == pytest.approx(2 * wide, abs=2)
     flash = f"{FLASH} --moe-a2a-backend deepep --enable-eplb --eplb-algorithm incremental"
@@ -238,11 +250,108 @@ def test_memory_follows_the_ranks_the_cache_and_the_variables():
 def test_a_script_on_standard_input_is_checked_for_its_card_and_runs_no_code_of_the_checkpoints(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["v3"] | {"auto_map": {"AutoConfig": "trap.Config"}}))
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    script = f"#!/bin/sh\nsglang serve {tmp_path} --trust-remote-code \\\n  --tp 8 --ep-size 8 {TRTLLM}\n"
-    status, out, _ = run_apart("check", "--gpu", "b200", input=script)
+    script = (
+        f"#!/bin/sh\n#{' wide' * 40}\nsglang serve {tmp_path}\t--trust-remote-code \\\n\t--tp 8 --ep-size 8 {TRTLLM}\n"
+    )
+    status, out, err = run_apart("check", "--gpu", "b200", input=script)
     assert (status, out.splitlines()[0].endswith("on b200."), (tmp_path / "ran").exists()) == (0, True, False)
     assert out.count("fused routing") == 1
-    assert out.partition("Run this:\n")[2].startswith(script.rstrip() + " \\\n  --enable-eplb")
+    assert out.partition("Run this:\n")[2].startswith(script.rstrip() + " \\\n\t--enable-eplb")
+    assert err.startswith("Starting SGLang as if on b200")
+
+
+def pasted(name, *options, status=0):
+    return checked((INPUTS / name).read_text(), *options, status=status)
+
+
+@pytest.mark.parametrize("name", ["appended.sh", "branch.sh"])
+def test_flags_from_a_variable_get_their_verdict(name):
+    assert "--ep-num-redundant-experts 5" in pasted(name, status=1)["refusal"]
+
+
+@pytest.mark.parametrize(
+    ("name", "servers"),
+    [
+        ("array_args.sh", 1),
+        ("compose.yaml", 1),
+        ("last_backslash.sh", 1),
+        ("pwd_path.sh", 1),
+        ("leader_and_worker.yaml", 2),
+    ],
+)
+def test_a_script_or_a_manifest_gets_a_verdict_and_keeps_all_of_its_text(name, servers):
+    result, text = pasted(name), (INPUTS / name).read_text()
+    assert (result["ranks"], result["command"].count("incremental")) == (16, servers)
+    assert Command(result["command"]).edited(dict.fromkeys(result["changes"])).text == text
+    assert result["image_needs_plugin"] == name.endswith(".yaml")
+    assert ("image must have sglang-ep" in run("check", "--", text).out) == name.endswith(".yaml")
+
+
+def test_the_last_flag_of_a_folded_script_is_seen():
+    result = pasted("folded.yaml")
+    assert "would be refused" in result["notes"][0]
+    assert "--enable-deterministic-inference" in result["notes"][0]
+    assert not result["edited"]
+
+
+def test_plain_tp_is_said_first_to_have_nothing_to_balance(tmp_path):
+    command = (INPUTS / "echo_assigns.sh").read_text()
+    for options in ((), drifting_load(tmp_path, MODELS["v3"])):
+        status, out, _ = run("check", "--gpu", "b200", *options, "--", command)
+        assert (status, out.startswith("There is nothing to balance"), out.endswith(command)) == (0, True, True)
+
+
+def test_attention_is_whole_on_each_rank_under_context_parallelism(tmp_path):
+    sparse = {"index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048}
+    names = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["v3"] | sparse | names))
+    memory = pasted("context_parallel.sh", "--gpu", "h200", "--model", tmp_path, status=1)["memory_as_given"]
+    assert (memory["memory_gb"]["weights"], memory["fits"]) == (pytest.approx(100.6, abs=0.1), False)
+
+
+def test_beside_w4afp8_experts_the_other_weights_have_8_bits():
+    memory = pasted("w4afp8.sh", "--model", INPUTS / "w4afp8_config.json")["memory_as_given"]
+    assert (memory["memory_gb"]["weights"], memory["fits"]) == (pytest.approx(61, rel=0.03), True)
+
+
+@pytest.mark.each_release
+def test_lplb_on_v4_and_lora_on_experts_that_move_are_not_accepted():
+    result = pasted("lp_on_v4.sh", "--gpu", "b200", status=1)
+    assert "LPLB (--ep-dispatch-algorithm lp) does not take DeepseekV4" in result["cannot_start_as_given"]
+    assert result["changes"]["--ep-dispatch-algorithm"] == "balanced"
+    assert "adapters in order" in pasted("lora_experts.sh", "--gpu", "b200", status=1)["refusal"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "differences"),
+    [
+        ("--disaggregation-mode decode", ["Yours has 0 replicas, and the baseline has the edit's 32", "never rebal"]),
+        ("--ep-num-redundant-experts 32 --deepep-mode low_latency --ep-dispatch-algorithm lp", ["LPLB", "never rebal"]),
+        ("--disaggregation-mode prefill --enable-waterfill --enable-eplb", ["stops serving"]),
+        ("--enable-waterfill --enable-eplb", ["Within CUDA graphs", "stops serving"]),
+        ("--enable-waterfill --enable-eplb --eplb-algorithm incremental", []),
+    ],
+)
+def test_what_a_baseline_cannot_reproduce_is_said(flags, differences):
+    result = checked(f"{DEEPEP} {flags}")
+    assert all(part in said for part, said in zip(differences, result["not_in_baseline"], strict=True))
+    assert ("--ep-baseline-waterfill" in result["command"]) == ("waterfill" in flags and "incremental" not in flags)
+
+
+def test_a_flag_that_cannot_be_taken_out_of_a_variable_is_left_to_the_user():
+    command = f'OWN="--moonep-plan exact --deepep-mode normal"; sglang serve {DEEPEP} $OWN'
+    status, out, _ = run("check", "--", command)
+    assert (status, "Run this" in out, out.splitlines()[-1]) == (0, False, "  Remove: --moonep-plan")
+    assert "  Set: --enable-eplb" in out
+
+
+def test_a_running_server_gets_the_verdict_of_its_flags(stand_in):
+    flags = f"{DEEPEP} --deepep-mode normal"
+    url, _ = stand_in({"launch_command": f"{flags} --api-key made-up", "api_key": "made-up"}, key="made-up")
+    result = result_of("check", "--api-key", "made-up", after=(url,))
+    assert (result["changes"], result["memory"]) == itemgetter("changes", "memory")(checked(flags))
+    assert "made-up" not in json.dumps(result)
+    assert "give its key" in refusal("check", "--api-key", "wrong", url)
 
 
 def test_the_manifest_restarts_a_servers_nodes_together_and_keeps_what_they_have_made():

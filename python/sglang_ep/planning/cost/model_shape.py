@@ -94,8 +94,9 @@ def from_config(name: str, config: Mapping[str, Any]) -> ModelShape:
     mlps = 3 * hidden * (dense * size("intermediate_size", default=0) + (layers - dense) * shared)
     tables = (1 if config.get("tie_word_embeddings") else 2) * size("vocab_size") * hidden
     precision = expert_precision(config, quantisation)
-    # Where experts have 4 bits, the rest has 8 if the method is FP8's, and otherwise is left as it was.
-    other = (layers * attention + mlps) * (1 if quantisation.get("quant_method") == "fp8" else 2) + 2 * tables
+    # Beside 4-bit experts, these two methods give the other weights 8 bits. Any other leaves them at 16.
+    narrow = precision == "fp8" or quantisation.get("quant_method") in ("fp8", "w4afp8")
+    other = (layers * attention + mlps) * (1 if narrow else 2) + 2 * tables
     top_k = size("num_experts_per_tok")
     groups, top_groups = size("n_group", default=1), size("topk_group", default=1)
     limited = 0 < top_groups < groups and experts % groups == 0 and top_groups * experts // groups >= top_k

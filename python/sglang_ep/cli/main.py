@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 import click
 
 from sglang_ep.cli.terminal import CommandError, show
-from sglang_ep.config import CHOICES, LONGEST_TRIAL, MODES, MOE_SHARE
+from sglang_ep.config import CHOICES, LONGEST_TRIAL, MODES
 from sglang_ep.formats.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
 from sglang_ep.planning.cost.cards import CARDS
-from sglang_ep.simulator.errors import InputError
+from sglang_ep.simulator.errors import REPLAYED_LAYERS, InputError
 
 _REFUSED, _INTERRUPTED = 2, 130
 
@@ -49,21 +49,30 @@ _dense = click.option(
     help="The model's leading dense layers, if LOAD leaves them out.",
 )
 _step_tokens = click.option(
-    "--step-tokens", type=click.IntRange(1, 2**30), help="Tokens in a step, over all ranks, if LOAD has no steps."
+    "--step-tokens",
+    type=click.IntRange(1, 2**24),
+    help="A rank's tokens in a step, if LOAD has no steps.  [default: 4096 in prefill, 128 in decode]",
 )
 _experts = click.option("--experts", type=_COUNT, help="The model's experts, if LOAD does not show the last of them.")
 _model = click.option(
     "--model",
     metavar="NAME|PATH",
     help="A config.json, or one of v3, v4-pro, v4-flash, v4-flash-fp8, kimi-k2 and granite.  "
-    "[default: the one of LOAD's shape]",
+    "[default: as recorded, or the one of LOAD's shape]",
 )
 _crossing_cost = click.option(
     "--crossing-cost",
     type=_Finite(0, 2**20),
-    help="As the server's --ep-crossing-cost. 0 plans for the balance alone.  [default: an estimate]",
+    help="The price of a token's transfer, as the server's --ep-crossing-cost. 0 plans for the balance alone.  "
+    "[default: an estimate]",
 )
 _score = click.option("--score", type=_PATH, help="Other traffic to score on.  [default: LOAD's later half]")
+_prompts = click.option(
+    "--prompts",
+    metavar="TRACE|URL|LENGTH",
+    help="Forecast tokens a second for these prompts: a file of JSON lines with input_length, a running server's "
+    "lengths, or a typical length in tokens.",
+)
 _all = click.option("--all", "everything", is_flag=True, help="Show every setting that was tried, and every note.")
 _DEPLOYMENT = (
     _model,
@@ -71,14 +80,21 @@ _DEPLOYMENT = (
     click.option(
         "--gpu",
         metavar="NAME|PATH",
-        help=f"{', '.join(CARDS)}, cpu, or a file of fit-costs.  [default: h100, as LOAD's costs scale it]",
+        help=f"{', '.join(CARDS)}, cpu, or a file of fit-costs.  [default: as recorded, or h100]",
     ),
     click.option(
         "--phase",
         type=click.Choice(["prefill", "decode"]),
         help="What the server does.  [default: as LOAD shows, or both]",
     ),
-    click.option("--moe-share", type=_SHARE, default=MOE_SHARE, help="The MoE layers' share of a step's time."),
+    click.option(
+        "--moe-share",
+        type=_SHARE,
+        help="The MoE layers' share of a step's time.  [default: from the times of the model's attention]",
+    ),
+    click.option(
+        "--max-layers", type=_COUNT, default=REPLAYED_LAYERS, help="In prefill, so many layers stand for all."
+    ),
     click.option("--mem-fraction", type=_SHARE, default=0.85, help="The server's --mem-fraction-static."),
     click.option(
         "--batch-overlap/--no-batch-overlap",
@@ -124,6 +140,7 @@ def commands() -> None:
 )
 @click.option("--load", type=_PATH, help="Recorded traffic, to size the edit by and to forecast the gain.")
 @_score
+@_prompts
 @_api_key
 @_all
 @_json
@@ -145,7 +162,7 @@ def check(**options: Any) -> None:
 @_model
 @_crossing_cost
 @click.option(
-    "--shared", is_flag=True, help="The server fills up the ranks with the shared expert: --enable-waterfill."
+    "--shared", is_flag=True, help="The server has --enable-waterfill, so light ranks compute the shared expert."
 )
 @_current
 @click.option("--max-moves", type=click.IntRange(0, 2**62), help="The most experts that may change rank, with --from.")
@@ -168,6 +185,7 @@ def plan(**options: Any) -> None:
 @commands.command()
 @_load
 @_score
+@_prompts
 @click.option(
     "--ranks",
     metavar="N,N,...",
@@ -203,14 +221,14 @@ def simulate(**options: Any) -> None:
 @commands.command()
 @_load
 @_score
-@click.option("--placement", type=_PATH, help="The placement to show as `after`.  [default: one is planned]")
+@click.option("--placement", type=_PATH, help="The placement to show as `after`.  [default: the recommended one]")
 @click.option(
     "--ranks",
     type=_COUNT,
     help="Expert-parallel ranks.  [default: the placement's; with none, 8 or the fewest that fit]",
 )
 @_deployment
-@click.option("--ranks-per-node", type=_COUNT, help="A token crosses once to each node.  [default: as recorded, or 8]")
+@click.option("--ranks-per-node", type=_COUNT, help="The ranks in a node.  [default: as recorded, or 8]")
 @_redundant
 @_current
 @_step_tokens

@@ -5,17 +5,21 @@ import shlex
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from sglang_ep.cli.loads import describe_load, open_load
+from sglang_ep.cli.simulate_text import TRANSFERS
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress, table
 from sglang_ep.config import BALANCED
-from sglang_ep.formats.placement import in_order
+from sglang_ep.formats.faults import naming
+from sglang_ep.formats.placement import checked_placement, in_order
 from sglang_ep.formats.writing import PLACEMENT_SUFFIXES, check_output, write_placement
-from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
 from sglang_ep.planning.metrics import arrivals
 from sglang_ep.simulator.crossings import STATIC
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.planned import plan_load, plans_crossings, sample_layers, sent_under
 from sglang_ep.simulator.scoring import Score
+from sglang_ep.simulator.settings import Setting, Setup
 from sglang_ep.simulator.tokens import guess_note, has_tokens
 
 
@@ -41,21 +45,23 @@ def run(
     if output:
         check_output(output, PLACEMENT_SUFFIXES[engine], (load,))
     source = open_load(load, dense_layers, experts)
-    given = source.placement(current, ranks, redundant) if current else None
+    hardware = Hardware.choose(source, model, None, None, 1)
+    shape, is_moe = hardware.model, hardware.is_moe(source)
+    given = source.placement(current, ranks, redundant, is_moe) if current else None
     start = given.rows if given else None
     redundant = (redundant or 0) if start is None else start.shape[1] - source.experts
     source.check_layout(ranks, redundant, nodes, groups)
 
-    hardware = Hardware.choose(source, model, None, None, 1)
-    shape, cost = hardware.model, checked_crossing_cost(hardware.crossing_cost(crossing_cost, nodes), nodes)
     # The other engines choose among replicas with no regard to a token's other routes.
-    cost *= engine == "sglang" or crossing_cost is not None
-    by_time = bool(cost) and plans_crossings(source, shape, nodes)
+    setup = Setup(
+        ranks, nodes, hardware, groups, crossing_cost=crossing_cost if engine == "sglang" else crossing_cost or 0
+    )
+    deployment = setup.deployment(Setting("balanced", redundant, hierarchical=bool(groups), waterfill=shared), None)
+    by_time = plans_crossings(source, shape, deployment)
     steps, slots = source.trace.steps, source.experts + redundant
     with progress("Planning"), announcing_compilation():
         try:
-            layout = {"ranks": ranks, "redundant": redundant, "nodes": nodes, "groups": groups, "shared": shared}
-            placement = plan_load(source, shape, cost, **layout, current=start, max_moves=max_moves)
+            placement = plan_load(source, shape, deployment, redundant=redundant, current=start, max_moves=max_moves)
         except ValueError as error:
             raise CommandError(f"{current or load}: {error}") from error
         if start is None:
@@ -66,12 +72,19 @@ def run(
             before = start
         scores = [Score.of(steps, rows, ranks).balancedness for rows in (before, placement)]
         tokens = sample_layers(source, shape)
-        sent = sent_under(tokens, before, ranks, nodes, STATIC)
-        sent_after = sent_under(tokens, placement, ranks, nodes, BALANCED if by_time else STATIC, cost, shared)
-    if output:
-        write_placement(output, placement, engine, ranks, source.is_moe)
+        sent = sent_under(tokens, before, deployment, STATIC, False)
+        sent_after = sent_under(tokens, placement, deployment, BALANCED if by_time else STATIC, shared)
 
-    remarks = [*source.notes, *(given.notes if given else ())]
+    rows, remarks = placement, [*source.notes, *(given.notes if given else ())]
+    # The other engines need a row for the MTP layer if they run it. SGLang takes none.
+    if given and given.draft is not None and engine != "sglang":
+        with naming(f"{current}, in its row for MTP"):
+            rows, is_moe = np.vstack((rows, checked_placement(given.draft, source.experts))), np.append(is_moe, True)
+        remarks = [*source.notes, f"{current}: its layer {len(placement)} is taken as that of MTP, and kept as it is."]
+    if output:
+        write_placement(output, rows, engine, ranks, is_moe)
+    if missed := int(is_moe[: len(placement)].sum() - source.is_moe.sum()):
+        remarks.append(f"{missed} of {shape.name}'s MoE layers have no counts in {load}, so their experts do not move.")
     if not source.trace.numbered and source.is_moe[0] and engine != "vllm-ascend":
         remarks.append(
             f"The first row of {load} was taken for layer 0. If dense layers come first, give --dense-layers."
@@ -104,7 +117,7 @@ def run(
 
 def _flags(engine: str, output: Path, ranks: int, redundant: int, nodes: int, by_time: bool, shared: bool) -> str:
     if engine == "vllm-ascend":
-        config = {"expert_map_path": str(output)}
+        config = {"eplb_config": {"expert_map_path": str(output)}}
         return shlex.join(["--enable-expert-parallel", "--additional-config", json.dumps(config)])
     if engine == "tensorrt-llm":
         return f"--ep_size {ranks}, and in its YAML options moe_config: {{load_balancer: {json.dumps(str(output))}}}"
@@ -124,7 +137,8 @@ def describe(result: Result) -> Lines:
         ("After", *after, f"{result['moves']:,} of {result['slots']:,} slots"),
     )
     layout = f"{result['ranks']} ranks, {result['redundant']} redundant"
-    yield table((layout, "Balancedness", "Crossings a token", "Moves"), rows)
+    yield table((layout, "Balancedness", "Transfers a token", "Moves"), rows)
+    yield TRANSFERS
     yield from notes(result)
     if result["output"]:
         yield f"Wrote {result['output']}. Add to {result['format']}'s launch flags, in place of any of these names:"

@@ -1,6 +1,7 @@
 """`sglang-ep record`"""
 
 import io
+import json
 import os
 import re
 import threading
@@ -13,12 +14,15 @@ from typing import Any
 
 import numpy as np
 
+from sglang_ep.balancing.deployment import Arguments, Deployment
+from sglang_ep.balancing.windows import PHASES
+from sglang_ep.check.released import CHECKPOINTS, CONFIGS
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.fleet import Fleet, one_by_one
 from sglang_ep.cli.loads import describe_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
-from sglang_ep.config import INCREMENTAL_ALGORITHMS, LOAD_ROUTE
-from sglang_ep.formats.costs import FIGURES, RecordedCosts
+from sglang_ep.config import INCREMENTAL_ALGORITHMS, LOAD_ROUTE, EpConfig
+from sglang_ep.formats.costs import FIGURES, RecordedCosts, RecordedLaunch
 from sglang_ep.formats.dumps import BY_RANK_MODES, PATTERN, DumpError, Dumps, MissingDumpError
 from sglang_ep.formats.faults import naming
 from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
@@ -125,8 +129,21 @@ def _prepare(client: Client, output: Path, dump_dir: Path | None, allow_reset: b
     return recorder
 
 
-def _costs(client: Client) -> RecordedCosts | None:
-    status = client.server_info().get("sglang_ep", {})
+def _launch(info: dict[str, Any]) -> RecordedLaunch:
+    """SGLang does not send its model's config, so that is known only for a released checkpoint or one on this host."""
+    path, ranks, phase = Path(info["model_path"]), info.get("ep_size") or 1, info.get("disaggregation_mode")
+    config = CONFIGS.get(CHECKPOINTS.get(path.name.lower(), ""))
+    if os.access(file := path / "config.json", os.R_OK):
+        with naming(file):
+            config = json.loads(file.read_bytes())
+    nodes = Deployment.of(Arguments(ranks, info.get("nnodes") or 1, info.get("pp_size") or 1), EpConfig()).nodes
+    return RecordedLaunch(
+        path.name, config, phase if phase in PHASES else None, info.get("device") == "cpu", ranks, nodes
+    )
+
+
+def _costs(info: dict[str, Any]) -> RecordedCosts | None:
+    status = info.get("sglang_ep", {})
     if not (costs := status.get("costs")) or not (
         any(costs[name] for name in FIGURES) or set(costs["slowness"]) != {1}
     ):
@@ -139,7 +156,8 @@ def _save(client: Client, recorder: _Recorder, output: Path, dump_dir: Path | No
     over_http = recorder.sends_dump and not dump_dir
     dumps = None if over_http else Dumps(dump_dir or recorder.folder, recorder.mode, recorder.ranks, recorder.engines)
     trace, files = _read(client, recorder, dumps) if dumps else _fetch(client)
-    write_load(output, trace.counts, trace.sample, costs := _costs(client))
+    info = client.server_info()
+    write_load(output, trace.counts, trace.sample, costs := _costs(info), launch := _launch(info))
     left = dumps.tidy(files) if dumps else files
     remarks = [f"The server's own dump stays in {', '.join(map(str, left))}."] if left else []
     if trace.sample is not None:
@@ -149,9 +167,11 @@ def _save(client: Client, recorder: _Recorder, output: Path, dump_dir: Path | No
         )
     else:
         remarks.append(
-            "It has no sample of tokens, so its crossings will be a guess. A server sends one under balanced or "
-            "moonep, if it has an --admin-api-key."
+            "It has no sample of tokens, so the token transfers between ranks will be a guess. A server sends one "
+            "under balanced or moonep, if it has an --admin-api-key."
         )
+    if not launch.config:
+        remarks.append(f"The config.json of {launch.model} is not on this host. Give it to `simulate` with --model.")
     if costs:
         remarks.append("It has the costs that the server has measured, which `simulate` and `report` use.")
     if len(trace.steps) == recorder.ring:

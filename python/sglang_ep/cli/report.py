@@ -6,27 +6,30 @@ from typing import Any
 
 import numpy as np
 
+from sglang_ep.balancing.windows import PREFILL
 from sglang_ep.cli import figures, simulate_text
 from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.pages import write_html
 from sglang_ep.cli.simulating import simulating
-from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress
-from sglang_ep.config import BALANCED
+from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
+from sglang_ep.config import BALANCED, MOONEP
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import check_output
-from sglang_ep.planning.cost.model_shape import ModelShape
-from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
-from sglang_ep.simulator.compare import check_size, compare, nodes_of, usual_ranks
-from sglang_ep.simulator.crossings import STATIC
+from sglang_ep.simulator.compare import check_size, compare, setup_of, usual_ranks
+from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
-from sglang_ep.simulator.inputs import Load
-from sglang_ep.simulator.planned import plan_load, sample_layers, sent_under
+from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
+from sglang_ep.simulator.planned import placement_of, plan_load, sample_layers, sent_under
 from sglang_ep.simulator.scoring import Score
+from sglang_ep.simulator.settings import Setting
+from sglang_ep.simulator.sweep import Limits
 from sglang_ep.simulator.tokens import guess_note, has_tokens
 from sglang_ep.simulator.traffic import Traffic
 
 _WORST = 8
+# The dispatch that a setting's traffic is drawn under. Any other chooses replicas with no regard to tokens.
+_DRAWN_AS = {STATIC: STATIC, BALANCED: BALANCED, MOONEP: BALANCED}
 
 
 def run(
@@ -49,46 +52,61 @@ def run(
     check_output(output, inputs=(load, score, placement, current))
     source = open_load(load, dense_layers, experts)
     other = open_load(score, dense_layers, experts) if score else None
-    traffic = Traffic(source, other, step_tokens, None) if other else None
-    steps, remarks = source.steps(step_tokens)
-    remarks += source.notes + (other.notes if other else [])
+    traffic = Traffic(source, other, step_tokens) if other else None
+    remarks = source.notes + (other.notes if other else [])
     hardware = Hardware.choose(source, model, gpu, None, mem_fraction)
-    given = [source.placement(path, None, None) for path in (placement, current) if path]
+    shape, is_moe = hardware.model, hardware.is_moe(source)
+    given = [source.placement(path, None, None, is_moe) for path in (placement, current) if path]
     remarks += [note for each in given for note in each.notes]
     if not (ranks := ranks or next((each.ranks for each in given if each.ranks), None)):
         if given:
             raise CommandError(f"{placement or current} does not say how many ranks it is for: give --ranks")
         ranks = usual_ranks(hardware)
-        if not hardware.recorded:
+        if not (hardware.recorded or hardware.launch):
             remarks.append(f"No file says how many ranks there are, so {ranks} were assumed (--ranks).")
     check_size(source, ranks, None)
-    before = source.placement(current, ranks, None if placement else redundant).rows if current else None
-    nodes = nodes_of(ranks, options["ranks_per_node"], hardware)
-    cost = hardware.crossing_cost(options["crossing_cost"], nodes, bool(options["batch_overlap"]))
-    cost = checked_crossing_cost(cost, nodes)
-    if placement:
-        after = source.placement(placement, ranks, redundant).rows
-    else:
-        after = _plan(source, hardware.model, cost, ranks, nodes, redundant, before)
+    before = source.placement(current, ranks, None if placement else redundant, is_moe).rows if current else None
+    after = source.placement(placement, ranks, redundant, is_moe).rows if placement else None
+    if before is not None and not placement:
+        redundant = before.shape[1] - source.experts
+    if redundant is not None:
+        source.check_layout(ranks, redundant)
+    setup = setup_of(
+        ranks, hardware, options["ranks_per_node"], None, options["crossing_cost"], options["batch_overlap"]
+    )
+    steps = source.steps((step_tokens or TOKENS_A_RANK[options["phase"] or PREFILL]) * ranks)
+
+    with simulating() as advance:
+        try:
+            traffic, limits = traffic or Traffic(source, None, step_tokens), Limits(None if placement else redundant)
+            comparison = compare(source, traffic, hardware, advance, ranks=[ranks], limits=limits, **options)
+        except InputError as error:
+            comparison = None
+            remarks.append(f"There is no comparison with SGLang's EPLB. {error}.")
+        layout = comparison["layouts"][0] if comparison else {}
+        row = layout["advice"]["setting"] if layout and not placement else None
+        setting = Setting.of_row(row) if row else Setting("balanced", redundant or -source.experts % ranks)
+        deployment = setup.deployment(setting, layout.get("phase"))
+        if after is None and before is not None and setting.placement == "incremental":
+            after = plan_load(source, shape, deployment, redundant=setting.redundant, current=before)
+        elif after is None:
+            after = placement_of(setting, source, shape, deployment)
     if before is None:
         before = in_order(len(after), source.experts, source.experts + -source.experts % ranks)
     if not placement:
         remarks.append("The pictures' placement was planned on this same load, which flatters it.")
+    if setting.slots:
+        remarks.append("The pictures leave out moonep's prefetch slots, whose experts change every few steps.")
     if len(steps) == 1:
         remarks.append("The load has only totals, which look more even than their steps were.")
 
-    try:
-        with simulating() as advance:
-            traffic = traffic or Traffic(source, None, step_tokens, None)
-            comparison = compare(source, traffic, hardware, advance, ranks=[ranks], **options)
-    except InputError as error:
-        comparison = None
-        remarks.append(f"There is no comparison with SGLang's EPLB. {error}.")
-
     with progress("Drawing"):
-        scores = Score.of(steps, before, ranks), Score.of(steps, after, ranks)
-        tokens = sample_layers(source, hardware.model)
-        sent = sent_under(tokens, before, ranks, nodes, STATIC), sent_under(tokens, after, ranks, nodes, BALANCED, cost)
+        scores, nodes = (Score.of(steps, before, ranks), Score.of(steps, after, ranks)), setup.nodes
+        tokens, dispatch = sample_layers(source, shape), _DRAWN_AS.get(setting.dispatch, DYNAMIC)
+        sent = (
+            sent_under(tokens, before, deployment, STATIC, False),
+            sent_under(tokens, after, deployment, dispatch, setting.waterfill),
+        )
         remarks += guess_note(source, hardware.model)
         result = {
             "load": source.summary(),
@@ -96,6 +114,8 @@ def run(
             "redundant": after.shape[1] - source.experts,
             "from": current and str(current),
             "placement": placement and str(placement),
+            "setting": row and simulate_text.name_of(row),
+            "dispatch": dispatch,
             "balancedness_before": scores[0].balancedness,
             "balancedness_after": scores[1].balancedness,
             "nodes": nodes,
@@ -113,22 +133,6 @@ def run(
         shown = {"text": simulate_text, "draw_gain": figures.gain_for_memory, "title": describe_load(source.summary())}
         write_html(output, "report.html.jinja", result=result, pictures=pictures, **shown)
     return result
-
-
-def _plan(
-    source: Load,
-    model: ModelShape,
-    cost: float,
-    ranks: int,
-    nodes: int,
-    redundant: int | None,
-    current: np.ndarray | None,
-) -> np.ndarray:
-    if redundant is None:
-        redundant = -source.experts % ranks if current is None else current.shape[1] - source.experts
-    source.check_layout(ranks, redundant)
-    with progress("Planning"), announcing_compilation():
-        return plan_load(source, model, cost, ranks=ranks, nodes=nodes, redundant=redundant, current=current)
 
 
 def _worst(source: Load, placement: np.ndarray, before: Score, after: Score) -> Result:
@@ -168,6 +172,8 @@ def describe(result: Result) -> Lines:
     before, after = result["balancedness_before"], result["balancedness_after"]
     start = result["from"] or "the experts in order"
     yield f"Balancedness of this load on {result['ranks']} ranks: {before:.3f} before ({start}), {after:.3f} after"
-    yield f"Crossings a token: {result['crossings_before']:.2f} before, {result['crossings_after']:.2f} after"
+    before, after = result["crossings_before"], result["crossings_after"]
+    ends = "nodes" if result["nodes"] > 1 else "ranks"
+    yield f"A token's transfers between {ends} in a layer: {before:.2f} before, {after:.2f} after"
     yield from notes(result)
     yield f"Wrote {result['output']}"

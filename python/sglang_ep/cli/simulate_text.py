@@ -4,24 +4,27 @@ from collections.abc import Iterator
 
 from rich.table import Table
 
+from sglang_ep.balancing.windows import PREFILL
 from sglang_ep.cli.loads import describe_load
 from sglang_ep.cli.terminal import Lines, Result, table
 from sglang_ep.config import MOONEP
 from sglang_ep.simulator.advice import LEAST_GAIN, MARGIN, OVERLAPPED_TIME, PLAIN_TIME
+from sglang_ep.simulator.serving import CACHE_AWARE
 from sglang_ep.simulator.settings import METHODS
 
 TITLES = (
     "Setting",
     "Repli-\ncas",
     "Bal-\nance",
-    "Cross-\nings",
+    "Trans-\nfers",
     "Moves",
     "Extra\nGB",
     "KV\ntokens",
     "MoE ms\n(est.)",
     "Speed",
 )
-LEGEND = "* recommended. = plain SGLang at its best. Memory is a rank's, and moves are one rebalance's."
+LEGEND = "* recommended. = SGLang's best. Memory is a rank's, and moves are those of experts in one rebalance interval."
+TRANSFERS = "Transfers: the other ranks that a layer sends a token to, or with several nodes, the other nodes."
 ADDITIONS = "Add these to your launch command, in place of any of the same name:"
 MOST_NOTES, _WIDTH = 3, 100
 
@@ -36,13 +39,54 @@ def describe(result: Result) -> Lines:
             yield f"  {flags}"
         yield from reasons
         yield ""
+    if result["whole_step"]:
+        yield from whole_step_lines(result["whole_step"])
+        yield ""
     for layout in layouts:
         yield heading(layout)
         yield settings_table(layout, result["batch_overlap"], everything)
-    yield LEGEND
+    yield from (LEGEND, TRANSFERS)
     if everything:
         yield from (describe_load(result[name]) for name in ("load", "score") if result[name])
     yield from some_notes([*result["notes"], *assumptions(result)], everything)
+
+
+def forecast_lines(forecast: Result, everything: bool) -> Lines:
+    """Describe `simulate`'s result for a launch that `check` was given."""
+    for layout in forecast["layouts"]:
+        yield ""
+        yield from verdict(layout, forecast)
+        best, present = layout["advice"]["setting"], layout["advice"]["present"]
+        if best and best != present and layout["advice"]["present_is_as_good"]:
+            yield f"The launch as given ({in_full(present)}) is within 1% of that, in time and in memory."
+        yield settings_table(layout, forecast["batch_overlap"], everything)
+    yield from (f"< your launch. {LEGEND}", TRANSFERS)
+    if len(forecast["layouts"]) > 1:
+        yield "The load may be of either phase. The edit is for prefill."
+    yield ""
+
+
+def whole_step_lines(result: Result) -> Lines:
+    """Describe a forecast of tokens a second."""
+    yield f"Throughput with a queue, as estimated for {result['model']} on {result['gpu']}, on {result['prompts']}:"
+    for each in result["phases"]:
+        speeds, methods, caches = (
+            each[key] for key in ("tokens_per_second", "load_balance_method", "kv_tokens_per_rank")
+        )
+        best = "a cache-aware router" if methods["best"] == CACHE_AWARE else methods["best"]
+        kind = "prompt" if each["phase"] == PREFILL else "output"
+        yield (
+            f"  {each['ranks']} ranks, {each['phase']}: {speeds['ours']:,.0f} {kind} tokens a second, with "
+            f"--load-balance-method {methods['ours']}. That is {each['over_launch']:.2f}x {result['launch']} "
+            f"({methods['launch']}), and {each['over_best']:.2f}x SGLang's best ({best})."
+        )
+        if caches["launch"] and caches["best"] and len(set(caches.values())) > 1:
+            launch, other = (caches["ours"] / caches[side] for side in ("launch", "best"))
+            yield f"    Its KV cache is {launch:.2f}x that of {result['launch']}, and {other:.2f}x that of the best."
+        if stall := each["launch_stall_seconds_an_hour"]:
+            yield f"    Under {result['launch']}, SGLang's EPLB stops serving for about {stall:,.0f} seconds an hour."
+    if not result["counts_experts"]:
+        yield "  Every side's experts are taken to be evenly loaded. --load adds what their balancing gains."
 
 
 def some_notes(notes: list[str], everything: bool) -> Iterator[str]:
@@ -104,10 +148,7 @@ def assumptions(result: Result) -> Iterator[str]:
         "Times are estimates of all MoE layers in one step, with dispatch and combine, "
         f"with{'' if result['batch_overlap'] else 'out'} two-batch overlap (--batch-overlap)."
     )
-    yield (
-        f"The MoE layers are taken to be {result['moe_share']:.0%} of a step (--moe-share), and weights and cache to "
-        f"have {result['mem_fraction']:.0%} of a GPU (--mem-fraction)."
-    )
+    yield f"Weights and cache are taken to have {result['mem_fraction']:.0%} of a GPU (--mem-fraction)."
 
 
 def verdict(layout: Result, result: Result) -> Iterator[str]:
@@ -124,6 +165,8 @@ def verdict(layout: Result, result: Result) -> Iterator[str]:
     elif best == baseline:
         yield f"{subject}: plain SGLang is as good as anything of ours. Run {in_full(best)}."
         yield f"Gain: {best['estimated_speed_up']:.2f}x in MoE time over no balancing, {_basis(result)}."
+        if advice["present"] and advice["present"] != best:
+            yield f"That is {_gain_over(best, advice['present'])} your launch ({in_full(advice['present'])})."
     else:
         yield f"{subject}: run {in_full(best)}."
         yield from _gain_and_cost(advice, result) if baseline else ["No setting of plain SGLang's fits."]
@@ -137,20 +180,31 @@ def verdict(layout: Result, result: Result) -> Iterator[str]:
 
 
 def _gain_and_cost(advice: Result, result: Result) -> Iterator[str]:
-    best, baseline = advice["setting"], advice["baseline"]
-    limited = f"with {result['eplb_dispatch']} dispatch" if result["eplb_dispatch"] else "at its best"
+    """Compare with the user's own launch first, if that is known, and with SGLang's best second."""
+    best, baseline, present = advice["setting"], advice["baseline"], advice["present"]
+    limited = f" with {result['eplb_dispatch']} dispatch" * bool(result["eplb_dispatch"])
+    others = {"your launch": present} if present and present != best else {}
+    others[f"SGLang's best{limited}"] = baseline
+    gains = "; ".join(f"{_gain_over(best, row)} {name} ({in_full(row)})" for name, row in others.items())
     doubt = f" That is within the model's error of {result['model_error']:.0%}." if advice["within_error"] else ""
-    yield (
-        f"Gain: {best['speed_up_over_eplb']:.2f}x in MoE time and {best['end_to_end_over_eplb']:.2f}x end to end, over "
-        f"plain SGLang {limited} ({in_full(baseline)}), {_basis(result)}."
-        + (" So plain SGLang is as good." if advice["plain_is_as_good"] else doubt)
+    yield f"Gain: {gains}, {_basis(result)}." + (
+        " So for the experts, plain SGLang is as good." if advice["plain_is_as_good"] else doubt
     )
-    memory = f"{best['extra_gb_per_rank'] - baseline['extra_gb_per_rank']:+z.1f} GB a rank"
-    if baseline["kv_tokens_per_rank"]:
-        memory += f", which leaves {best['kv_tokens_per_rank'] / baseline['kv_tokens_per_rank']:.2f}x the KV cache"
+    memory = "; ".join(_memory_over(best, row, name) for name, row in others.items())
     moves = f"{best['moves_per_rebalance']:,} experts, and SGLang's {baseline['moves_per_rebalance']:,}"
     ruled_out = f" It rules out {advice['rules_out']}." if advice["rules_out"] else ""
     yield f"Cost: {memory}. A rebalance moves {moves}.{ruled_out}"
+
+
+def _gain_over(row: Result, other: Result) -> str:
+    moe, whole = (row[key] / other[key] for key in ("speed_up_over_eplb", "end_to_end_over_eplb"))
+    return f"{moe:.2f}x in MoE time and {whole:.2f}x in a whole step, over"
+
+
+def _memory_over(row: Result, other: Result, name: str) -> str:
+    more = f"{row['extra_gb_per_rank'] - other['extra_gb_per_rank']:+z.1f} GB a rank over {name}"
+    cache = other["kv_tokens_per_rank"]
+    return f"{more}, which leaves {row['kv_tokens_per_rank'] / cache:.2f}x the KV cache" if cache else more
 
 
 def _basis(result: Result) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from sglang_ep.formats import tensorrt
 from sglang_ep.formats.arrays import as_array
 from sglang_ep.formats.containers import read_content
-from sglang_ep.formats.costs import RecordedCosts
+from sglang_ep.formats.costs import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.faults import MOST_SLOTS, naming, quoted
 from sglang_ep.formats.placement import PLACEMENT_KEYS
 from sglang_ep.formats.rank_tables import rank_files, sum_ranks
@@ -70,7 +70,8 @@ def _as_it_is(content: object, path: Path, experts: int | None = None, of_a_rank
     if "topk_ids" in content:
         return from_topk_ids(content, as_array(content[key], f"`{key}`") if key else None)
     key = key or _only_key(content)
-    trace = Trace(as_array(content[key], f"`{key}`"), numbered=key == LOAD_KEY, costs=RecordedCosts.read(content))
+    costs, launch = RecordedCosts.read(content), RecordedLaunch.read(content)
+    trace = Trace(as_array(content[key], f"`{key}`"), numbered=key == LOAD_KEY, costs=costs, launch=launch)
     return with_sample(trace, content[SAMPLE_KEY], f"`{SAMPLE_KEY}`") if SAMPLE_KEY in content else trace
 
 

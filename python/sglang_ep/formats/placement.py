@@ -20,13 +20,17 @@ SGLANG_KEY, ASCEND_KEY, TENSORRT_KEY = PLACEMENT_KEYS = (
 
 @dataclass(frozen=True)
 class Placement:
-    """rows: [rows, slots]. layers: each row's layer in the model, if the file says. ranks: likewise."""
+    """rows: [rows, slots]. layers: each row's layer in the model, if the file says. ranks: likewise.
+
+    draft: [1, slots] the file's row for the MTP layer, if it has one. It is not among `rows`.
+    """
 
     rows: np.ndarray
     layers: list[int] | None = None
     ranks: int | None = None
     moe_layers_only: bool = False
     notes: tuple[str, ...] = ()
+    draft: np.ndarray | None = None
 
 
 def read_placement(path: Path, is_moe: np.ndarray, experts: int) -> Placement:
@@ -35,12 +39,13 @@ def read_placement(path: Path, is_moe: np.ndarray, experts: int) -> Placement:
         placement = _to_placement(read_content(path))
         rows, moe_layers = placement.rows, np.flatnonzero(is_moe).tolist()
         _require_table(rows)
-        layers, notes = placement.layers, []
+        layers, notes, draft = placement.layers, [], None
         # A last row may be the draft's. If the load has no dense layer, a row too many may rather be one of those.
         counted = moe_layers if placement.moe_layers_only else list(range(len(is_moe)))
         if layers is None and len(rows) == len(counted) + 1 and (placement.moe_layers_only or not is_moe[0]):
             layers = [*counted, len(is_moe)]
         if layers and set(layers) >= {*moe_layers, len(is_moe)} and max(layers) == len(is_moe):
+            draft = rows[[layers.index(len(is_moe))]]
             rows, layers = rows[np.array(layers) < len(is_moe)], [layer for layer in layers if layer < len(is_moe)]
             notes.append(f"{path}: its layer {len(is_moe)} is after the load's last, and was left out as that of MTP.")
         if layers is None:
@@ -58,7 +63,8 @@ def read_placement(path: Path, is_moe: np.ndarray, experts: int) -> Placement:
             raise ValueError(f"it does not fit: it has no layer {absent[0]}, but {model}")
         whole_model = in_order(len(is_moe), experts, rows.shape[1]).astype(np.result_type(rows, np.int64))
         whole_model[layers] = rows
-        return Placement(checked_placement(whole_model, experts), ranks=placement.ranks, notes=tuple(notes))
+        whole_model = checked_placement(whole_model, experts)
+        return Placement(whole_model, ranks=placement.ranks, notes=tuple(notes), draft=draft)
 
 
 def in_order(layers: int, experts: int, slots: int) -> np.ndarray:

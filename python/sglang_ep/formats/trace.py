@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from sglang_ep.formats.arrays import first, narrowed
-from sglang_ep.formats.costs import RecordedCosts
+from sglang_ep.formats.costs import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.faults import require_model, require_room
 
 _LARGEST_COUNT = 2**53
@@ -32,6 +32,7 @@ class Trace:
     remarks: list[str] = field(default_factory=list)
     sample: np.ndarray | None = None
     costs: RecordedCosts | None = None
+    launch: RecordedLaunch | None = None
 
     def tokens(self, layer: int) -> np.ndarray | None:
         """Return a layer's tokens, [tokens, top_k], if the file has any."""
@@ -103,8 +104,8 @@ def checked(trace: Trace) -> Trace:
 def doubting_placement(trace: Trace) -> Trace:
     """For a bare array, which does not say what it is."""
     counts = trace.counts
-    if counts.ndim == 3 and counts.max() == 1 and counts.any(axis=0).all() and np.ptp(counts.sum(axis=2)) == 0:
-        doubt = "it looks like a placement, as a 0/1 mask of [ranks, layers, experts], and was read as a load"
+    if counts.max() == 1 and counts.min() == 0 and np.isin(counts, (0, 1)).all():
+        doubt = "it looks like a placement, as a mask that has only 0 and 1, and was read as a load"
     elif (
         counts.ndim == 2
         and 3 < (ids := counts.max() + 1) <= counts.shape[1]

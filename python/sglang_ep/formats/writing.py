@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from sglang_ep.formats.containers import import_torch
-from sglang_ep.formats.costs import RecordedCosts
+from sglang_ep.formats.costs import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.faults import naming
 from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
 from sglang_ep.formats.placement import ASCEND_KEY, SGLANG_KEY, TENSORRT_KEY
@@ -67,11 +67,16 @@ def keep_copy(path: Path) -> Path:
 
 
 def write_load(
-    path: Path, counts: np.ndarray, sample: np.ndarray | None = None, costs: RecordedCosts | None = None
+    path: Path,
+    counts: np.ndarray,
+    sample: np.ndarray | None = None,
+    costs: RecordedCosts | None = None,
+    launch: RecordedLaunch | None = None,
 ) -> None:
     """A file that has a sample of tokens is for its owner alone, since routes can give away a prompt."""
     arrays = {LOAD_KEY: counts} if sample is None else {LOAD_KEY: counts, SAMPLE_KEY: sample}
-    write_arrays(path, arrays | (costs.arrays() if costs else {}), private=sample is not None)
+    arrays |= (costs.arrays() if costs else {}) | (launch.arrays() if launch else {})
+    write_arrays(path, arrays, private=sample is not None)
 
 
 def write_placement(path: Path, placement: np.ndarray, engine: str, ranks: int, is_moe: np.ndarray) -> None:

@@ -14,17 +14,26 @@ MARGIN = 1.01
 PLAIN_TIME, OVERLAPPED_TIME = "estimated_ms_per_step", "estimated_ms_with_overlap"
 
 
-def choose(rows: Iterable[Result], time: str) -> Result | None:
-    """Of those that fit and are about the fastest, take the one with the least memory. Of equals, the faster."""
+def choose(rows: Iterable[Result], time: str, guessed: bool = False) -> Result | None:
+    """Of those that fit and are about the fastest, take the one with the least memory. Of equals, the faster.
+
+    guessed: the crossings are a guess, so only memory that the counts alone justify may be spent.
+    """
     fitting = [row for row in rows if row["fits"] is not False]
+    if guessed and (sure := choose(fitting, "estimated_ms_by_counts")):
+        fitting = [row for row in fitting if _memory(row) <= _memory(sure)]
     fastest = min((row[time] for row in fitting), default=0.0)
     near = [row for row in fitting if row[time] <= MARGIN * fastest]
-    return min(near, key=lambda row: (round(row["extra_gb_per_rank"], 6), row[time]), default=None)
+    return min(near, key=lambda row: (_memory(row), row[time]), default=None)
 
 
-def advise(by_setting: dict[Setting, Result], rest_ms: float, comparison: Comparison) -> Result:
-    """Choose a setting and give its flags, and add each row's gains to it. rest_ms: of a step, besides its MoE part."""
-    setup, rows = comparison.setup, list(by_setting.values())
+def _memory(row: Result) -> float:
+    return float(round(row["extra_gb_per_rank"], 6))
+
+
+def advise(by_setting: dict[Setting, Result], comparison: Comparison, guessed: bool) -> Result:
+    """Choose a setting and give its flags, and add each row's gains to it. guessed: as `choose` takes it."""
+    setup, rows, rest_ms = comparison.setup, list(by_setting.values()), comparison.rest_ms
     time = OVERLAPPED_TIME if setup.overlaps else PLAIN_TIME
     others = [row for row in rows if row["dispatch"] not in (MOONEP, "rule") and row["fits"] is not False]
     overlapped = min((row[OVERLAPPED_TIME] for row in others), default=float("inf"))
@@ -34,7 +43,7 @@ def advise(by_setting: dict[Setting, Result], rest_ms: float, comparison: Compar
         row["candidate"] = row["dispatch"] != "rule" and not forgoes
 
     candidates = [row for row in rows if row["candidate"]]
-    best, baseline = choose(candidates, time), choose((row for row in rows if row["plain"]), time)
+    best, baseline = choose(candidates, time, guessed), choose((row for row in rows if row["plain"]), time, guessed)
     if best and best["plain"]:
         baseline = best
     unbalanced, usual = (next(row for row in rows if row["method"] == name) for name in ("none", "eplb"))
@@ -46,7 +55,7 @@ def advise(by_setting: dict[Setting, Result], rest_ms: float, comparison: Compar
 
     fitting = [row for row in candidates if row["fits"] is not False]
     highest = max((row["estimated_speed_up"] for row in fitting), default=1.0)
-    withheld = choose((row for row in rows if not row["candidate"] and row["dispatch"] == MOONEP), time)
+    withheld = choose((row for row in rows if not row["candidate"] and row["dispatch"] == MOONEP), time, guessed)
     common: Result = {
         "fits": bool(best),
         "baseline": baseline,
@@ -97,6 +106,6 @@ def _launch_flags(row: Result, comparison: Comparison) -> str:
     if dispatch in (BALANCED, MOONEP) and setup.crossing_cost is not None:
         flags["--ep-crossing-cost"] = f"{setup.crossing_cost:g}"
     if dispatch == MOONEP:
-        flags["--moonep-copy-cost"] = str(comparison.planner_costs.copy)
+        flags["--moonep-copy-cost"] = str(setup.deployment(Setting.of_row(row), PREFILL).costs.copy)
     # By default a server would serve decode from the table.
     return as_text(flags | {"--deepep-mode": "normal" if _plans_decode(row, comparison) else None})

@@ -1,23 +1,22 @@
 """Compare the ways of balancing on each number of ranks, in each phase."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.planning.cost.timings import NODE_SIZE
 from sglang_ep.simulator.advice import advise
-from sglang_ep.simulator.carrying import LAYERS
-from sglang_ep.simulator.errors import InputError
+from sglang_ep.simulator.errors import REPLAYED_LAYERS, InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
-from sglang_ep.simulator.methods import Comparison
-from sglang_ep.simulator.settings import Result, Server, Setup
+from sglang_ep.simulator.methods import USUAL_CONTEXT, Comparison
+from sglang_ep.simulator.settings import ANY_SERVER, Result, Server, Setup
 from sglang_ep.simulator.sweep import Limits, sweep, usual_redundant
 from sglang_ep.simulator.traffic import Traffic
 
 # DeepSeek's widest deployment has 320 ranks for 256 experts.
 _RANKS_AN_EXPERT, _ALWAYS_ALLOWED, _MOST_RANKS = 4, 64, 1024
-_NO_LIMITS, _ANY_SERVER = Limits(), Server()
+_NO_LIMITS = Limits()
 
 
 def compare(
@@ -28,10 +27,11 @@ def compare(
     *,
     ranks: list[int] | None,
     phase: str | None,
-    moe_share: float,
     batch_overlap: bool | None,
+    moe_share: float | None = None,
+    max_layers: int = REPLAYED_LAYERS,
     limits: Limits = _NO_LIMITS,
-    server: Server = _ANY_SERVER,
+    server: Server = ANY_SERVER,
     ranks_per_node: int | None = None,
     groups: int | None = None,
     rebalance_interval: int = 1000,
@@ -42,14 +42,12 @@ def compare(
 
     Its notes are in the order of their weight, since only the first few may be shown.
     """
-    setups, warnings, remarks, top_k = [], [], list(traffic.notes), hardware.costs(PREFILL, 1).top_k
+    setups, warnings, remarks, top_k = [], [], [], hardware.model.top_k
     for count in ranks or [usual_ranks(hardware)]:
         check_size(source, count, limits.redundant)
-        nodes = nodes_of(count, ranks_per_node, hardware)
-        spare = usual_redundant(source.experts, count, limits.redundant)
+        setup = setup_of(count, hardware, ranks_per_node, groups, crossing_cost, batch_overlap)
+        nodes, spare = setup.nodes, usual_redundant(source.experts, count, limits.redundant)
         source.check_layout(count, spare, groups=groups)
-        known = groups or (hardware.model.groups if hardware.known else 1)
-        kept = known if nodes > 1 and known % nodes == 0 else None
         if limits.redundant not in (None, spare):
             warnings.append(f"On {count} ranks, --redundant is rounded up to {spare}, so that the slots divide.")
         if groups and groups % nodes:
@@ -60,8 +58,8 @@ def compare(
             remarks.append(
                 f"On {count} ranks, MoonEP's rule copies between nodes, which it can only under one NVSwitch."
             )
-        ways = moonep_plan == "exact", moe_share, crossing_cost, batch_overlap, server
-        setups.append(Setup(count, nodes, kept, bool(groups and kept), rebalance_interval, hardware, *ways))
+        ways: Result = {"interval": rebalance_interval, "exact": moonep_plan == "exact", "moe_share": moe_share}
+        setups.append(replace(setup, **ways, server=server))
 
     cases = [
         (index, setup, own_phase)
@@ -69,10 +67,11 @@ def compare(
         for index, own_phase in enumerate([phase] if phase else traffic.phases(setup.ranks, top_k))
     ]
     layouts: list[Result] = []
-    for index, setup, own_phase in sorted(cases, key=lambda case: case[0]):
-        timeline = traffic.timeline(setup.ranks, top_k, rebalance_interval, own_phase)
-        comparison = Comparison(traffic, timeline, setup)
-        rows, rest_ms = sweep(comparison, limits, lambda done: advance(done / len(cases)))
+    guesses, only_totals = traffic.guesses(hardware.model), False
+    for _, setup, own_phase in sorted(cases, key=lambda case: case[0]):
+        timeline = (comparison := Comparison(traffic, setup, own_phase, max_layers)).timeline
+        rows = sweep(comparison, limits, lambda done: advance(done / len(cases)))
+        usual_ms = next(row for row in rows.values() if row["method"] == "eplb")["estimated_ms_per_step"]
         layouts.append(
             {
                 "ranks": setup.ranks,
@@ -81,16 +80,19 @@ def compare(
                 "phase": timeline.phase,
                 "tokens_per_rank": timeline.tokens,
                 "steps_scored": len(timeline.scored),
+                "layers_replayed": len(timeline.scored[0]),
+                "even_ms_per_step": comparison.even_ms,
+                "rest_ms_per_step": comparison.rest_ms,
+                "moe_share": comparison.moe_share or usual_ms / (usual_ms + comparison.rest_ms),
                 "cost_model": asdict(comparison.costs[DECODE if timeline.phase == DECODE else PREFILL]),
                 "measured_costs": setup.measured and setup.measured._asdict(),
                 "sweep": list(rows.values()),
-                "advice": advise(rows, rest_ms, comparison),
+                "advice": advise(rows, comparison, bool(guesses and timeline.routes_tokens)),
             }
         )
-        if traffic.per_step and not index and len(timeline.scored) < len(traffic.later):
-            remarks.append(
-                f"On {setup.ranks} ranks, {len(timeline.scored)} of the steps are scored, in runs (--max-steps)."
-            )
+        only_totals |= timeline.drawn
+        if timeline.routes_tokens and (few := len(timeline.scored[0])) < len(traffic.moe_layers[0]):
+            remarks.append(f"In prefill, {few} layers stand for all {comparison.layers} (--max-layers).")
     if recorded := hardware.recorded:
         used = "scale the times there" if any(setup.measured for setup in setups) else "do not hold for this layout"
         warnings.append(
@@ -98,39 +100,64 @@ def compare(
         )
     if len(cases) > len(setups):
         remarks.append("The load does not show whether it is prefill's or decode's, so both are shown (--phase).")
-    counted = any(row["crossings_per_token"] is not None for layout in layouts for row in layout["sweep"])
-    guesses = traffic.guesses(hardware.model) if counted else []
-    if counted:
-        remarks.append(f"Crossings, and what planning for them does to the balance, are found on {LAYERS} layers.")
+    if not any(row["crossings_per_token"] is not None for layout in layouts for row in layout["sweep"]):
+        guesses = []
+    if guesses:
+        remarks.append("No memory is spent for the sake of transfers that are a guess.")
+    if moe_share or not hardware.gpu:
+        remarks.append(f"The MoE layers are taken to be {layouts[0]['moe_share']:.0%} of a step (--moe-share).")
+    else:
+        remarks.append(
+            "A whole step has attention as it was timed on H100s: at a prompt's start in prefill, and with "
+            f"{USUAL_CONTEXT[DECODE]:,} tokens of context in decode. --prompts forecasts with your own lengths."
+        )
     if any(layout["phase"] != PREFILL for layout in layouts):
         remarks.append("Reading weights takes much of a decode step, so its table evens out time, not routes.")
     warnings += hardware.warnings + traffic.warnings + guesses
+    remarks = hardware.notes(max(setup.nodes for setup in setups)) + traffic.notes + remarks
     return {
         "held_out": traffic.held_out,
-        "only_totals": not traffic.per_step,
+        "only_totals": only_totals,
         "crossings_guessed": bool(guesses),
         "gpu": hardware.gpu_name,
         "model": asdict(hardware.model),
         "model_error": hardware.gpu and hardware.gpu.error,
         "mem_fraction": hardware.mem_fraction,
-        "moe_share": moe_share,
+        "moe_share": layouts[0]["moe_share"],
         "batch_overlap": batch_overlap,
         "eplb_dispatch": limits.dispatch,
         "layouts": layouts,
-        "notes": warnings + hardware.notes(max(setup.nodes for setup in setups)) + remarks,
+        "notes": list(dict.fromkeys(warnings + remarks)),
     }
 
 
 def usual_ranks(hardware: Hardware) -> int:
-    return len(hardware.recorded.slowness) if hardware.recorded else hardware.fewest_ranks()
+    recorded = _recorded_layout(hardware)
+    return recorded[0] if recorded else hardware.fewest_ranks()
 
 
-def nodes_of(ranks: int, ranks_per_node: int | None, hardware: Hardware) -> int:
-    """Return the fewest equal nodes that hold the ranks. By default they are the recorded server's, or of eight."""
-    if not ranks_per_node and (recorded := hardware.recorded) and len(recorded.slowness) == ranks:
-        return recorded.nodes
-    fewest = -(-ranks // (ranks_per_node or NODE_SIZE))
-    return next(nodes for nodes in range(fewest, ranks + 1) if ranks % nodes == 0)
+def setup_of(
+    ranks: int,
+    hardware: Hardware,
+    ranks_per_node: int | None,
+    groups: int | None,
+    crossing_cost: float | None,
+    batch_overlap: bool | None,
+) -> Setup:
+    """Take the fewest equal nodes that hold the ranks. By default they are the recorded server's, or of eight."""
+    recorded, fewest = _recorded_layout(hardware), -(-ranks // (ranks_per_node or NODE_SIZE))
+    fewest = recorded[1] if recorded and recorded[0] == ranks and not ranks_per_node else min(fewest, ranks)
+    nodes = next((nodes for nodes in range(fewest, ranks) if ranks % nodes == 0), ranks)
+    known = groups or (hardware.model.groups if hardware.known else 1)
+    kept = known if nodes > 1 and known % nodes == 0 else None
+    return Setup(ranks, nodes, hardware, kept, bool(groups and kept), crossing_cost, batch_overlap)
+
+
+def _recorded_layout(hardware: Hardware) -> tuple[int, int] | None:
+    """Return the ranks and the nodes of the server that the load is from, if it spread its experts."""
+    if (launch := hardware.launch) and launch.ranks > 1:
+        return launch.ranks, launch.nodes
+    return (len(hardware.recorded.slowness), hardware.recorded.nodes) if hardware.recorded else None
 
 
 def check_size(source: Load, ranks: int, redundant: int | None) -> None:

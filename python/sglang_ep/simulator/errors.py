@@ -1,4 +1,7 @@
-"""The simulator's error. It has a file of its own, so that the command can start without importing NumPy."""
+"""The simulator's error and a default. They have a file of their own, so that the command starts without NumPy."""
+
+# Planning by tokens takes seconds a layer, so in prefill this many layers stand for all.
+REPLAYED_LAYERS = 3
 
 
 class InputError(Exception):

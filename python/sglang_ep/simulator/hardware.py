@@ -3,15 +3,20 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from sglang_ep.formats.containers import read_content
-from sglang_ep.formats.costs import RecordedCosts
+from sglang_ep.formats.costs import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.faults import naming
 from sglang_ep.planning.cost import timings
+from sglang_ep.planning.cost.attention import SIZES, Attention, Sizes, attention_of
 from sglang_ep.planning.cost.cards import CARDS
-from sglang_ep.planning.cost.model import GRANITE_ON_CPU, CostModel, gpu_costs
+from sglang_ep.planning.cost.model import CostModel, cpu_cost_model
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape, from_config
 from sglang_ep.planning.cost.timings import GPUS, Timings
+from sglang_ep.requests.cost import first_guess
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.inputs import Load
 
@@ -31,14 +36,17 @@ class Hardware:
     """A model on a kind of GPU.
 
     gpu: None for the CPU platform. known: the model is the load's, and not only a stand-in for an expert's size.
-    recorded: the costs in the load's file, unless the user has named a GPU.
+    sizes: of the model's attention. recorded: the costs in the load's file, unless the user has named a GPU.
+    launch: of the server that the load was recorded on.
     """
 
     model: ModelShape
     gpu: Timings | None
     known: bool
     mem_fraction: float
+    sizes: Sizes
     recorded: RecordedCosts | None = None
+    launch: RecordedLaunch | None = None
 
     @classmethod
     def choose(
@@ -49,20 +57,30 @@ class Hardware:
         model = preset or model
         if model in PRESETS:
             model, gpu = PRESETS[model], gpu or model.rpartition("-")[2]
-        sizes = len(load.totals), int(load.is_moe.sum()), load.experts
-        fitting = [shape for shape in MODELS.values() if (shape.moe_layers, shape.experts) == sizes[1:]]
-        shape = _model(model) if model else (fitting or [MODELS[_STAND_INS.get(load.experts, "v3")]])[0]
-        if gpu == CPU and shape != MODELS["granite"]:
-            raise InputError("--gpu cpu has times only for --model granite")
-        times = None if gpu == CPU else _gpu(gpu or "h100")
-        chosen = cls(shape, times, bool(model or fitting), mem_fraction, None if gpu else load.trace.costs)
-        if model:
+        launch, counted = load.trace.launch, (len(load.totals), int(load.is_moe.sum()), load.experts)
+        fitting = [shape.name for shape in MODELS.values() if shape.fits_load(*counted)]
+        fitting.sort(key=lambda name: MODELS[name].moe_layers != counted[1])
+        if recorded := not model and launch and launch.config:
+            with naming(load.path):
+                shape, sizes = _configured(str(launch and launch.model), recorded)
+        else:
+            shape, sizes = _model(model or (fitting or [_STAND_INS.get(load.experts, "v3")])[0])
+        times = None if gpu == CPU or (not gpu and launch and launch.on_cpu) else _gpu(gpu or "h100")
+        known = bool(model or recorded or fitting)
+        chosen = cls(shape, times, known, mem_fraction, sizes, None if gpu else load.trace.costs, launch)
+        if known:
             chosen.require_fit(load)
         return chosen
 
     @classmethod
     def of(cls, model: str, gpu: str) -> "Hardware":
-        return cls(_model(model), _gpu(gpu), True, 1.0)
+        shape, sizes = _model(model)
+        return cls(shape, _gpu(gpu), True, 1.0, sizes)
+
+    def is_moe(self, load: Load) -> np.ndarray:
+        """Say which of a load's layers have experts, [layers]. One that the recorder has missed is not dense."""
+        whole = self.known and len(load.totals) == self.model.layers and load.is_moe.sum() < self.model.moe_layers
+        return load.is_moe | (whole & (np.arange(len(load.totals)) >= self.model.layers - self.model.moe_layers))
 
     def require_fit(self, load: Load) -> None:
         shape, layers = self.model, int(load.is_moe.sum())
@@ -81,12 +99,26 @@ class Hardware:
         return self.costs("prefill", 1).expert_mb
 
     def costs(self, phase: str, nodes: int) -> CostModel:
-        return CostModel.of(self.gpu, self.model, phase, nodes) if self.gpu else GRANITE_ON_CPU
+        return CostModel.of(self.gpu, self.model, phase, nodes) if self.gpu else cpu_cost_model(self.model)
 
-    def crossing_cost(self, given: float | None, nodes: int, overlaps: bool = False) -> float:
-        """Return the price of a crossing that is given, or else the one that a server of this model starts with."""
-        costs = gpu_costs(nodes, self.model)
-        return (costs.under_overlap() if overlaps else costs).crossing if given is None else given
+    def attention(self, phase: str) -> Attention:
+        return attention_of(self.model, self.sizes, phase)
+
+    def dense_us(self, phase: str, tokens: Any) -> Any:
+        """Estimate the shared expert of DeepSeek's models, and the dense layers' MLPs, for each layer that there is."""
+        model, costs = self.model, self.costs(phase, 1)
+        # A dense MLP is about as wide as the experts of one token.
+        dense = (model.layers - model.moe_layers) / model.layers * model.top_k
+        return (dense + (model.runs_lplb or model.packed_cache)) * (costs.read_us + tokens * costs.route_us)
+
+    def rest_us(self, phase: str, tokens: np.ndarray, context: int) -> np.ndarray:
+        """Estimate a rank's own work for each MoE layer: on one prompt's tokens, or on as many requests that decode."""
+        attention = self.attention(phase)
+        work = (
+            attention.of_request(context, tokens) if phase == "prefill" else tokens * attention.of_request(context, 1)
+        )
+        a_layer = attention.of_batch(work, context) + self.dense_us(phase, tokens)
+        return np.asarray(a_layer * self.model.layers / self.model.moe_layers)
 
     @property
     def transport_gb(self) -> float:
@@ -130,14 +162,16 @@ class Hardware:
             notes.append("The times were measured for DeepSeek-V3 in FP8, and are scaled by size. That is less sure.")
         if self.gpu and nodes > (most := min(max(links) for links in self.gpu.links.values())):
             notes.append(f"DeepEP was measured on at most {most} node(s), and more are taken to be no slower.")
+        if not self.gpu and self.model != MODELS["granite"]:
+            notes.append("The CPU's times were measured for Granite, and are scaled by size.")
         if self.gpu is GPUS["h200"] and nodes > 1:
             notes.append("Between nodes, the H200's times are the H100's, since none was measured.")
         return notes
 
 
-def _model(name: str) -> ModelShape:
+def _model(name: str) -> tuple[ModelShape, Sizes]:
     if name.lower() in MODELS:
-        return MODELS[name.lower()]
+        return MODELS[name.lower()], SIZES[name.lower()]
     if not (path := Path(name)).exists():
         raise InputError(f"--model {name} is no file, and none of {', '.join(MODELS)}")
     path = path / "config.json" if path.is_dir() else path
@@ -147,7 +181,16 @@ def _model(name: str) -> ModelShape:
         # NVIDIA's checkpoints say how they are quantised in a file of their own.
         if (other := path.with_name("hf_quant_config.json")).exists():
             config.setdefault("quantization_config", json.loads(other.read_bytes()))
-        return from_config(name, config)
+        return _configured(name, config)
+
+
+def _configured(name: str, config: dict[str, Any]) -> tuple[ModelShape, Sizes]:
+    shape = from_config(name, config)
+    try:
+        guess = first_guess(config.get("text_config") or config)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"the size of its attention cannot be read: {error}") from None
+    return shape, Sizes(guess.token / shape.layers, guess.pair / shape.layers)
 
 
 def _gpu(name: str) -> Timings:

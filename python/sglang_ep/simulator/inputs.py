@@ -1,11 +1,12 @@
 """Open a load and its placements, and check that they fit the layout that is asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.formats.faults import MOST_SLOTS, naming, require_room
 from sglang_ep.formats.load import read_trace
 from sglang_ep.formats.placement import Placement, read_placement
@@ -13,7 +14,10 @@ from sglang_ep.formats.routes import count_routes
 from sglang_ep.formats.trace import Trace
 from sglang_ep.simulator.errors import InputError
 
-_STEP_TOKENS, _LEAST_STEPS = 4096, 16
+# In a step of a load that has none of its own.
+TOKENS_A_RANK = {PREFILL: 4096, DECODE: 128}
+# Tokens that would fill fewer steps are taken as totals.
+_LEAST_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -51,21 +55,45 @@ class Load:
         sizes = {"steps": len(self.trace.steps), "layers": len(self.totals), "moe_layers": int(self.is_moe.sum())}
         return {"path": str(self.path), **sizes, "experts": self.experts, "routes": round(self.totals.sum())}
 
-    def steps(self, step_tokens: int | None) -> tuple[np.ndarray, list[str]]:
-        """Return [steps, layers, experts], as recorded or cut from the tokens, and a note if they were cut."""
-        if (ids := self.trace.topk_ids) is None:
-            return self.trace.steps, []
-        size = min(step_tokens or min(_STEP_TOKENS, -(-len(ids) // _LEAST_STEPS)), len(ids))
-        starts, dense = range(0, len(ids), size), len(self.totals) - ids.shape[1]
+    def steps(self, size: int) -> np.ndarray:
+        """Return [steps, layers, experts], as recorded or cut from the tokens. size: all ranks' tokens in a step."""
+        if (ids := self.trace.topk_ids) is None or len(ids) < _LEAST_STEPS * size:
+            return self.trace.steps
         with naming(self.path):
-            require_room((len(starts), *self.totals.shape), 4)
-        steps = np.zeros((len(starts), *self.totals.shape), np.int32)
-        for step, start in zip(steps, starts, strict=True):
-            step[dense:] = count_routes(ids[start : start + size], self.experts)
-        return steps, [f"{self.path} has tokens and no steps, so it was cut into steps of {size} (--step-tokens)."]
+            require_room(shape := (len(ids) // size, *self.totals.shape), 4)
+        steps, dense = np.zeros(shape, np.int32), len(self.totals) - ids.shape[1]
+        for number, step in enumerate(steps):
+            step[dense:] = count_routes(ids[number * size :][:size], self.experts)
+        return steps
 
-    def placement(self, path: Path, ranks: int | None, redundant: int | None) -> Placement:
-        placement = read_placement(path, self.is_moe, self.experts)
+    def halves(self) -> tuple["Load", "Load"]:
+        """Divide it into earlier and later traffic. Both halves of a load with only totals have them whole."""
+        trace, halves = self.trace, []
+        for half in range(2):
+            counts, ids, sample = trace.counts, trace.topk_ids, trace.sample
+            if ids is not None:
+                ids, dense = np.array_split(ids, 2)[half] if len(ids) > 1 else ids, len(self.totals) - ids.shape[1]
+                counts = np.pad(count_routes(ids, self.experts), ((dense, 0), (0, 0)))
+            elif len(trace.steps) > 1:
+                counts = np.array_split(counts, 2)[half]
+            sample = None if sample is None else sample[half::2]
+            halves.append(Load(self.path, replace(trace, counts=counts, topk_ids=ids, sample=sample)))
+        return halves[0], halves[1]
+
+    def with_layers(self, layers: np.ndarray) -> "Load":
+        """Keep only these MoE layers. If they follow one another, no count is copied."""
+        trace = self.trace
+
+        def own(ids: np.ndarray | None) -> np.ndarray | None:
+            return None if ids is None else ids[:, layers - len(self.totals) + ids.shape[1]]
+
+        rows = slice(layers[0], layers[-1] + 1) if (np.diff(layers) == 1).all() else layers
+        counts = trace.counts[..., rows, :]
+        return Load(self.path, replace(trace, counts=counts, topk_ids=own(trace.topk_ids), sample=own(trace.sample)))
+
+    def placement(self, path: Path, ranks: int | None, redundant: int | None, is_moe: np.ndarray) -> Placement:
+        """is_moe: [layers] those of the model that have experts."""
+        placement = read_placement(path, is_moe, self.experts)
         slots = placement.rows.shape[1]
         with naming(path):
             if redundant not in (None, slots - self.experts):

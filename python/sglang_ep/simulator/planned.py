@@ -1,35 +1,58 @@
-"""Plan a load's placement as `plan` and `report` do, and count the crossings before and after."""
+"""A load's placement. `plan` writes it, `report` draws it, and `simulate` and `check` replay from it."""
 
 from typing import Any
 
 import numpy as np
 
+from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.windows import PREFILL
+from sglang_ep.formats.placement import in_order
 from sglang_ep.planning.cost.model_shape import ModelShape
+from sglang_ep.planning.placement.eplb_rule import eplb_rule
 from sglang_ep.planning.placement.plan import plan_placement
 from sglang_ep.planning.split import Ints
 from sglang_ep.simulator.crossings import Sent, send
-from sglang_ep.simulator.inputs import Load
+from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
+from sglang_ep.simulator.settings import Setting
 from sglang_ep.simulator.tokens import has_tokens, tokens_of
 
 # The crossings are counted on so many layers.
 _LAYERS = 8
 
 
-def plans_crossings(load: Load, model: ModelShape, nodes: int) -> bool:
+def plans_crossings(load: Load, model: ModelShape, deployment: Deployment) -> bool:
     """Drawn tokens show only the router's groups. Those are worth planning for where they can share a node."""
-    return has_tokens(load) or (nodes > 1 and load.experts == model.experts and model.top_groups < model.groups)
+    grouped = deployment.nodes > 1 and load.experts == model.experts and model.top_groups < model.groups
+    return bool(deployment.time_model) and (grouped or has_tokens(load))
 
 
-def plan_load(load: Load, model: ModelShape, cost: float, **options: Any) -> Ints:
-    """cost: of a crossing. options: `plan_placement`'s."""
-    if not cost or not plans_crossings(load, model, options["nodes"]):
-        return plan_placement(load.trace.steps, **options)
+def plan_load(load: Load, model: ModelShape, deployment: Deployment, **options: Any) -> Ints:
+    """options: those of `plan_placement` that a deployment does not have."""
+    options |= {"ranks": deployment.ranks, "nodes": deployment.nodes, "groups": deployment.groups}
+    steps = load.steps(TOKENS_A_RANK[PREFILL] * deployment.ranks)
+    if not plans_crossings(load, model, deployment):
+        return plan_placement(steps, **options)
     by_layer = {layer: tokens_of(load, layer, model) for layer in np.flatnonzero(load.is_moe).tolist()}
     count, top_k = np.max([own.shape for own in by_layer.values()], axis=0)
     tokens = np.full((count, len(load.totals), top_k), -1, np.int16)
     for layer, own in by_layer.items():
         tokens[: len(own), layer, : own.shape[1]] = own
-    return plan_placement(load.trace.steps, tokens=tokens, crossing_cost=cost, **options)
+    options |= {"shared": bool(deployment.shared), "crossing_cost": deployment.costs.crossing}
+    return plan_placement(steps, tokens=tokens, **options)
+
+
+def placement_of(setting: Setting, load: Load, model: ModelShape, deployment: Deployment) -> Ints:
+    """Fit a setting's placement to a load, [layers, slots]."""
+    if setting.placement == "incremental":
+        return plan_load(load, model, deployment, redundant=setting.redundant)
+    if setting.placement == "eplb":
+        return by_sglangs_rule(load.totals, setting.redundant, deployment, deployment.groups)
+    return in_order(len(load.totals), load.experts, load.experts + setting.redundant)
+
+
+def by_sglangs_rule(routes: np.ndarray, redundant: int, deployment: Deployment, groups: int | None) -> Ints:
+    """routes: [layers, experts]. groups: to keep within their nodes."""
+    return eplb_rule(routes, ranks=deployment.ranks, redundant=redundant, nodes=deployment.nodes, groups=groups)
 
 
 def sample_layers(load: Load, model: ModelShape) -> dict[int, Ints]:
@@ -38,6 +61,8 @@ def sample_layers(load: Load, model: ModelShape) -> dict[int, Ints]:
     return {layer: tokens_of(load, layer, model, 1) for layer in layers[:: -(-len(layers) // _LAYERS)].tolist()}
 
 
-def sent_under(tokens: dict[int, Ints], placement: Ints, *layout: Any) -> list[Sent]:
-    """Send each layer's tokens. layout: the rest of `send`'s arguments."""
+def sent_under(
+    tokens: dict[int, Ints], placement: Ints, deployment: Deployment, dispatch: str, fills: bool
+) -> list[Sent]:
+    layout = deployment.ranks, deployment.nodes, dispatch, deployment.costs.crossing, fills
     return [send(own, placement[layer], *layout) for layer, own in tokens.items()]

@@ -1,10 +1,13 @@
 """The ways of balancing that `simulate` compares, the deployment that they are tried on, and their flags."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sglang_ep.config import BALANCED, HIERARCHICAL, MOONEP
+from sglang_ep.balancing.deployment import Arguments, Deployment
+from sglang_ep.balancing.windows import DECODE, PHASES
+from sglang_ep.config import BALANCED, HIERARCHICAL, MOONEP, EpConfig, Plan
 from sglang_ep.planning.cost.measured import Measured
+from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.hardware import Hardware
@@ -59,6 +62,12 @@ class Setting(NamedTuple):
             dispatch = ""
         return cls(method, redundant, chosen_dispatch=dispatch, **options)
 
+    @classmethod
+    def of_row(cls, row: Result) -> "Setting":
+        options = {"slots": row["prefetch_slots"], "shared": row["slot_memory"] == "shared"}
+        options |= {name: row[name] for name in ("hierarchical", "waterfill")}
+        return cls.of(row["method"], row["redundant"], row["dispatch"], **options)
+
     @property
     def placement(self) -> str:
         return METHODS[self.method].placement
@@ -90,7 +99,8 @@ class Setting(NamedTuple):
 class Server(NamedTuple):
     """What a launch says beyond `simulate`'s options.
 
-    sends_once: in prefill a token crosses once to a unit. fuses: the shared expert may be fused.
+    backend, sends_once: its own, and whether its deployment's links take a token once to a unit in prefill.
+    arguments: SGLang's, from which each setting's deployment is described. fuses: the shared expert may be fused.
     takes_slots: moonep could replace the backend. present: the balancing that it has now.
     """
 
@@ -99,9 +109,13 @@ class Server(NamedTuple):
     fuses: bool = True
     takes_slots: bool = True
     present: Setting | None = None
+    arguments: Arguments = Arguments(ep_size=1)
 
     def offers_waterfill(self, model: ModelShape) -> bool:
         return model.fuses_shared and self.fuses and self.sends_once and self.backend == "deepep"
+
+
+ANY_SERVER = Server()
 
 
 @dataclass(frozen=True)
@@ -114,15 +128,15 @@ class Setup:
 
     ranks: int
     nodes: int
-    groups: int | None
-    keeps_groups: bool
-    interval: int
     hardware: Hardware
-    exact: bool
-    moe_share: float
-    crossing_cost: float | None
-    overlaps: bool | None
-    server: Server
+    groups: int | None = None
+    keeps_groups: bool = False
+    crossing_cost: float | None = None
+    overlaps: bool | None = None
+    interval: int = Arguments.eplb_rebalance_num_iterations
+    exact: bool = False
+    moe_share: float | None = None
+    server: Server = ANY_SERVER
 
     @property
     def measured(self) -> Measured | None:
@@ -130,6 +144,37 @@ class Setup:
         recorded = self.hardware.recorded
         fits = recorded and (len(recorded.slowness), recorded.nodes) == (self.ranks, self.nodes)
         return Measured.of(recorded.figures, recorded.slowness) if recorded and fits else None
+
+    def deployment(self, setting: Setting, phase: str | None, moves: bool = True) -> Deployment:
+        """Describe the server that runs a setting. moves: False if it is to be handed its placements."""
+        dispatch, hardware = setting.dispatch, self.hardware
+        # LPLB is replayed as the local split, which takes no account of tokens or of slow ranks.
+        config = EpConfig(
+            moonep_prefetch_slots=setting.slots,
+            moonep_plan="exact" if self.exact else "ahead",
+            moonep_slot_memory="shared" if setting.shared else "per-layer",
+            ep_crossing_cost=0 if dispatch == LP else self.crossing_cost,
+            ep_rank_speeds="equal" if dispatch == LP else "measured",
+            plan=Plan(
+                dispatch in (BALANCED, MOONEP, LP), dispatch == MOONEP, moves and setting.placement == "incremental"
+            ),
+        )
+        arguments = replace(
+            self.server.arguments,
+            ep_size=self.ranks,
+            nnodes=self.nodes,
+            deepep_mode="normal" if config.plans_batches else self.server.arguments.deepep_mode,
+            enable_two_batch_overlap=bool(self.overlaps),
+            enable_waterfill=setting.waterfill and dispatch != LP,
+            ep_dispatch_algorithm=dispatch,
+            eplb_algorithm=HIERARCHICAL if setting.hierarchical else "incremental",
+            eplb_rebalance_num_iterations=self.interval,
+            disaggregation_mode=DECODE if phase == DECODE else "null",
+        )
+        costs = Costs.of(*(hardware.costs(each, self.nodes) for each in PHASES)) if hardware.gpu else None
+        model = replace(hardware.model, groups=self.groups or 1)
+        deployment = Deployment.of(arguments, config, model, on_cpu=not hardware.gpu, costs=costs)
+        return deployment.using(self.measured) if self.measured else deployment
 
     def offers_waterfill(self, plain: bool) -> bool:
         """plain: SGLang's own, and otherwise ours."""

@@ -31,29 +31,29 @@ def usual_redundant(experts: int, ranks: int, given: int | None) -> int:
     return wanted + -(experts + wanted) % ranks
 
 
-def sweep(
-    comparison: Comparison, limits: Limits, advance: Callable[[float], None]
-) -> tuple[dict[Setting, Result], float]:
-    """Return the figures of every setting tried, and the milliseconds that a step takes besides its MoE part."""
+def sweep(comparison: Comparison, limits: Limits, advance: Callable[[float], None]) -> dict[Setting, Result]:
+    """Return the figures of every setting tried."""
     named, present = _named(comparison, limits), comparison.setup.server.present
     fitting = [each for each in _swept(comparison, limits, named) if comparison.memory(each)["fits"] is not False]
     settings = list(dict.fromkeys([*named.values(), *([present] if present else []), *fitting]))
-    # The rest of a layer is what makes the MoE part the given share, under SGLang's EPLB.
-    share = comparison.setup.moe_share
-    rest_ms = comparison.score([named["eplb"]])[named["eplb"]]["estimated_ms_per_step"] * (1 - share) / share
+    # This also draws the tokens, before several threads need them.
+    usual_ms = comparison.score(named["eplb"])["estimated_ms_per_step"]
+    if share := comparison.moe_share:
+        comparison.rest_ms = usual_ms * (1 - share) / share
+    # Settings that have the same placements share a thread, so that those are planned once. The slowest begin.
     alike: dict[Setting, list[Setting]] = {}
-    for setting in settings:
-        alike.setdefault(setting._replace(waterfill=False), []).append(setting)
+    for setting in sorted(settings, key=lambda setting: (setting.plain, -setting.slots)):
+        alike.setdefault(comparison.placed_as(setting), []).append(setting)
 
     def score(group: list[Setting]) -> dict[Setting, Result]:
-        rows = comparison.score(group, rest_ms * 1e3 / comparison.layers)
+        rows = {setting: comparison.score(setting) for setting in group}
         advance(1 / len(alike))
         return rows
 
     # The compiled planners release the GIL.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         rows = {setting: row for some in pool.map(score, alike.values()) for setting, row in some.items()}
-    return {setting: rows[setting] for setting in settings}, rest_ms
+    return {setting: rows[setting] for setting in settings}
 
 
 def _named(comparison: Comparison, limits: Limits) -> dict[str, Setting]:

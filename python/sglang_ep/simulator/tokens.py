@@ -1,4 +1,4 @@
-"""The tokens that a load's crossings are counted on: its own, or else ones that are drawn from its counts."""
+"""The tokens that a load is replayed with: its own, or else ones that are drawn to have its counts."""
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS
 from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS, shuffled
 from sglang_ep.simulator.inputs import Load
 
+# So many rounds weigh a sample's tokens by how well they suit a step's counts.
+_ROUNDS = 4
+
 
 def has_tokens(load: Load) -> bool:
     return any(_own(load, layer) is not None for layer in np.flatnonzero(load.is_moe).tolist())
@@ -18,27 +21,43 @@ def tokens_of(load: Load, layer: int, model: ModelShape, seed: int = 0) -> Ints:
     """Return a sample of a layer's, [tokens, top_k], in no order."""
     if (own := _own(load, layer)) is not None:
         return own
-    return draw_tokens(load.totals[layer], _router(load, model), SAMPLED_TOKENS, np.random.default_rng([seed, layer]))
+    return draw_tokens(load.totals[layer] + 1e-9, _router(load, model), SAMPLED_TOKENS, np.random.default_rng(seed))
 
 
-def halves_of(load: Load, layer: int, model: ModelShape) -> tuple[Ints, Ints]:
-    """Return some of a layer's tokens to fit on, and others to score: the later ones, if the file has their order."""
-    if (own := _own(load, layer)) is None:
-        return tokens_of(load, layer, model), tokens_of(load, layer, model, 1)
-    ids = own if load.trace.topk_ids is None else load.trace.tokens(layer)
-    fitted, scored = map(shuffled, np.array_split(np.asarray(ids), 2))
-    return (fitted, scored) if len(fitted) and len(scored) else (own, own)
+def resembling(sample: Ints, counts: np.ndarray, size: int, rng: np.random.Generator) -> Ints:
+    """Draw so many of a sample's tokens, favouring those of the experts that are busy in a step. counts: [experts]."""
+    weights, wanted = np.ones(len(sample)), (counts + 1) / (counts + 1).sum()
+    for _ in range(_ROUNDS):
+        drawn = np.bincount(sample.ravel() + 1, weights.repeat(sample.shape[1]), len(counts) + 1)[1:] + 1e-9
+        weights *= np.exp(np.append(np.log(wanted * drawn.sum() / drawn), 0)[sample].mean(axis=1))
+    # Evenly spaced draws stray less from the weights than independent ones.
+    places = (np.arange(size) + rng.random()) / size * weights.sum()
+    return sample[rng.permutation(np.searchsorted(weights.cumsum(), places).clip(max=len(sample) - 1))]
+
+
+def with_counts(ids: Ints, counts: np.ndarray, rng: np.random.Generator) -> Ints:
+    """Change as few routes as make the experts' shares those of the counts, so that few tokens stand for a step."""
+    if not counts.any():
+        return np.full_like(ids, -1)
+    routes = ids.flatten()
+    order = rng.permutation(np.flatnonzero(routes >= 0))
+    order = order[np.argsort(routes[order], kind="stable")]
+    experts, present = routes[order], np.bincount(routes[order], minlength=len(counts))
+    wanted = np.diff(np.rint(counts.cumsum() / counts.sum() * len(order)).astype(np.int64), prepend=0)
+    too_many = np.arange(len(order)) - (present.cumsum() - present)[experts] >= wanted[experts]
+    routes[rng.permutation(order[too_many])] = np.arange(len(counts)).repeat((wanted - present).clip(0))
+    return routes.reshape(ids.shape)
 
 
 def guess_note(load: Load, model: ModelShape) -> list[str]:
-    """Say that the crossings are a guess, if they are."""
+    """Say that the transfers are a guess, if they are."""
     if has_tokens(load):
         return []
     top_k, groups, top_groups = _router(load, model)
     limit = f" from {top_groups} of {groups} groups" if top_groups < groups else ""
     return [
-        f"{load.path} has counts and too few tokens, so its crossings are a guess: tokens are drawn from the counts, "
-        f"each with {top_k} experts{limit}, after {model.name} (--model). "
+        f"{load.path} has counts and too few tokens, so the token transfers between ranks are a guess: tokens are "
+        f"drawn from the counts, each with {top_k} experts{limit}, after {model.name} (--model). "
         "`sglang-ep record` saves real ones."
     ]
 
@@ -46,7 +65,7 @@ def guess_note(load: Load, model: ModelShape) -> list[str]:
 def _router(load: Load, model: ModelShape) -> Router:
     """The model may be only a stand-in. A token chooses an expert once, so the hottest one's share limits top-k."""
     totals = load.totals[load.is_moe]
-    top_k = min(model.top_k, round((totals.sum(axis=1) / totals.max(axis=1)).min()))
+    top_k = round((totals.sum(axis=1) / totals.max(axis=1)).min(initial=model.top_k))
     return Router(top_k, model.groups, model.top_groups) if load.experts == model.experts else Router(top_k)
 
 

@@ -13,6 +13,7 @@ from devtools.forks import CONTEXT
 from devtools.server import DP_ATTENTION, serve
 from sglang_ep import read_load
 from sglang_ep.cli import record
+from sglang_ep.formats.load import read_trace
 from sglang_ep.patches import series
 from support.checkpoints import deepseek_v3_config, random_model, random_prompts, write_checkpoint
 from support.command import refusal, result_of, run, run_apart
@@ -71,6 +72,8 @@ def test_a_recording_has_every_step_across_rebalances(balanced, checkpoint, tmp_
     steps = read_load(tmp_path / "load.pt")
     assert not list(balanced.folder.glob("*.pt")), "a dump is left on the server"
     assert len(steps) == result["load"]["steps"] == 2 * INTERVAL + 5
+    launch = read_trace(tmp_path / "load.pt").launch
+    assert launch == (checkpoint.name, json.loads((checkpoint / "config.json").read_text()), None, True, 2, 1)
     assert np.array_equal(steps[0], Oracle(checkpoint).counts(prompt))
     assert np.array_equal(steps.sum(axis=0), Oracle(checkpoint).counts(prompt + replies[0]["output_ids"][:-1]))
 

@@ -74,7 +74,7 @@ def test_the_page_draws_offline_and_names_stay_text(browser, tmp_path):
     assert texts("pre") == [advice["flags"]]
     assert texts(".verdict")[0].startswith("2 ranks, prefill: ")
     browser.find_element("css selector", "summary").click()
-    assert sum(name.startswith("EPLB flat") for name in texts(".comparison td:first-child")) >= 3
+    assert sum(name.startswith("EPLB flat") for name in texts(".comparison td:first-child")) == 2
 
     pictures = browser.find_elements("css selector", "img")
     assert [picture.get_property("naturalWidth") > 0 for picture in pictures] == [True] * 5

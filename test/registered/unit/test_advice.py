@@ -8,7 +8,7 @@ import pytest
 from transformers import DeepseekV3Config
 
 from sglang_ep.planning.cost.model_shape import from_config
-from sglang_ep.simulator.waterfill import filled
+from sglang_ep.simulator.crossings import filled
 from support.command import result_of, run
 
 INPUTS = Path(__file__).parents[2] / "inputs"
@@ -27,7 +27,7 @@ def drifting(seed, skew=0.7, drift=0.3):
     rng = np.random.default_rng(seed)
     np.save("fitted.npy", (load := rng.lognormal(9, skew, (2, 64))).round())
     np.save("later.npy", (load * rng.lognormal(0, drift, load.shape)).round())
-    return "fitted.npy", "--score", "later.npy", "--model", "config.json"
+    return "fitted.npy", "--score", "later.npy", "--model", "config.json", "--max-layers", 1
 
 
 def layout_of(*options):
@@ -35,12 +35,20 @@ def layout_of(*options):
 
 
 def by_the_rule(rows, time):
+    """These loads have no tokens, so prefill's transfers are a guess, and only the counts may justify memory."""
+    if rows[0]["crossings_per_token"] is not None:
+        most, _ = fastest_with_least_memory(rows, "estimated_ms_by_counts")
+        rows = [row for row in rows if row["extra_gb_per_rank"] <= most + 1e-6]
+    return fastest_with_least_memory(rows, time)
+
+
+def fastest_with_least_memory(rows, time):
     fastest = min(row[time] for row in rows)
     return min((row["extra_gb_per_rank"], row[time]) for row in rows if row[time] <= 1.01 * fastest)
 
 
 def test_the_baseline_is_chosen_among_all_that_plain_sglang_offers():
-    layout = layout_of(*drifting(0), "--ranks", 16, "--phase", "prefill")
+    layout = layout_of(*drifting(0), "--ranks", 16, "--phase", "prefill", "--redundant", 16, "--prefetch-slots", 0)
     theirs = [row for row in layout["sweep"] if row["method"] == "eplb" and row["redundant"] == 16]
     assert len({(row["hierarchical"], row["dispatch"], row["waterfill"]) for row in theirs}) == 2 * 3 * 2
     flat = {(row["dispatch"], row["waterfill"]): row for row in theirs if not row["hierarchical"]}
@@ -84,7 +92,7 @@ def test_one_rule_chooses_both_sides_and_no_ratio_is_impossible(seed):
 
 
 def test_moonep_is_not_advised_where_the_overlap_that_it_rules_out_would_be_faster():
-    options = *drifting(1, 1.2, 1.2), "--ranks", 16, "--phase", "decode", "--step-tokens", 16 * 512
+    options = *drifting(1, 1.2, 1.2), "--ranks", 16, "--phase", "decode", "--step-tokens", 512
     assert layout_of(*options, "--no-batch-overlap")["advice"]["setting"]["dispatch"] == "moonep"
     advice = layout_of(*options)["advice"]
     assert (advice["setting"]["dispatch"] == "moonep", advice["moonep_forgone"] > 1.01) == (False, True)
@@ -98,7 +106,7 @@ def test_where_plain_sglang_is_as_good_that_is_said():
 
 
 def test_the_answer_comes_first_and_the_rest_is_short():
-    options = *drifting(3), "--ranks", 32, "--phase", "prefill", "--no-batch-overlap"
+    options = *drifting(3), "--ranks", 32, "--phase", "prefill", "--no-batch-overlap", "--redundant", 32
     lines, whole = (run("simulate", *options, *more).out.splitlines() for more in ((), ["--all"]))
     assert [line.split()[0] for line in lines[:5]] == ["32", "Add", "--tp-size", "Gain:", "Cost:"]
     assert "traffic that was not fitted" in lines[3]
@@ -113,6 +121,32 @@ def test_the_reports_lead_is_the_gain_over_plain_sglang():
     assert (lines[0].startswith("8 ranks, prefill: "), "traffic that was not fitted" in lines[1]) == (True, True)
     page = Path("report.html").read_text()
     assert page.index("Gain: ") < page.index("Balancedness before")
+
+
+def test_guessed_transfers_spend_no_memory_and_real_ones_do():
+    np.save("even.npy", np.ones((2, 64)))
+    # Each token takes its 8 experts from one of 16 overlapping sets of 12.
+    rng, options = np.random.default_rng(0), ("--model", "config.json", "--ranks", 8, "--phase", "prefill")
+    sets = np.stack([rng.permutation(64)[:12] for _ in range(16)])[rng.integers(16, size=(8000, 2))]
+    np.savez("tokens.npz", topk_ids=rng.permuted(sets, axis=2)[..., :8], num_experts=64)
+    guessed, real = (
+        layout_of(load, *options, "--prefetch-slots", 0, "--max-layers", 1) for load in ("even.npy", "tokens.npz")
+    )
+    fastest = min(guessed["sweep"], key=lambda row: row["estimated_ms_per_step"])
+    assert (fastest["redundant"] > 0, fastest["estimated_speed_up"] > 1.05) == (True, True)
+    assert not (guessed["advice"]["setting"] or {}).get("redundant")
+    assert real["advice"]["setting"]["redundant"] > 0
+
+
+def test_a_report_draws_the_placement_that_it_recommends_and_plan_writes_it():
+    np.save("hot.npy", np.tile([40_000, *[1000] * 63], (2, 1)))
+    options = "hot.npy", "--model", "config.json", "--ranks", 8
+    result = result_of("report", *options, "--phase", "prefill")
+    best = result["comparison"]["layouts"][0]["advice"]["setting"]
+    assert (result["redundant"], result["dispatch"], best["method"]) == (best["redundant"], "balanced", "balanced")
+    assert result["redundant"] > 0
+    planned = result_of("plan", *options, "--redundant", best["redundant"], "--shared")
+    assert planned["balancedness_after"] == result["balancedness_after"]
 
 
 def test_the_shared_expert_levels_the_ranks_as_far_as_it_reaches():

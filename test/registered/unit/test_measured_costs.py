@@ -15,7 +15,7 @@ from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.timing.step_times import SPANS, divide, parts_of
 from sglang_ep.balancing.timing.timer import StepTimer
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.formats.costs import RecordedCosts
+from sglang_ep.formats.costs import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.load import read_trace
 from sglang_ep.formats.writing import write_load
 from sglang_ep.kernels.balance import Source, Tokens
@@ -205,6 +205,19 @@ def test_costs_that_make_no_sense_are_refused_by_name(tmp_path, key, value):
     content = json.loads(recorded(path := tmp_path / "load.json").read_text()) | {key: value}
     path.write_text(json.dumps({name: each for name, each in content.items() if each is not None}))
     assert f"`{key}`" in refusal("simulate", path)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".json", ".pt"])
+def test_a_recording_keeps_its_phase_its_model_and_its_platform(tmp_path, suffix):
+    config = {"num_hidden_layers": 2, "hidden_size": 256, "moe_intermediate_size": 128, "vocab_size": 100}
+    config |= {"num_experts": 16, "num_experts_per_tok": 2, "num_attention_heads": 2, "long": "x" * 10**5}
+    # By their size alone, these steps would be decode's.
+    steps = np.random.default_rng(0).multinomial(2 * 2 * 50, np.full(16, 1 / 16), (8, 2))
+    write_load(path := tmp_path / f"load{suffix}", steps, launch=RecordedLaunch("tiny", config, "prefill", True, 2, 1))
+    result = result_of("simulate", path, "--redundant", 0, "--prefetch-slots", 0)
+    (layout,) = result["layouts"]
+    assert (result["model"]["name"], result["gpu"]) == ("tiny", "cpu")
+    assert [layout[key] for key in ("phase", "ranks", "tokens_per_rank")] == ["prefill", 2, 50]
 
 
 def test_simulate_uses_them_for_that_layout_unless_a_gpu_is_named(tmp_path):

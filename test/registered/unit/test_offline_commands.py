@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from sglang_ep import plan_placement, read_load
 from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
 from support.command import EXAMPLE, refusal, result_of, run_apart
 
+INPUTS = Path(__file__).parents[2] / "inputs"
 RNG = np.random.default_rng(0)
 SHARES = RNG.dirichlet(np.ones(16), 3)
 # Two dense layers first.
@@ -67,6 +69,31 @@ def test_each_engine_gets_its_own_layer_numbers():
         assert result_of("plan", "load.json", "--ranks", 4, "--from", current)["moves"] == 0
     assert "--dense-layers" in refusal("plan", "bare.pt", "--ranks", 4, "--from", "t.yaml")
     assert "for 4 ranks, not 2" in refusal("plan", "load.json", "--ranks", 2, "--from", "a.json")
+
+
+def test_a_layer_that_the_recorder_has_missed_is_not_dense():
+    # V4's first three layers route by hash, and some engines do not count them.
+    np.save("v4.npy", np.pad(RNG.integers(1, 99, (40, 256)), ((3, 0), (0, 0))))
+    options = "v4.npy", "--ranks", 8, "--format", "vllm-ascend"
+    result = result_of("plan", *options, "--model", "v4-flash", "-o", "a.json")
+    layers = [[own["device_expert"] for own in layer["device_list"]] for layer in written("a.json")["layer_list"]]
+    assert [np.array_equal(np.ravel(layer), np.arange(256)) for layer in layers] == [True] * 3 + [False] * 40
+    assert json.loads(shlex.split(result["flags"])[-1]) == {
+        "eplb_config": {"expert_map_path": os.path.abspath("a.json")}
+    }
+    assert result_of("plan", *options, "--from", "a.json")["moves"] == 0
+
+
+def test_a_row_for_mtp_is_kept_for_the_engines_that_need_it():
+    options = INPUTS / "two_layers.json", "--ranks", 2, "--from", INPUTS / "mtp_row.yaml"
+    result_of("plan", *options, "--format", "tensorrt-llm", "-o", "t.yaml")
+    given, kept = (written(path)["initial_global_assignments"] for path in (INPUTS / "mtp_row.yaml", "t.yaml"))
+    assert (list(kept), kept[2]) == ([0, 1, 2], given[2])
+
+
+def test_a_mask_given_as_a_load_is_pointed_out(folder):
+    (folder / "mask.json").write_text("[[1, 1, 0, 0, 1, 0, 0, 1], [0, 1, 1, 0, 0, 1, 0, 1]]")
+    assert "looks like a placement" in result_of("plan", "mask.json", "--ranks", 2)["notes"][0]
 
 
 def test_moves_are_limited_and_groups_kept():

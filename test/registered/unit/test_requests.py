@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from benchmark.estimate_requests import H100, Prompt, Server
+from benchmark.estimate_requests import H100, Prompt, server
 from sglang_ep.check.released import CONFIGS
 from sglang_ep.requests.choose import RankChooser, RankState, Request
 from sglang_ep.requests.cost import first_guess
@@ -154,7 +154,7 @@ def test_in_decode_context_counts_and_a_full_rank_comes_last():
 def test_on_drawn_prompts_it_is_estimated_no_slower_than_sglangs_best(spread, least):
     lengths = np.random.default_rng(0).lognormal(8.8, spread, 400).clip(1, 120_000).astype(int)
     prompts = [Prompt(length, []) for length in lengths.tolist()]
-    ours, theirs = (Server("v3", 8, method).serve(prompts, clients=64) for method in ("balanced", "total_tokens"))
+    ours, theirs = (server("v3", 8, method).serve(prompts, clients=64) for method in ("balanced", "total_tokens"))
     assert ours.throughput > least * theirs.throughput
 
 

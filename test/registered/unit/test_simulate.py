@@ -119,7 +119,7 @@ def test_the_output_says_what_it_rests_on():
         "estimates",
         "v3 on routes",
         "rounded up to 8",
-        "60% of a step",
+        "attention as it was timed",
     ):
         assert statement in out
     assert out.index("  --tp-size 4") < out.index("  --tp-size 6") < out.index("Setting")
@@ -129,9 +129,20 @@ def test_the_output_says_what_it_rests_on():
 
 def test_tokens_are_cut_into_steps_and_long_loads_sampled():
     np.savez("tokens.npz", topk_ids=RNG.integers(0, 16, (2000, 3, 2)), num_experts=16)
-    result = result_of("simulate", "tokens.npz", "--step-tokens", 10, "--max-steps", 40, "--dense-layers", 1)
+    result = result_of(
+        "simulate", "tokens.npz", "--ranks", 2, "--step-tokens", 5, "--max-steps", 40, "--dense-layers", 1
+    )
     assert (result["held_out"], result["layouts"][0]["steps_scored"]) == (True, 40)
-    assert "the other 100" in " ".join(result["notes"])
+    assert "40 of 100 steps are scored" in " ".join(result["notes"])
+
+
+@pytest.mark.parametrize("load", ["load.npy", "tokens.npz"])
+def test_step_tokens_are_a_ranks_even_if_the_file_has_fewer(load):
+    np.savez("tokens.npz", topk_ids=RNG.integers(0, 16, (2000, 3, 8)), num_experts=16)
+    result = result_of("simulate", load, "--ranks", "2,4", "--redundant", 0, "--step-tokens", 2048, *ROUTES_ONLY)
+    assert [(layout["tokens_per_rank"], layout["phase"]) for layout in result["layouts"]] == [(2048, "prefill")] * 2
+    # Three layers of 8 routes a token, at 0.1 us.
+    assert [layout["even_ms_per_step"] for layout in result["layouts"]] == pytest.approx([3 * 2048 * 8 * 1e-4] * 2)
 
 
 def test_the_headline_is_the_gain_over_sglangs_best_setting_with_its_real_dispatch():
@@ -165,18 +176,18 @@ def test_memory_is_counted_whole_and_what_does_not_fit_is_never_recommended():
     [
         ((), ["prefill", "decode"]),
         (("--phase", "decode"), ["decode"]),
-        (("--step-tokens", 4 * 64), ["decode"]),
-        (("--step-tokens", 4 * 512), ["prefill", "decode"]),
-        (("--step-tokens", 4 * 4096), ["prefill"]),
+        (("--step-tokens", 64), ["decode"]),
+        (("--step-tokens", 512), ["prefill", "decode"]),
+        (("--step-tokens", 4096), ["prefill"]),
     ],
 )
 def test_a_phase_is_never_guessed(options, phases):
-    result = result_of("simulate", "load.npy", *LAYOUT, "--prefetch-slots", 0, *options)
+    result = result_of("simulate", "load.npy", *LAYOUT, "--prefetch-slots", 0, *ROUTES_ONLY, *options)
     assert [layout["phase"] for layout in result["layouts"]] == phases
 
 
 def test_moonep_pays_for_the_overlap_that_it_rules_out():
-    options = ("--ranks", 16, "--ranks-per-node", 4, "--phase", "prefill", "--batch-overlap")
+    options = ("--ranks", 16, "--ranks-per-node", 4, "--phase", "prefill", "--batch-overlap", "--max-layers", 1)
     methods, result = simulated(RNG.multinomial(10**5, RNG.dirichlet(np.full(64, 3), 3)), *options)
     assert methods["moonep"]["estimated_ms_with_overlap"] == methods["moonep"]["estimated_ms_per_step"]
     assert methods["balanced"]["estimated_ms_with_overlap"] < 0.6 * methods["balanced"]["estimated_ms_per_step"]

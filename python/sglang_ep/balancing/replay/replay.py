@@ -1,4 +1,4 @@
-"""Drive a controller with steps' counts, on the host: what each rank would compute, and what would be copied."""
+"""Drive a controller with steps' counts or tokens, on the host: what each rank would compute, and what is copied."""
 
 from concurrent.futures import Future
 from dataclasses import replace
@@ -16,10 +16,16 @@ from sglang_ep.balancing.telemetry.observer import Observer
 from sglang_ep.balancing.windows import PHASES, PREFILL, Window, summed
 from sglang_ep.config import ON
 from sglang_ep.planning.cost.model import Costs
+from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.dispatch.expected_routes import by_local_split, by_turns
+from sglang_ep.planning.dispatch.joint_choice import Setting, choose_rows, crossing_price, offer_rows, state_of
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.replica_table import TURNS
+from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
 from sglang_ep.planning.transfers import TARGET, link_time
+
+# As a server's sampler and kernels have them, which need torch. A test holds the two samples equal.
+_LEAST_ROWS, _LONGEST_PERIOD, _SAMPLE_STRIDE, _LAYER_OFFSET = 64, 2**22, 0x1E3779B1, 0x05EBCA6B
 
 
 class Work(NamedTuple):
@@ -28,6 +34,8 @@ class Work(NamedTuple):
     routes, active, copies: [layers, ranks] the routes, the experts that have any, and the copies into prefetch slots.
     within: [layers] how long the copies within each layer take. after: how long those after the step do, moves too.
     The unit of time is one copy within a node.
+    chosen: [layers, ranks, tokens, routes] each route's rank, if the step had tokens and each one's replicas were
+    chosen together. Under Waterfill the last route is the shared expert's, and `routes` has its uneven part.
     """
 
     routes: np.ndarray
@@ -35,12 +43,35 @@ class Work(NamedTuple):
     copies: np.ndarray
     within: np.ndarray
     after: np.ndarray
+    chosen: np.ndarray | None = None
+
+
+class _Sampler:
+    """Keeps the tokens that a server's ranks would."""
+
+    def __init__(self, layers: int, ranks: int, top_k: int) -> None:
+        rows = max(1 << (-(-SAMPLED_TOKENS // ranks) - 1).bit_length(), _LEAST_ROWS)
+        self._kept, self._position, self._seen = np.full((layers, ranks, rows, top_k), -1, np.int16), 0, 0
+
+    def add(self, tokens: np.ndarray) -> None:
+        """tokens: [layers, ranks, tokens, top_k]."""
+        count, rows = tokens.shape[2], self._kept.shape[2]
+        self._seen += count
+        period = 1 << (max(min(self._seen, _LONGEST_PERIOD), count, rows) - 1).bit_length()
+        for layer, (kept, own) in enumerate(zip(self._kept, tokens, strict=True)):
+            places = ((np.arange(count) + self._position % 2**24) * _SAMPLE_STRIDE + layer * _LAYER_OFFSET) % period
+            kept[:, places[places < rows]] = own[:, places < rows]
+        self._position += count
+
+    def take(self, restart: bool) -> dict[int, np.ndarray]:
+        self._seen *= not restart
+        return {layer: np.concatenate(kept) for layer, kept in enumerate(self._kept)}
 
 
 class Replay:
     """A server with no device and no weights, which starts in `on`. It is its controller's `Device`.
 
-    tokens: by layer, what its sample would hold now. Without any, it plans from the counts alone.
+    tokens: by layer, a sample to plan from in place of the steps' own. With neither, it plans from the counts alone.
     """
 
     def __init__(
@@ -62,32 +93,68 @@ class Replay:
         self._batches = [deployment.batch_planner() for _ in range(layers * config.plans_batches)]
         self._windows = {phase: np.zeros((layers, self.holdings.experts), np.int64) for phase in PHASES}
         self.tokens: dict[int, np.ndarray] = {}
+        self._sampler: _Sampler | None = None
         self._plain_for: np.ndarray = np.empty(0)
 
-    def step(self, counts: np.ndarray, phase: str, scored: bool = True) -> Work:
+    def step(self, counts: np.ndarray, phase: str, scored: bool = True, tokens: np.ndarray | None = None) -> Work:
         """Run a step. counts: [sources, layers, experts] each rank's routes, or one source that has them all.
 
         scored: False saves the time of dispatching the routes, and leaves them out of the result.
+        tokens: [layers, ranks, tokens, top_k] each rank's batch, or an even part of it, with -1 for no route.
         """
         controller, (layers, ranks, _) = self.controller, self.holdings.held.shape
         self._ranks.steps += 1
         self._routes = counts.sum(axis=0, dtype=np.int64)
         self._copies, self._within, self._after = np.zeros((layers, ranks), np.int64), np.zeros(layers), 0.0
         controller.before_step(phase)
+        if tokens is not None and not self.tokens:
+            self._sampler = self._sampler or _Sampler(layers, ranks, tokens.shape[3])
+            self._sampler.add(tokens)
         for layer in range(layers * controller.fills_shared_slots):
             self._copy_within(layer, self.holdings.prefetched[layer])
+        chosen, uneven = None, 0
         if controller.plans_batch:
             by_rank = np.stack([self._plan_batch(layer, counts[:, layer], phase) for layer in range(layers)])
+        elif scored and tokens is not None and phase == PREFILL and self._chooses_jointly:
+            by_rank, uneven, chosen = map(np.stack, zip(*map(self._choose, range(layers), tokens), strict=True))
         else:
             by_rank = self._dispatch(counts, phase) if scored else np.zeros((layers, ranks, 1), np.int64)
         controller.after_step()
         active = np.count_nonzero(by_rank, axis=2)
-        return Work(by_rank.sum(axis=2), active, self._copies, self._within, np.array(self._after))
+        return Work(by_rank.sum(axis=2) + uneven, active, self._copies, self._within, np.array(self._after), chosen)
 
     def pass_over(self, routes: np.ndarray, steps: int, phase: str) -> None:
         """Leave out so many steps, and give the controller only their sum. routes: [layers, experts]."""
         self._ranks.steps += steps
         self.controller.pass_over(Window(phase, steps, summed(routes)))
+
+    @property
+    def _chooses_jointly(self) -> bool:
+        deployment, holdings = self.controller.deployment, self.holdings
+        balances = deployment.config.plan.balanced and not deployment.config.plans_batches and not holdings.paused
+        has_choices = deployment.shared or (deployment.crossings_count and holdings.shared)
+        return bool(balances and has_choices and deployment.links.unit)
+
+    def _choose(self, layer: int, batches: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Run the joint choice on each rank's batch, and scale its counts to the whole step's.
+
+        Returns the routes, [ranks, width]; the shared expert's less their mean, [ranks]; and `Work.chosen`.
+        """
+        deployment, (held,) = self.controller.deployment, self.holdings.split_rows(np.array([layer]))
+        (ranks, width), costs, rows = held.shape, deployment.costs, []
+        layout = ranks, width, deployment.links.unit, crossing_price(costs.crossing), deployment.shared
+        for source, ids in enumerate(batches):
+            offers = offer_rows(held, self.holdings.experts, source, deployment.node_size)
+            setting = Setting(source, *layout, state_of(offers))
+            rows.append(
+                choose_rows(np.array(ids, np.int32, order="C"), offers, rank_shares(ranks, costs.slowness), setting)
+            )
+        routed, shared = np.split(np.stack(rows), [-1], axis=2)
+        by_row = np.bincount(routed[routed >= 0], minlength=held.size).reshape(held.shape)
+        filling = np.bincount(shared[shared >= 0], minlength=ranks) * deployment.shared
+        scale = self._routes[layer].sum() / max(by_row.sum(), 1)
+        chosen = np.dstack((routed // width, shared)) if deployment.shared else routed // width
+        return by_row * scale, (filling - filling.mean()) * scale, chosen
 
     def _dispatch(self, counts: np.ndarray, phase: str) -> np.ndarray:
         """Send the routes where the kernels would. Returns [layers, ranks, width]."""
@@ -149,7 +216,7 @@ class Replay:
 
     def take_sample(self, restart: bool) -> Sample:
         sample: Sample = Future()
-        sample.set_result(self.tokens)
+        sample.set_result(self._sampler.take(restart) if self._sampler else self.tokens)
         return sample
 
     def fill_slots(self, copies: Transfers) -> None:

@@ -31,7 +31,3 @@ def links_of(backend: str, deepep_mode: str, deepep_v2_mode: str, ranks: int, no
     mode = {"deepep": deepep_mode, "deepep_v2": deepep_v2_mode}.get(backend)
     by_node, *once = _BACKENDS.get((backend, mode), _FOR_EACH_ROUTE)
     return Links(unit_of(ranks, nodes) if by_node else 1, *once)
-
-
-def sends_once_in_prefill(backend: str, deepep_mode: str, deepep_v2_mode: str) -> bool:
-    return links_of(backend, deepep_mode, deepep_v2_mode, 1, 1).once_in_prefill

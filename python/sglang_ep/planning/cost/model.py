@@ -18,6 +18,8 @@ _NVLINK, _NETWORK, _PLAN_US = 0.44, 0.04, 200
 _NOT_FP8 = 1.75
 # Two-batch overlap is taken to leave this part of the travel unhidden, until a server has measured that.
 _NOT_HIDDEN = 0.1
+# SGLang's EPLB plans in Python while serving waits. Measured on a CPU core, with its `static` dispatch's map.
+_PLAN_A_SLOT_US, _PLAN_A_SLOT_AND_RANK_US = 6, 0.5
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,8 @@ def as_measured(prefill: CostModel, decode: CostModel, measured: Measured) -> tu
     """Scale the experts', the links' and the moves' times to a server's. One that is unknown scales as the experts'."""
     by_phase = measured.prefill_route_us / prefill.route_us, measured.decode_route_us / decode.route_us
     either = by_phase[0] or by_phase[1] or 1
-    links = measured.crossing * measured.route_us / prefill.crossing_us or either
+    # The CPU platform's links are only a latency, which does not follow the experts' speed.
+    links = (measured.crossing * measured.route_us / prefill.crossing_us or either) if prefill.crossing_us else 1
     moves = measured.move * measured.route_us / prefill.move_us or either
 
     def scaled(model: CostModel, experts: float) -> CostModel:
@@ -138,6 +141,25 @@ def as_measured(prefill: CostModel, decode: CostModel, measured: Measured) -> tu
 GRANITE_ON_CPU = CostModel(
     route_us=39, read_us=0, copy_us=890, plan_us=360, layer_us=2250, expert_mb=3.1, top_k=8, move_us=890
 )
+
+
+def cpu_cost_model(model: ModelShape) -> CostModel:
+    """Scale Granite's times by the size of an expert."""
+    size = model.hidden * model.width / (MODELS["granite"].hidden * MODELS["granite"].width)
+    scaled = {name: getattr(GRANITE_ON_CPU, name) * size for name in ("route_us", "copy_us", "move_us", "expert_mb")}
+    return replace(GRANITE_ON_CPU, **scaled, top_k=model.top_k)
+
+
+def sglang_stall_seconds(model: ModelShape, ranks: int, nodes: int, redundant: int) -> float:
+    """Estimate how long serving stops for one rebalance of SGLang's EPLB on GPUs.
+
+    It plans every layer from scratch on the host, so nearly all experts then change rank, one layer after another.
+    The host's time for each copy is left out, so a real stall is likely to be longer.
+    """
+    slots, node_size = model.experts + redundant, ranks // nodes
+    planning_us = slots * (_PLAN_A_SLOT_US + _PLAN_A_SLOT_AND_RANK_US * ranks)
+    a_slot_us = model.expert_mb * ((node_size - 1) / _NVLINK + (ranks - node_size) / _NETWORK) / ranks
+    return model.moe_layers * (planning_us + slots / ranks * a_slot_us) / 1e6
 
 
 class Costs(NamedTuple):

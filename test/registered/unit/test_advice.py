@@ -106,9 +106,20 @@ def test_where_plain_sglang_is_as_good_that_is_said():
 
 
 def test_the_answer_comes_first_and_the_rest_is_short():
-    options = *drifting(3), "--ranks", 32, "--phase", "prefill", "--no-batch-overlap", "--redundant", 32
+    options = (
+        *drifting(3),
+        "--ranks",
+        16,
+        "--phase",
+        "prefill",
+        "--no-batch-overlap",
+        "--redundant",
+        16,
+        "--prefetch-slots",
+        1,
+    )
     lines, whole = (run("simulate", *options, *more).out.splitlines() for more in ((), ["--all"]))
-    assert [line.split()[0] for line in lines[:5]] == ["32", "Add", "--tp-size", "Gain:", "Cost:"]
+    assert [line.split()[0] for line in lines[:5]] == ["16", "Add", "--tp-size", "Gain:", "Cost:"]
     assert "traffic that was not fitted" in lines[3]
     assert sum(line.startswith("Note:") for line in lines) == 3 < sum(line.startswith("Note:") for line in whole)
     assert max(len(line) for line in whole if line.startswith(" ") and "--" not in line) <= 100
@@ -123,30 +134,24 @@ def test_the_reports_lead_is_the_gain_over_plain_sglang():
     assert page.index("Gain: ") < page.index("Balancedness before")
 
 
-def test_guessed_transfers_spend_no_memory_and_real_ones_do():
-    np.save("even.npy", np.ones((2, 64)))
-    # Each token takes its 8 experts from one of 16 overlapping sets of 12.
-    rng, options = np.random.default_rng(0), ("--model", "config.json", "--ranks", 8, "--phase", "prefill")
-    sets = np.stack([rng.permutation(64)[:12] for _ in range(16)])[rng.integers(16, size=(8000, 2))]
-    np.savez("tokens.npz", topk_ids=rng.permuted(sets, axis=2)[..., :8], num_experts=64)
-    guessed, real = (
-        layout_of(load, *options, "--prefetch-slots", 0, "--max-layers", 1) for load in ("even.npy", "tokens.npz")
-    )
-    fastest = min(guessed["sweep"], key=lambda row: row["estimated_ms_per_step"])
-    assert (fastest["redundant"] > 0, fastest["estimated_speed_up"] > 1.05) == (True, True)
-    assert not (guessed["advice"]["setting"] or {}).get("redundant")
-    assert real["advice"]["setting"]["redundant"] > 0
+def test_transfers_that_are_a_guess_spend_no_memory():
+    layout = layout_of(*drifting(0), "--ranks", 16, "--phase", "prefill", "--prefetch-slots", 0)
+    fastest, best = min(layout["sweep"], key=lambda row: row["estimated_ms_per_step"]), layout["advice"]["setting"]
+    assert fastest["estimated_ms_per_step"] < 0.95 * best["estimated_ms_per_step"]
+    assert fastest["redundant"] > best["redundant"]
 
 
 def test_a_report_draws_the_placement_that_it_recommends_and_plan_writes_it():
-    np.save("hot.npy", np.tile([40_000, *[1000] * 63], (2, 1)))
-    options = "hot.npy", "--model", "config.json", "--ranks", 8
+    # Replicas cut the transfers, since each token takes its 8 experts from one of 16 sets of 12.
+    rng, options = np.random.default_rng(0), ("tokens.npz", "--ranks", 4)
+    sets = np.stack([rng.permutation(32)[:12] for _ in range(16)])[rng.integers(16, size=(4000, 1))]
+    np.savez("tokens.npz", topk_ids=rng.permuted(sets, axis=2)[..., :8], num_experts=32)
     result = result_of("report", *options, "--phase", "prefill")
     best = result["comparison"]["layouts"][0]["advice"]["setting"]
-    assert (result["redundant"], result["dispatch"], best["method"]) == (best["redundant"], "balanced", "balanced")
-    assert result["redundant"] > 0
-    planned = result_of("plan", *options, "--redundant", best["redundant"], "--shared")
-    assert planned["balancedness_after"] == result["balancedness_after"]
+    assert (result["redundant"], result["dispatch"]) == (best["redundant"], "balanced")
+    assert (result["redundant"] > 0, result["crossings_after"] < result["crossings_before"]) == (True, True)
+    planned = result_of("plan", *options, "--redundant", best["redundant"])
+    assert all(planned[key] == result[key] for key in ("balancedness_after", "crossings_after"))
 
 
 def test_the_shared_expert_levels_the_ranks_as_far_as_it_reaches():

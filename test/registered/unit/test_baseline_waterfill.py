@@ -1,11 +1,10 @@
 """`--ep-baseline-waterfill`, with SGLang's own kernels in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
+
+from devtools.interpreter import interpreted
 
 RANKS, ROWS, SLOTS, RANK = 4, 6, 2, 1
 
@@ -35,9 +34,5 @@ def shared_experts_ranks(serving, asked):
 
 @pytest.mark.each_release
 def test_only_a_baseline_that_asks_for_it_sends_the_shared_expert_to_the_idler_ranks():
-    subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
-
-
-if __name__ == "__main__":
-    assert shared_experts_ranks("baseline", True) == {0, 2, 3}
-    assert shared_experts_ranks("baseline", False) == shared_experts_ranks("off", True) == {RANK}
+    cases = ("baseline", True), ("baseline", False), ("off", True)
+    assert interpreted(lambda: [shared_experts_ranks(*case) for case in cases]) == [{0, 2, 3}, {RANK}, {RANK}]

@@ -8,6 +8,7 @@ from rich.progress import track
 from rich.table import Table
 
 from devtools.server import GRANITE, MOONEP_WITH_EPLB, Server, serve
+from sglang_ep.cli.status import describe_requests
 
 PROMPTS = (
     "What is the capital of Australia? Answer in one sentence.",
@@ -57,7 +58,8 @@ def main() -> None:
             console.print(f"\n{prompt}", style="bold")
             console.print(answer.result())
         console.print()
-        console.print(balance_table(before, server.state()))
+        console.print(balance_table(before, after := server.state()))
+        console.print(*describe_requests(after["sglang_ep"]["requests"]))
     console.print("The server has stopped. `make serve` starts it and leaves it running.")
 
 

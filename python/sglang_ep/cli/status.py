@@ -64,11 +64,7 @@ def _describe(result: Result) -> Lines:
     yield f"Mode: {result['mode']}, {when}" + ". Experts are on their way to a new placement." * result["moving"]
     yield from _trial(result["trial"])
     yield from _balance(result)
-    if (requests := result.get("requests")) and requests["cached"] is not None:
-        yield (
-            f"Prompts of late: {requests['cached']:.0%} of their tokens were cached. The mean rank waits an estimated "
-            f"{requests['attention_wait']:.0%} of a prefill step for the slowest one's attention."
-        )
+    yield from describe_requests(result.get("requests"))
     if any((result["time"] or {}).values()):
         yield time_table("Time of late", {phase.capitalize(): parts for phase, parts in result["time"].items()})
     yield from describe_costs(result["costs"], result["options"])
@@ -82,6 +78,14 @@ def _describe(result: Result) -> Lines:
         yield f"Warning: the background job `{job}` has missed its deadline {times} time(s)."
     options = ((flag(name), "none" if value is None else str(value)) for name, value in result["options"].items())
     yield table(("Option", "In effect"), options, text_columns=2)
+
+
+def describe_requests(requests: Result | None) -> Lines:
+    if requests and requests["cached"] is not None:
+        yield (
+            f"Prompts of late: {requests['cached']:.0%} of their tokens were cached. The mean rank waits an estimated "
+            f"{requests['attention_wait']:.0%} of a prefill step for the slowest one's attention."
+        )
 
 
 def _balance(result: Result) -> Lines:

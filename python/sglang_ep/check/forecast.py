@@ -79,12 +79,17 @@ def _side(launch: Resolved, layout: Result | None, row: Result | None = None) ->
     kv_tokens = min(launch.memory(setting)["kv_tokens_per_rank"], args.max_total_tokens or 2**62)
     if not layout:
         return Side(method, setting, kv_tokens, interval=interval)
-    # The edit may be of prefill's layout, and decode has no Waterfill. One that was not scored counts as the launch.
-    alike = setting, setting._replace(waterfill=False)
-    scored = (each for own in alike for each in layout["sweep"] if Setting.of_row(each) == own)
-    row = next(scored, layout["advice"]["present"])
+    # A setting that was not scored counts as the launch that was given.
+    alike = [each for each in layout["sweep"] if _placing(Setting.of_row(each)) == _placing(setting)]
+    row = max(alike, key=lambda each: Setting.of_row(each) == setting, default=layout["advice"]["present"])
     side = Side.of(method, row, layout, bool(args.enable_two_batch_overlap), interval)
     return side._replace(setting=setting, kv_tokens=kv_tokens)
+
+
+def _placing(setting: Setting) -> tuple[object, ...]:
+    """Leave out Waterfill, which decode's layout lacks, and the dispatch where it has no replicas to choose among."""
+    dispatch = setting.dispatch if setting.redundant or setting.slots else None
+    return setting.placement, setting.redundant, setting.slots, setting.shared, setting.hierarchical, dispatch
 
 
 def _batch(given: Resolved, phase: str) -> int:

@@ -83,6 +83,11 @@ def whole_step_lines(result: Result) -> Lines:
         if caches["launch"] and caches["best"] and len(set(caches.values())) > 1:
             launch, other = (caches["ours"] / caches[side] for side in ("launch", "best"))
             yield f"    Its KV cache is {launch:.2f}x that of {result['launch']}, and {other:.2f}x that of the best."
+        if (caches["ours"] or 0) < (longest := result["longest_prompt"]):
+            yield (
+                f"    The longest prompt, of {longest:,} tokens, does not fit in a rank's KV cache. Raise "
+                "--mem-fraction-static, or use fewer replicas."
+            )
         if stall := each["launch_stall_seconds_an_hour"]:
             yield f"    Under {result['launch']}, SGLang's EPLB stops serving for about {stall:,.0f} seconds an hour."
     if not result["counts_experts"]:

@@ -158,6 +158,7 @@ def forecast_result(prompts: Prompts, hardware: Hardware, launch: str, has_load:
     """launch: what to call the side that the gain is over first. phases: from `WholeStep.compare`."""
     return {
         "prompts": prompts.source,
+        "longest_prompt": max(prompt.length for prompt in prompts.requests),
         "model": hardware.model.name,
         "gpu": hardware.gpu_name,
         "launch": launch,

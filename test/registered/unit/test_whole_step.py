@@ -11,6 +11,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Histogram, MetricsHandler
 
 from sglang_ep.check.released import CONFIGS
+from sglang_ep.cli.simulate_text import whole_step_lines
 from sglang_ep.planning.cost.attention import SIZES, attention_of
 from sglang_ep.planning.cost.model import sglang_stall_seconds
 from sglang_ep.planning.cost.model_shape import MODELS
@@ -20,7 +21,7 @@ from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.prompts import Prompt, Prompts, open_prompts
 from sglang_ep.simulator.settings import Setting
 from sglang_ep.simulator.whole_step import Side, WholeStep
-from support.command import refusal, result_of, run
+from support.command import refusal, result_of
 
 # From aiconfigurator's tables: the requests, each one's context and new tokens, and a layer's microseconds on an H100.
 # V4's are the mean over its kinds of layer, with the hyper-connections.
@@ -152,4 +153,6 @@ def test_simulate_forecasts_with_the_setting_that_it_recommends(tmp_path):
     result = result_of("simulate", *options)
     (whole,), best = result["whole_step"]["phases"], result["layouts"][0]["advice"]["setting"]
     assert 1.1 < whole["over_launch"] < best["estimated_speed_up"]
-    assert f"{whole['over_launch']:.2f}x SGLang's default" in run("simulate", *options).out
+    text = " ".join(whole_step_lines(result["whole_step"]))
+    assert (f"{whole['over_launch']:.2f}x SGLang's default" in text, "does not fit" in text) == (True, False)
+    assert "does not fit" in " ".join(whole_step_lines(result["whole_step"] | {"longest_prompt": 10**9}))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from sglang_ep.balancing.deployment import Arguments, Deployment
-from sglang_ep.balancing.windows import PHASES
+from sglang_ep.balancing.windows import PHASES, PREFILL
 from sglang_ep.check.released import CHECKPOINTS, CONFIGS
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.fleet import Fleet, one_by_one
@@ -39,7 +39,7 @@ class _Recorder:
     """The server's expert distribution recorder, as `/server_info` describes it.
 
     shared: EPLB reads the same counts, as in unpatched SGLang. stays_on: the server needs it, so do not stop it.
-    sends_dump: it has our route for that.
+    sends_dump: it has our route for that. prefills: the prefill steps so far, if it counts those of all its ranks.
     """
 
     folder: Path
@@ -50,13 +50,15 @@ class _Recorder:
     ring: int
     shared: bool
     stays_on: bool
+    prefills: int | None
 
     @classmethod
     def of(cls, info: dict[str, Any], url: str) -> "_Recorder":
         # Starting a recording without a recorder would crash the server's schedulers.
         if not (mode := info.get("expert_distribution_recorder_mode")):
             raise CommandError(f"{url}: its recorder is off; restart it with --expert-distribution-recorder-mode stat")
-        folder = (info.get("internal_states") or [{}])[0].get("expert_distribution_recorder_dir")
+        state = (info.get("internal_states") or [{}])[0]
+        folder = state.get("expert_distribution_recorder_dir")
         eplb, by_rank = bool(info.get("enable_eplb")), mode in BY_RANK_MODES
         apart = eplb and folder is not None and info.get("eplb_algorithm") not in INCREMENTAL_ALGORITHMS
         engines = 1 if info.get("enable_dp_attention") else info.get("dp_size") or 1
@@ -70,6 +72,7 @@ class _Recorder:
             ring=-1 if by_rank or ring < 0 else max(ring, 1000 * apart),
             shared=eplb and folder is None,
             stays_on=not apart and (eplb or info.get("expert_balancedness_report_mode", "off") != "off"),
+            prefills=state["balance"][PREFILL]["steps"] if "balance" in state and engines == 1 else None,
         )
 
 
@@ -157,7 +160,11 @@ def _save(client: Client, recorder: _Recorder, output: Path, dump_dir: Path | No
     dumps = None if over_http else Dumps(dump_dir or recorder.folder, recorder.mode, recorder.ranks, recorder.engines)
     trace, files = _read(client, recorder, dumps) if dumps else _fetch(client)
     info = client.server_info()
-    write_load(output, trace.counts, trace.sample, costs := _costs(info), launch := _launch(info))
+    launch, prefills = _launch(info), _Recorder.of(info, client.url).prefills
+    # A full ring has lost steps of either phase.
+    if prefills is not None and recorder.prefills is not None and len(trace.steps) != recorder.ring:
+        launch = launch._replace(prefills=prefills - recorder.prefills)
+    write_load(output, trace.counts, trace.sample, costs := _costs(info), launch)
     left = dumps.tidy(files) if dumps else files
     remarks = [f"The server's own dump stays in {', '.join(map(str, left))}."] if left else []
     if trace.sample is not None:

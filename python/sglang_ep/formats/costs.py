@@ -20,6 +20,7 @@ class RecordedLaunch(NamedTuple):
     """model: the last part of its path. config: its config.json, if `record` found that.
 
     phase: None for a server that does both. ranks, nodes: that the experts are spread over.
+    prefills: how many of the recorded steps were prefill's, if the server counted them.
     """
 
     model: str
@@ -28,6 +29,7 @@ class RecordedLaunch(NamedTuple):
     on_cpu: bool
     ranks: int
     nodes: int
+    prefills: int | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Give the bytes of JSON text, since a load's formats hold only arrays, and none with long rows."""
@@ -45,8 +47,9 @@ class RecordedLaunch(NamedTuple):
         except (KeyError, TypeError, ValueError):
             raise ValueError(f"`{LAUNCH_KEY}` is not as `sglang-ep record` writes it") from None
         counted = all(isinstance(count, int) and count > 0 for count in (launch.ranks, launch.nodes))
+        counted &= launch.prefills is None or (isinstance(launch.prefills, int) and launch.prefills >= 0)
         if not (counted and isinstance(launch.config, dict | None) and launch.phase in ("prefill", "decode", None)):
-            raise ValueError(f"`{LAUNCH_KEY}` has no valid config, phase, ranks and nodes")
+            raise ValueError(f"`{LAUNCH_KEY}` has no valid config, phase, ranks, nodes and prefills")
         return launch
 
 

@@ -94,12 +94,25 @@ class Traffic:
             return np.array([self.tokens_a_rank[phase or PREFILL]])
         return self.later.trace.steps[:, self.moe_layers[1][0]].sum(axis=1, dtype=np.float64) / top_k / ranks
 
+    def largest_decode(self, ranks: int, top_k: int, phase: str | None) -> float:
+        """Return the most tokens of a rank in a step that counts as decode's.
+
+        If the server has counted its prefill steps, they are taken to be the largest.
+        """
+        if phase:
+            return np.inf if phase == DECODE else -1
+        scored = self._loads[1] or self._loads[0]
+        if not (launch := scored.trace.launch) or launch.prefills is None:
+            return _SURELY_DECODE
+        routes = np.sort(scored.trace.steps.sum(axis=2, dtype=np.float64).max(axis=1))[::-1]
+        return (routes[launch.prefills] + 0.5) / top_k / ranks if launch.prefills < len(routes) else -1
+
     def phases(self, ranks: int, top_k: int) -> tuple[str | None, ...]:
         """Say which phases to simulate, if none is given.
 
         That is the recorded server's; or None, to go by each step's size; or both, where the sizes do not tell.
         """
-        if (launch := self.later.trace.launch) and launch.phase:
+        if (launch := self.later.trace.launch) and (launch.phase or launch.prefills is not None):
             return (launch.phase,)
         tokens = self.sizes(ranks, top_k)
         unclear = tokens[(tokens > _SURELY_DECODE) & (tokens <= _SURELY_PREFILL)].sum() > tokens.sum() / 2
@@ -120,7 +133,7 @@ class Timeline:
         """layers: the most that have tokens in prefill, and stand for all; None where tokens make no difference."""
         self._traffic, self._model, self._ranks = traffic, model, ranks
         sizes = traffic.sizes(ranks, model.top_k, phase)
-        limit = {None: _SURELY_DECODE, PREFILL: -1, DECODE: np.inf}[phase]
+        limit = traffic.largest_decode(ranks, model.top_k, phase)
         self._decode_routes, self.tokens = limit * ranks * model.top_k, round(float(np.median(sizes)))
         self._usual_phase = PREFILL if self.tokens > limit else DECODE
         self.routes_tokens, count = bool(layers and sizes.max() > limit), len(traffic.moe_layers[0])

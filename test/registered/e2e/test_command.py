@@ -73,7 +73,7 @@ def test_a_recording_has_every_step_across_rebalances(balanced, checkpoint, tmp_
     assert not list(balanced.folder.glob("*.pt")), "a dump is left on the server"
     assert len(steps) == result["load"]["steps"] == 2 * INTERVAL + 5
     launch = read_trace(tmp_path / "load.pt").launch
-    assert launch == (checkpoint.name, json.loads((checkpoint / "config.json").read_text()), None, True, 2, 1)
+    assert launch == (checkpoint.name, json.loads((checkpoint / "config.json").read_text()), None, True, 2, 1, 1)
     assert np.array_equal(steps[0], Oracle(checkpoint).counts(prompt))
     assert np.array_equal(steps.sum(axis=0), Oracle(checkpoint).counts(prompt + replies[0]["output_ids"][:-1]))
 

@@ -220,6 +220,14 @@ def test_a_recording_keeps_its_phase_its_model_and_its_platform(tmp_path, suffix
     assert [layout[key] for key in ("phase", "ranks", "tokens_per_rank")] == ["prefill", 2, 50]
 
 
+@pytest.mark.parametrize(("prefills", "phases"), [(None, "decode"), (8, "prefill and decode"), (17, "prefill")])
+def test_the_steps_that_a_server_has_counted_as_prefills_are_its_largest(tmp_path, prefills, phases):
+    steps = np.random.default_rng(0).multinomial([[1600], [32]] * 8, np.full(16, 1 / 16), (16, 2))
+    write_load(path := tmp_path / "load.npz", steps, launch=RecordedLaunch("", None, None, True, 2, 1, prefills))
+    (layout,) = result_of("simulate", path, "--redundant", 0, "--prefetch-slots", 0)["layouts"]
+    assert layout["phase"] == phases
+
+
 def test_simulate_uses_them_for_that_layout_unless_a_gpu_is_named(tmp_path):
     def layout(path, *options):
         sizes = ("--phase", "prefill", "--redundant", 4, "--prefetch-slots", 0)

@@ -112,7 +112,7 @@ class _Container:
                 places = _places(text, whole.text, start, end, whole.places.__getitem__)
                 yield Word(text, places, whole.places[start][0], whole.places[end - 1][1])
         except ValueError:
-            yield whole._replace(text=whole.text + unknown("a quote that is not closed"))
+            raise cannot_follow(f"the string on line {part.start_mark.line + 1}: a quote is not closed") from None
 
     def _word(self, node: yaml.Node) -> Word:
         """Return a string with the manifest's variables filled in."""

@@ -17,7 +17,7 @@ from tree_sitter import Language, Node, Parser, Query, QueryCursor
 
 from sglang_ep.simulator.errors import InputError
 
-LONGEST = 2**20
+LONGEST, _MOST_STEPS = 2**20, 20_000
 LAUNCHER = re.compile(r"""\bsglang[./]launch_server|\bsglang(?!-)[\s"',-]+serve\b|\bdynamo\.sglang\b""")
 UNKNOWN = re.compile("\ue000([0-9a-f]*)\ue001")
 # Among the variables: what any that is not listed holds, and whether `set -a` is on.
@@ -35,8 +35,9 @@ _READERS = {"read", "readarray", "mapfile", "getopts", "let"}
 _MODULE = re.compile(r"^-m sglang\.launch_server$|sglang/launch_server\.py$")
 _BASH = Language(tree_sitter_bash.language())
 _PREFIXES, _LINE_END = Query(_BASH, "(command (variable_assignment) @prefix)"), re.compile(rb"[ \t]*\n|[ \t]+#")
-# A prompt, a Markdown fence, and a backslash that continues nothing.
-_NOT_SHELL = re.compile(r"(?m)^\$ |^```\w*$|(?<=\s)\\\n?\Z")
+# These count as blanks: a prompt, a Markdown fence, a backslash that continues nothing, and a comment in backticks.
+_NOT_SHELL = re.compile(r"(?m)^\$ |^```\w*$|(?<=\s)\\\n?\Z|(?<=\s)`#[^`\\\n]*`(?=\s)")
+_ESCAPED_BLANK = re.compile(r"[ \t]*\\[ \t]")
 _LITERAL = re.compile(r"\\(.)|\$([A-Za-z_](?:\w|\\\n)*)|(\$.?|[`\"])|.", re.ASCII | re.DOTALL)
 _EXPANSION = re.compile(r"\$\{([A-Za-z_]\w*)(?:\[([@*])\]|(:?)([-=+?])([^\\']*))?\}", re.ASCII)
 _TARGET = re.compile(r"([A-Za-z_]\w*)(\[.*\])?(\+)?=", re.ASCII)
@@ -114,7 +115,7 @@ class Shell:
         self._pasted, self._from_environment, self._in_container = pasted, from_environment, in_container
         self._script = Word("", [], 0, 0)
         self._functions: dict[str, list[tuple[Word, Node]]] = {}
-        self._steps_left = 100_000
+        self._steps_left, self._names_launcher = _MOST_STEPS, bool(LAUNCHER.search(pasted))
 
     def read(self, script: Word, node: Node | None = None) -> None:
         """Follow a script, or one node of it."""
@@ -132,7 +133,7 @@ class Shell:
         """Note the launch that running a program with these words would be, if it is one."""
         texts, line = [word.text for word in words], self._line_at(words[0].start)
         names = [text.rpartition("/")[2] for text in texts]
-        if not LAUNCHER.search(self._pasted):
+        if not self._names_launcher:
             # The flags may stand alone, on any number of lines.
             if self.launches:
                 self.launches[-1].words.extend(words)
@@ -193,7 +194,7 @@ class Shell:
         """Follow a statement. Returns whether it succeeds, or None if that is not certain."""
         self._steps_left -= 1
         if self._steps_left < 0:
-            raise cannot_follow("a script that takes so many steps")
+            raise cannot_follow(f"a script of more than {_MOST_STEPS:,} statements")
         match node.type:
             case "command" | "variable_assignments":
                 return self._command(node, self._groups(node.children))
@@ -414,8 +415,9 @@ class Shell:
         """Group nodes into words: the parser splits some, such as `$A.$B/c`. lines: a new line may part two."""
         groups: list[list[Node]] = []
         for node in nodes:
-            gap = self._script.text[groups[-1][-1].end_byte : node.start_byte].replace("\\\n", "") if groups else " "
-            if gap.strip(" \t" + "\n" * lines) or re.match(r"[ \t]*\\[ \t]", self._script.text[node.end_byte :][:200]):
+            gap = self._script.text[groups[-1][-1].end_byte : node.start_byte] if groups else " "
+            gap = _NOT_SHELL.sub("", gap).replace("\\\n", "")
+            if gap.strip(" \t" + "\n" * lines) or _ESCAPED_BLANK.match(self._script.text, node.end_byte):
                 raise cannot_follow(f"the blank beside a backslash on {self._line(node)}")
             groups += [[node]] if gap else [[*groups.pop(), node]]
         return [group for group in groups if group[0].type != "comment" and not group[0].type.endswith("redirect")]

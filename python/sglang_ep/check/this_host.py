@@ -106,5 +106,5 @@ def _known_values(flag: Flag) -> list[str]:
     if name in _LEFT_OUT and not values and unseen:
         raise InputError(f"{name} has no value. If a variable stood there, it is empty, or your shell has no such")
     if name in _LEFT_OUT and len(values) > unseen:
-        raise InputError(f"{name} is followed by {len(values)} words, and takes {unseen}: a flag may lack its hyphens")
+        raise InputError(f"{name} is followed by more words than it takes: a flag may lack its hyphens")
     return values

@@ -156,7 +156,7 @@ def test_no_key_address_or_file_of_the_servers_reaches_the_resolver(tmp_path):
         ("--tp 8", "no --model-path"),
         ("--model-path /no/such/folder", "give --model"),
         ("--model-path DeepSeek-V3 --node-rank --tp 8", "--node-rank has no value"),
-        ("--model-path DeepSeek-V3 --host 0.0.0.0 tp 8", "--host is followed by 3 words"),
+        ("--model-path DeepSeek-V3 --host 0.0.0.0 tp 8", "--host is followed by more words"),
         ("--model-path DeepSeek-V3 --host 0.0.0.0\xa0--enable-eplb", "NO-BREAK SPACE"),
         ("--config /no/such.yaml", "/no/such.yaml"),
         ((INPUTS / "long_dash.sh").read_text(), "after --host, EM DASH"),
@@ -187,6 +187,7 @@ def test_what_cannot_be_checked_is_said_at_once(text, cause):
         (f"f() {{ f; }}; f; {LAUNCH} {PLAIN}", "calls itself"),
         (f"docker run image sh -c '{LAUNCH} {PLAIN} --tp ${{A:-8}}'", "a variable of the container's"),
         ("command: [sglang, serve, m]\nargs:\n- --tp=8\n{{ if .x }}\n", "the YAML on line"),
+        ("command: sglang serve m --host 'h --tp 8", "a quote is not closed"),
         ("command: [sglang, serve, m]\nargs:\n- --tp\n- a: b\n", "the item on line 4"),
     ],
 )
@@ -251,7 +252,7 @@ def random_script(rng):
         return "".join(pick(LITERALS, 8, QUOTED, 2, EXPANDED, 6, UNCERTAIN, 0.3) for _ in range(rng.choice([1, 1, 2])))
 
     def launch():
-        gaps = [" ", " ", "\t", " \\\n  ", " \\\n\t", "  "] * 20 + [" \\ \n", "\n", " # \\\n", " \\\n\n", " >log "]
+        gaps = [" ", " ", "\t", " \\\n  ", " \\\n\t", "  ", " `# why` \\\n "] * 20 + [" \\ \n", "\n", " # \\\n", " \\\n\n", " >log "]
         own = rng.sample(["--ep-dispatch-algorithm dynamic", "--enable-waterfill", "--ep-num-redundant-experts=4"], 2)
         words = rng.sample([f"--v {word()}", f"--w {word()} {word()}", *own], 4)
         return LAUNCH + "".join(rng.choice(gaps) + fill(each) for each in words)

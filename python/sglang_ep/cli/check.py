@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from sglang_ep import host
 from sglang_ep.check import edits, findings, this_host
 from sglang_ep.check.command import MODEL_FLAGS, Command, as_line, launch_of
-from sglang_ep.check.forecast import forecast
+from sglang_ep.check.forecast import forecast, whole_step
 from sglang_ep.check.resolved import Resolved
 from sglang_ep.check.resolver import Resolve, resolver
 from sglang_ep.check.shell import UNKNOWN
@@ -27,6 +27,7 @@ from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
+from sglang_ep.simulator.prompts import open_prompts
 from sglang_ep.simulator.settings import Flags
 
 __all__ = ["describe", "run"]
@@ -43,7 +44,7 @@ def run(
     score: Path | None,
     api_key: str | None,
     everything: bool,
-    prompts: str | None = None,
+    prompts: str | None,
 ) -> Result:
     if score and not load:
         raise CommandError("--score needs --load")
@@ -95,12 +96,20 @@ def _check(
         variables |= _v4_precision(shape, variables)
         whole = replace(whole, model=_as_loaded(shape, command, variables))
         with resolver(gpu, variables) as resolve:
+            # A fault in these is told before the wait too.
             loads = [open_load(path, None, whole.model.experts) for path in paths]
             for load in loads:
                 whole.require_fit(load)
-            if not sys.stderr.isatty():
-                print(f"Starting SGLang as if on {gpu}. That can take a minute.", file=sys.stderr, flush=True)
+            if prompts:
+                open_prompts(prompts)
+            _announce(f"Starting SGLang as if on {gpu}. That can take a minute")
             return _Check(command, resolve, Path(folder), whole, notes).run(loads, prompts)
+
+
+def _announce(step: str) -> None:
+    """A terminal gets a bar instead."""
+    if not sys.stderr.isatty():
+        print(f"{step}.", file=sys.stderr, flush=True)
 
 
 def _v4_precision(model: ModelShape, variables: dict[str, str]) -> dict[str, str]:
@@ -148,6 +157,11 @@ class _Check:
         # A launch that only we accept has nothing of SGLang's to compare with.
         plain = given if isinstance(plain, str) else plain
         memory, changes, new = edited.memory(), command.needed(changes), command.edited(changes)
+        throughput = None
+        if prompts and memory["fits"]:
+            _announce(label := "Forecasting the throughput. With many ranks and long prompts, that takes minutes")
+            with progress(label):
+                throughput = whole_step(given, edited, prompts, simulated)
         return {
             "ok": memory["fits"] and not given.cannot_start,
             "accepted": True,
@@ -161,6 +175,7 @@ class _Check:
             "turned_off": list(findings.lost_paths(plain, edited)),
             "not_in_baseline": list(findings.not_in_baseline(given, edited)),
             "forecast": simulated,
+            "whole_step": throughput,
             "edited": bool(changes),
             "changes": changes,
             "image_needs_plugin": command.in_container and edited.is_ours and not given.is_ours,
@@ -182,8 +197,7 @@ class _Check:
         if not loads:
             self._notes.append("With no load, this is the usual edit. --load sizes it, and forecasts the gain.")
             return rows, None
-        if not sys.stderr.isatty():
-            print("Simulating the load.", file=sys.stderr, flush=True)
+        _announce("Simulating the load")
         with simulating() as advance:
             simulated = forecast(given, loads[0], loads[1] if loads[1:] else None, keeps_replicas, advance)
         advice = simulated["layouts"][0]["advice"]

@@ -41,7 +41,9 @@ def describe(result: Result) -> Lines:
         yield f"Accepted{', as given and as edited' * result['edited']}, by {host}."
     yield _memory(result["memory"], result["memory_as_given"])
     if forecast := result["forecast"]:
-        yield from _forecast(forecast, result["all"])
+        yield from simulate_text.forecast_lines(forecast, result["all"])
+    if whole_step := result["whole_step"]:
+        yield from simulate_text.whole_step_lines(whole_step)
     yield "Defaults that change:" + " none." * (not result["changed_defaults"])
     for change in result["changed_defaults"]:
         yield f"  {change['flag']}: {change['from']} -> {change['to']}. {change['why']}"
@@ -79,20 +81,3 @@ def _memory(edited: Result, given: Result) -> str:
     if edited["fits"]:
         return f"It fits. {taken}"
     return f"It does not fit. {taken} Raise --mem-fraction-static, or use more GPUs or fewer replicas."
-
-
-def _forecast(forecast: Result, everything: bool) -> Lines:
-    for layout in forecast["layouts"]:
-        yield ""
-        yield from simulate_text.verdict(layout, forecast)
-        best, present = layout["advice"]["setting"], layout["advice"]["present"]
-        if best and best != present and layout["advice"]["present_is_as_good"]:
-            yield f"The launch as given ({simulate_text.in_full(present)}) is within 1% of that, in time and in memory."
-        elif best and best != present:
-            gain = best["speed_up_over_eplb"] / present["speed_up_over_eplb"]
-            yield f"Over the launch as given ({simulate_text.in_full(present)}), that is {gain:.2f}x in MoE time."
-        yield simulate_text.settings_table(layout, forecast["batch_overlap"], everything)
-    yield f"< as given. {simulate_text.LEGEND}"
-    if len(forecast["layouts"]) > 1:
-        yield "The load may be of either phase. The edit is for prefill."
-    yield ""

@@ -345,6 +345,17 @@ def test_a_flag_that_cannot_be_taken_out_of_a_variable_is_left_to_the_user():
     assert "  Set: --enable-eplb" in out
 
 
+def test_prompts_get_a_forecast_of_the_edited_launchs_throughput():
+    command = f"{FLASH} --moe-a2a-backend deepep --moe-runner-backend humming --disaggregation-mode prefill"
+    command += " --load-balance-method total_tokens"
+    result = checked(command, "--prompts", 3000)
+    (phase,) = result["whole_step"]["phases"]
+    assert itemgetter("launch", "ours")(phase["load_balance_method"]) == ("total_tokens", "balanced")
+    assert any(f"{phase['over_launch']:.2f}x your launch" in str(line) for line in check.describe(result))
+    assert checked(command)["whole_step"] is None
+    assert "is no file" in refusal("check", "--prompts", "no.jsonl", "--", command)
+
+
 def test_a_running_server_gets_the_verdict_of_its_flags(stand_in):
     flags = f"{DEEPEP} --deepep-mode normal"
     url, _ = stand_in({"launch_command": f"{flags} --api-key made-up", "api_key": "made-up"}, key="made-up")

@@ -252,7 +252,13 @@ def random_script(rng):
         return "".join(pick(LITERALS, 8, QUOTED, 2, EXPANDED, 6, UNCERTAIN, 0.3) for _ in range(rng.choice([1, 1, 2])))
 
     def launch():
-        gaps = [" ", " ", "\t", " \\\n  ", " \\\n\t", "  ", " `# why` \\\n "] * 20 + [" \\ \n", "\n", " # \\\n", " \\\n\n", " >log "]
+        gaps = [" ", " ", "\t", " \\\n  ", " \\\n\t", "  ", " `# why` \\\n "] * 20 + [
+            " \\ \n",
+            "\n",
+            " # \\\n",
+            " \\\n\n",
+            " >log ",
+        ]
         own = rng.sample(["--ep-dispatch-algorithm dynamic", "--enable-waterfill", "--ep-num-redundant-experts=4"], 2)
         words = rng.sample([f"--v {word()}", f"--w {word()} {word()}", *own], 4)
         return LAUNCH + "".join(rng.choice(gaps) + fill(each) for each in words)

@@ -13,7 +13,7 @@ from sglang_ep.config import HIERARCHICAL, EpConfig
 from sglang_ep.planning.cost.backends import links_of
 from sglang_ep.planning.cost.crossings import NO_LINKS, Links
 from sglang_ep.planning.cost.measured import Measured
-from sglang_ep.planning.cost.model import CPU_COSTS, Costs, gpu_costs
+from sglang_ep.planning.cost.model import CPU_COSTS, Costs, gpu_costs, sglang_stall_seconds
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.slots.policy import SlotPolicy
@@ -25,6 +25,7 @@ class Arguments:
     """Those of SGLang's resolved arguments that a deployment depends on. The defaults are a launch's under DeepEP."""
 
     ep_size: int
+    ep_num_redundant_experts: int = 0
     nnodes: int = 1
     pp_size: int = 1
     moe_a2a_backend: str = "deepep"
@@ -61,6 +62,7 @@ class Deployment:
     shared: the shared experts that the balancer gives a rank. shared_at_home: those that are fused with the routed
     ones, and that a token's own rank always computes. prefills: False on a decode server.
     follows_traffic: `incremental` plans before an interval has ended, if the placement loses time.
+    sglang_stall: the seconds for which a rebalance of SGLang's own would stop serving, as estimated for GPUs.
     """
 
     config: EpConfig
@@ -81,6 +83,7 @@ class Deployment:
     shared_at_home: int = 0
     prefills: bool = True
     follows_traffic: bool = True
+    sglang_stall: float = 0
 
     @classmethod
     def of(
@@ -128,6 +131,7 @@ class Deployment:
             shared=fused if plan.balanced and args.enable_waterfill else 0,
             shared_at_home=0 if args.enable_waterfill else fused,
             prefills=args.disaggregation_mode != DECODE,
+            sglang_stall=0 if on_cpu else sglang_stall_seconds(model, ranks, nodes, args.ep_num_redundant_experts),
         )
 
     @property

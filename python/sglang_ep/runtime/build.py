@@ -67,6 +67,7 @@ def build_rank(
     }
     fused = max((layer.num_fused_shared_experts for layer in timed.values()), default=0)
     shape = shape_of(timed[max(timed)]) if timed else MODELS["v3"]
+    shape = replace(shape, moe_layers=len(timed), experts=metadata.num_logical_experts)
     deployment = _describe_deployment(config, model_config, shape, metadata.ep_size, device, fused)
     switch = partial(switch_layer, metadata, rank=parallel.moe_ep_rank, nodes=deployment.nodes)
     timeout = timedelta(seconds=get_server_args().dist_timeout or _MOVE_TIMEOUT_SECONDS)

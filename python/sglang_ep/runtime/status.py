@@ -30,6 +30,7 @@ def status_of(runtime: EpRuntime) -> dict[str, object]:
         "nodes": deployment.nodes,
         "moving": bool(controller.eplb and not controller.eplb.settled),
         "trial": _trial(runtime),
+        "sglang_stall_seconds": deployment.sglang_stall if controller.eplb else 0,
         "why_no_trial": runtime.why_no_trial,
         "memory_bytes": dict(observer.memory),
         "moves": observer.moves,

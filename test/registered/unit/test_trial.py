@@ -11,6 +11,7 @@ from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.replay.replay import Replay
 from sglang_ep.balancing.requests import Requests
 from sglang_ep.balancing.trial.results import BINS, Step, TrialResults, add_latency
+from sglang_ep.cli import trial
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.placement.eplb_rule import eplb_rule
@@ -294,3 +295,38 @@ def test_it_cannot_tell_from_few_pairs_and_is_sure_of_no_gain_only_once_that_is_
     assert not tried(equal, 0)["sure"]
     assert tried(equal, 0, steps=200)["sure"]
     assert tried(lambda rng, ours, steps, _: (0.3 - 0.1 * ours, [1000] * steps), 0)["pairs"] == 8
+
+
+def watched(overall, stall=0.0):
+    """Return the command's result for a server whose trial of 100 s and 500 steps has found that."""
+    options = {"ep_dispatch_algorithm": "balanced", "ep_num_redundant_experts": 8, "enable_waterfill": True}
+    options |= {"enable_eplb": True, "eplb_algorithm": "incremental", "eplb_rebalance_num_iterations": 1000}
+    status = {"why_no_trial": None, "trial": None, "steps": 0, "mode": "on", "moves": 0, "version": "1"}
+    status |= {"options": options, "costs": {}, "sglang_stall_seconds": stall}
+    found = {"number": 1, "running": False, "overall": dict(zip(("low", "speed_up", "high"), overall, strict=True))}
+    client = mock.Mock(url="http://server", server_info=lambda: {"model_path": "model"}, set_state=lambda **_: [True])
+    client.ep_status.side_effect = [[status], [status | {"trial": found, "steps": 500}]]
+    watch = trial._Watch(client, 100)
+    with mock.patch.object(trial.time, "monotonic", side_effect=[0, 100]):
+        watch.start()
+        watch.look()
+    return watch.result(keep_faster=True)
+
+
+@pytest.mark.parametrize(
+    ("overall", "advice"),
+    [
+        ((None, None, None), "--seconds 400, or under more traffic"),
+        ((1, 1.1, 1.21), "--seconds 20"),
+        ((0.99, 1, 1.01), "within 2% of each other"),
+        ((0.8, 1, 1.25), "even the longest trial would not tell"),
+    ],
+)
+def test_a_trial_that_cannot_tell_gives_a_next_step_and_keeps_the_mode(overall, advice):
+    result = watched(overall)
+    assert (advice in result["next_step"], result["mode"]) == (True, "on")
+
+
+def test_the_result_says_what_the_baseline_does_not_reproduce():
+    notes = " ".join(watched((0.9, 1, 1.1), stall=2.0)["notes"])
+    assert all(words in notes for words in ("8 replicas, and no LPLB", "--ep-baseline-waterfill", "36 s an hour"))

@@ -198,9 +198,7 @@ class DecodeServer:
                     ending[outcome.steps + queue[0].output].append((rank, queue[0].length + queue[0].output))
                     self._running[rank] += 1
                     self._used[rank] += queue.popleft().length
-            each = zip(self._keys.tolist(), self._queues, self._running.tolist(), self._used.tolist(), strict=True)
-            limits = self._capacity, self._batch
-            self._chooser.update([RankState(key, len(queue), 0, 0, *own, *limits) for key, queue, *own in each])
+            self._chooser.update([self._state(rank) for rank in self._ranks])
             # Nothing changes but the contexts, until the next request ends.
             steps = min(ending) - outcome.steps
             outcome.seconds += steps * self._seconds(self._running, self._used + self._running * steps / 2)
@@ -210,6 +208,10 @@ class DecodeServer:
                 self._running[rank] -= 1
                 self._used[rank] -= tokens
         return outcome
+
+    def _state(self, rank: int) -> RankState:
+        key, running, used = (int(each[rank]) for each in (self._keys, self._running, self._used))
+        return RankState(key, len(self._queues[rank]), 0, 0, running, used, self._capacity, self._batch)
 
     def _has_room(self, rank: int, prompt: Prompt) -> bool:
         fits = self._used[rank] + prompt.length <= self._capacity and self._running[rank] < self._batch

@@ -112,7 +112,7 @@ class Replay:
             self._sampler.add(tokens)
         for layer in range(layers * controller.fills_shared_slots):
             self._copy_within(layer, self.holdings.prefetched[layer])
-        chosen, uneven = None, 0
+        chosen, uneven = None, np.zeros((layers, ranks), np.int64)
         if controller.plans_batch:
             by_rank = np.stack([self._plan_batch(layer, counts[:, layer], phase) for layer in range(layers)])
         elif scored and tokens is not None and phase == PREFILL and self._chooses_jointly:

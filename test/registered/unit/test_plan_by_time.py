@@ -102,8 +102,10 @@ def test_an_even_load_is_rebalanced_for_its_crossings_once_and_only_if_that_repa
     assert rebalance(IN_ORDER, FITTED, move_cost=1000).skipped == "not_worth_it"
 
 
-def test_tokens_that_are_together_by_chance_move_nothing():
-    assert all(rebalance(IN_ORDER, topic_tokens(4000, seed=seed, liking=0)).skipped for seed in range(8))
+@pytest.mark.parametrize("tokens", [700, 4000])
+def test_tokens_that_are_together_by_chance_move_nothing_however_cheap_a_move_is(tokens):
+    """A cost of exactly 0 is a user's order to take any gain."""
+    assert all(rebalance(IN_ORDER, topic_tokens(tokens, seed=seed, liking=0), 1e-9).skipped for seed in range(8))
 
 
 def test_the_cheapest_part_of_a_gain_is_taken_first():

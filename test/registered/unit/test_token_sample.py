@@ -41,7 +41,17 @@ def test_the_sample_is_spread_over_the_interval_and_links_no_layers(steps, size)
     assert len(set(first) & set(second)) < 0.1 * len(first)
 
 
-def test_after_a_restart_the_next_tokens_replace_the_sample():
+@pytest.mark.parametrize(("steps", "size", "replaced"), [(1, 512, 1), (1, 400, 400 / 512), (2, 400, 1 - 56 / 512)])
+def test_after_a_restart_the_next_tokens_replace_the_sample(steps, size, replaced):
+    """Each row is written once in a period, which is the tokens since the restart, rounded up to a power of two.
+
+    So 400 tokens miss 112 rows in 512, and the next 400, in a period of 1,024, write half of those.
+    """
+    kept = sample_of(40 + steps, size, restart_at=40)[0]
+    assert (kept >= 40 * size).mean() == pytest.approx(replaced, abs=0.01)
+
+
+def test_ten_steps_after_a_restart_few_older_tokens_are_left():
     assert (sample_of(50, 400, restart_at=40)[0] >= 16000).mean() > 0.95
 
 

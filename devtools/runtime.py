@@ -1,11 +1,17 @@
 """SGLang's runtime on a few ranks, with no server round it: for testing and timing models and their loader."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from devtools.ports import free_port
 from devtools.ranks import run_ranks
+
+# More than two of our runtimes have, so that an older group has no collective under way.
+_MOST_GROUPS = 24
 
 
 def on_ranks(model: str | Path, flags: Sequence[str], function: Callable[..., Any], *args: Any, ranks: int = 1) -> list:
@@ -15,7 +21,22 @@ def on_ranks(model: str | Path, flags: Sequence[str], function: Callable[..., An
 
 def _call_in_runtime(rank: int, model: str | Path, flags: Sequence[str], port: int, function: Any, args: tuple) -> Any:
     enter_runtime(model, flags, rank, rank, port)
+    _end_old_groups()
     return function(*args)
+
+
+def _end_old_groups() -> None:
+    """A test may build dozens of runtimes, and each of their groups has a thread that keeps waking."""
+    new_subgroups, groups = dist.new_subgroups, deque[dist.ProcessGroup]()
+
+    def new_in_place_of_the_oldest(*args: Any, **options: Any) -> Any:
+        if len(groups) == _MOST_GROUPS:
+            dist.destroy_process_group(groups.popleft())
+        own, every = new_subgroups(*args, **options)
+        groups.append(own)
+        return own, every
+
+    dist.new_subgroups = new_in_place_of_the_oldest
 
 
 def enter_runtime(model: str | Path, flags: Sequence[str], rank: int, local_rank: int, port: int) -> None:

@@ -43,6 +43,7 @@ READY = "The server is fired up"
 
 _START_TIMEOUT = 900
 _REQUEST_TIMEOUT = 900
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Server:
         while text not in self.log:
             if not self.process.is_alive() or time.monotonic() > deadline:
                 raise RuntimeError(f"The server never logged {text!r}. Its log ends:\n{self.log[-6000:]}")
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
 
     def processes(self) -> list[psutil.Process]:
         """All that still run, even if the launcher does not."""
@@ -109,6 +110,16 @@ class Server:
         if not response.ok:
             raise RuntimeError(f"{response.url}: {response.status_code} {response.text}\n{self.log[-4000:]}")
         return response
+
+
+def wait_until(condition: Callable[[], Any], seconds: float = 60) -> Any:
+    """Return the condition's first true result."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The condition was not met within {seconds:g} s")
+        time.sleep(_POLL_SECONDS)
+    return result
 
 
 @contextmanager

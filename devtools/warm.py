@@ -6,6 +6,7 @@ import importlib
 from numba.core.registry import cpu_target
 from sglang.srt.environ import envs
 
+from devtools.forks import skip_libraries_in_hooks
 from sglang_ep.models import MODEL_FILES
 from sglang_ep.patches import series
 
@@ -26,6 +27,7 @@ for name in (
 ):
     importlib.import_module(name)
 
+skip_libraries_in_hooks()
 # Numba does this before it loads its first function.
 cpu_target.target_context.refresh()
 # Otherwise each fork's collector would walk, and so copy, every object.

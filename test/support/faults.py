@@ -1,6 +1,7 @@
 """Kill a forked server's process at an exact point, and see what its clients got until then."""
 
 import functools
+import itertools
 import json
 import os
 import pkgutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import requests
 
+from devtools.server import wait_until
 from support.checkpoints import random_prompts
 from support.oracle import REBALANCE_OFTEN
 
@@ -83,6 +85,20 @@ def stream(server, prompt, new_tokens, **options):
         yield from (json.loads(line[6:]) for line in response.iter_lines(chunk_size=None) if b"{" in line)
 
 
+def retracted(server, prompt):
+    """The reply to a request that is retracted after its first tokens, and aborted a few tokens after it is back."""
+    events = stream(server, prompt, 600, rid="retracted")
+    next(itertools.islice(events, 2, None))
+    server.post("/pause_generation", mode="retract")
+    server.post("/continue_generation")
+    back = (reply for reply in events if reply["meta_info"]["num_retractions"])
+    reply = next(itertools.islice(back, 8, None))
+    server.post("/abort_request", rid="retracted")
+    for _ in events:
+        pass
+    return reply
+
+
 def check_so_far(oracle, prompt, reply):
     oracle.check_replies([prompt], [reply], len(reply["output_ids"]))
 
@@ -91,10 +107,7 @@ def wait_until_ended(server):
     """By itself: the launcher reports a failure, and no process is left."""
     server.process.join(ENDING_SECONDS)
     assert server.process.exitcode not in (None, 0), server.log[-4000:]
-    deadline = time.monotonic() + ENDING_SECONDS
-    while server.processes() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert server.processes() == []
+    wait_until(lambda: not server.processes(), ENDING_SECONDS)
 
 
 def kill_while_streaming(server, oracle, point, rank):

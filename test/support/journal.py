@@ -12,9 +12,8 @@ from sglang_ep.balancing.rank import Rank
 from sglang_ep.balancing.replay.replay import Replay
 
 
-def keep_journal(prepare):
-    """Prepare a forked server in that way too. Each rank then appends to a file of its own, after every step."""
-    prepare()
+def keep_journal():
+    """`prepare` for a forked server. Each rank then appends to a file of its own, after every step."""
     after_step, start, asked = Rank.after_step, Planner.start, []
     take_sample, samples = Rank.take_sample, []
 

@@ -1,5 +1,6 @@
 """What `python -m sglang.launch_server` prints when it stops a launch."""
 
+import re
 import subprocess
 import sys
 from functools import partial
@@ -7,9 +8,16 @@ from functools import partial
 import pytest
 
 from devtools.ports import free_port
-from devtools.server import start
-from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, granite_config, write_checkpoint
-from support.oracle import SMALL_MODEL
+from devtools.server import DP_ATTENTION, READY, serve, start
+from support.checkpoints import (
+    RELEASED_V3_KEYS,
+    deepseek_v3_config,
+    deepseek_v4_config,
+    granite_config,
+    write_checkpoint,
+)
+from support.oracle import COPY_EAGERLY, REBALANCE_OFTEN, SMALL_MODEL
+from support.slot_faults import leave_a_tensor_behind
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +46,18 @@ def test_a_patch_that_does_not_take_stops_the_launch(tmp_path):
         server.process.join(300)
         assert server.process.exitcode not in (None, 0)
         assert "patch cpu.rope did not take" in server.log.splitlines()[-1]
+
+
+def test_a_launch_that_would_move_experts_wrongly_stops_unless_its_check_is_skipped(tmp_path):
+    model = write_checkpoint(deepseek_v4_config(), tmp_path)
+    flags = (*DP_ATTENTION, *COPY_EAGERLY, *SMALL_MODEL, *REBALANCE_OFTEN, "--eplb-algorithm", "incremental")
+    with start(["--model-path", str(model), *flags], forked=True, prepare=leave_a_tensor_behind) as server:
+        server.process.join(300)
+        assert server.process.exitcode not in (None, 0)
+        assert READY not in server.log
+        assert re.search(r"check failed \w+ a rebalance, with .*deepep.* in layer \d, .*: w2_weight\. ", server.log)
+    with serve(model, (*flags, "--ep-skip-startup-check"), forked=True, prepare=leave_a_tensor_behind) as server:
+        assert "start-up check" not in server.log
 
 
 def test_compile_deep_gemm_takes_our_flags_and_runs_a_server_with_their_rows(tmp_path):

@@ -1,13 +1,12 @@
 """One server on two nodes, both on loopback."""
 
 import json
-import time
 
 import numpy as np
 import pytest
 
 from devtools.cluster import serve_nodes
-from devtools.server import DP_ATTENTION
+from devtools.server import DP_ATTENTION, wait_until
 from support import faults
 from support.checkpoints import deepseek_v3_config, random_prompts, write_checkpoint
 from support.oracle import COPY_EAGERLY, EXACT, REBALANCE_OFTEN, SMALL_MODEL, Oracle, rebalances
@@ -37,6 +36,16 @@ def nodes(checkpoint):
         yield running
 
 
+def saved_placement(node):
+    return json.loads((node.folder / "placement.json").read_text())["physical_to_logical_map"]
+
+
+def groups_apart(node):
+    """Whether a layer has no group on both nodes. They start with the replicas of group 0 on the second."""
+    groups = np.array(saved_placement(node))[1:].reshape(3, 2, -1) // GROUP_SIZE
+    return any(not set(here) & set(there) for here, there in groups)
+
+
 def test_tokens_equal_transformers_and_both_planners_see_the_nodes(nodes, oracle):
     first = nodes[0]
     oracle.check(first, random_prompts([1, 7, 33, 301]), 60)
@@ -49,12 +58,7 @@ def test_tokens_equal_transformers_and_both_planners_see_the_nodes(nodes, oracle
     assert first.moonep_totals()["copies"] == 0
 
     # Each node writes its own file, on another thread.
-    time.sleep(1)
-    saved, others = (json.loads((node.folder / "placement.json").read_text()) for node in nodes)
-    assert saved == others
-    groups = np.array(saved["physical_to_logical_map"])[1:].reshape(3, 2, -1) // GROUP_SIZE
-    # They start with the replicas of group 0 on the second node.
-    assert any(not set(here) & set(there) for here, there in groups)
+    wait_until(lambda: groups_apart(first) and saved_placement(first) == saved_placement(nodes[1]))
 
 
 def test_a_rank_killed_on_one_node_ends_both(nodes, oracle):

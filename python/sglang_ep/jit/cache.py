@@ -1,4 +1,8 @@
-"""Numba's cache on disk, made to work in a read-only container, and to notice a change in any source file."""
+"""Numba's cache on disk, made to work in a read-only container, and to notice a change in any source file.
+
+Where code is kept, and when it is stale, is up to a locator: Numba's documented way to change those. Numba has no such
+way to carry on after a file that it cannot read or write, so two methods of its cache are overridden.
+"""
 
 import functools
 import hashlib
@@ -10,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from numba import njit
-from numba.core import caching
+from numba import config, njit
+from numba.core.caching import FunctionCache, InTreeCacheLocator, UserProvidedCacheLocator, UserWideCacheLocator
 
 logger = logging.getLogger(__name__)
 
@@ -19,70 +23,63 @@ _ROOT = Path(__file__).parents[2]
 
 
 def cached(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """In place of `njit(cache=True)`, which raises at import if it finds no folder to write to."""
+    """Use this in place of `njit(cache=True)`."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         dispatcher = njit(**options)(function)
-        dispatcher._cache = _Cache(function)
+        # The setting is the whole process's, and other packages' functions keep their own locators.
+        theirs, config.CACHE_LOCATOR_CLASSES = config.CACHE_LOCATOR_CLASSES, f"{__name__}.Locator"
+        try:
+            dispatcher._cache = _ForgivingCache(function)
+        finally:
+            config.CACHE_LOCATOR_CLASSES = theirs
         return dispatcher
 
     return decorate
 
 
 def cache_folder(dispatcher: Any) -> Path:
-    return Path(dispatcher._cache.cache_path)
+    return Path(dispatcher.stats.cache_path)
 
 
 @functools.cache
 def _source_hash(file: Path) -> str:
-    """Of a file and those of ours that it imports, since their code is compiled into its functions."""
+    """Hash a file and those of ours that it imports, since their code is compiled into its functions."""
     source = file.read_bytes()
     modules = re.findall(r"^from (sglang_ep\.\S+) import", source.decode(), re.MULTILINE)
     imported = [path for name in modules if (path := _ROOT / f"{name.replace('.', '/')}.py").is_file()]
-    return hashlib.sha256(source + "".join(map(_source_hash, imported)).encode()).hexdigest()
+    return hashlib.sha256(source + "".join(map(_source_hash, imported)).encode()).hexdigest()[:16]
 
 
-class _ByContent:
-    """Numba goes by a file's time, which an image's layers round."""
+class Locator(InTreeCacheLocator):
+    """Names a function's files by the content of its source, and accepts a folder that cannot be written to.
 
-    _py_file: str
+    Numba goes by one file's time, which an image's layers round. The hash is in the files' names, so that an older
+    version's are never opened: their index may name classes that no longer exist.
+    """
 
-    def get_source_stamp(self) -> str:
-        return _source_hash(Path(self._py_file))
+    def __init__(self, function: Callable[..., Any], file: str) -> None:
+        super().__init__(function, file)
+        self._hash, beside = _source_hash(Path(file)), super().get_cache_path()
+        filled = any(Path(beside).glob(f"*.{function.__name__}-{self._hash}.*.nbi"))
+        kinds = [UserProvidedCacheLocator, InTreeCacheLocator, *([] if filled else [UserWideCacheLocator])]
+        writable = next(filter(None, (kind.from_function(function, file) for kind in kinds)), None)
+        self._folder: str = writable.get_cache_path() if writable else beside
 
-
-class _Given(_ByContent, caching.UserProvidedCacheLocator):
-    """In NUMBA_CACHE_DIR."""
-
-
-class _BesideSource(_ByContent, caching.InTreeCacheLocator):
-    """If that can be written to."""
-
-
-class _InHome(_ByContent, caching.UserWideCacheLocator):
-    """In the user's cache folder."""
-
-
-class _ReadOnly(_BesideSource):
     @classmethod
-    def from_function(cls, function: Callable[..., Any], file: str) -> "_ReadOnly | None":
+    def from_function(cls, function: Callable[..., Any], file: str) -> "Locator":
         return cls(function, file)
 
+    def get_cache_path(self) -> str:
+        return self._folder
 
-class _FilledEarlier(_ReadOnly):
-    @classmethod
-    def from_function(cls, function: Callable[..., Any], file: str) -> "_ReadOnly | None":
-        locator = cls(function, file)
-        return locator if any(Path(locator.get_cache_path()).glob(f"*.{function.__name__}-*.nbi")) else None
+    def get_source_stamp(self) -> str:
+        return self._hash
 
-
-class _Places(caching.CompileResultCacheImpl):
-    _locator_classes = (_Given, _BesideSource, _FilledEarlier, _InHome, _ReadOnly)
+    get_disambiguator = get_source_stamp
 
 
-class _Cache(caching.FunctionCache):
-    _impl_class = _Places
-
+class _ForgivingCache(FunctionCache):
     def load_overload(self, signature: object, context: object) -> object:
         try:
             return super().load_overload(signature, context)

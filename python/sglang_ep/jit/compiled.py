@@ -12,7 +12,8 @@ from sglang_ep.jit.cache import cached
 # For a function that Python calls, and that makes no array.
 entry = cached(nogil=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
 
-inner = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+# For functions that make arrays, whatever calls them.
+inner = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=True)
 
 # For functions that make no array. Without reference counts, a call costs nothing for the arrays that it is passed.
 lean = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
@@ -23,13 +24,13 @@ inlined = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="nump
 
 @lean
 def next_random(state: int) -> int:
-    """From 1 to 2**31 - 2, and the same on every rank."""
+    """Return the next state of a random sequence, from 1 to 2**31 - 2. It is the same on every rank."""
     return state * 48271 % 2147483647
 
 
 @lean
 def highest(values: np.ndarray) -> int:
-    """`argmax`, which is slow to compile."""
+    """Return the index of the highest value. NumPy's `argmax` is slow to compile."""
     best = 0
     for index in range(1, len(values)):
         if values[index] > values[best]:

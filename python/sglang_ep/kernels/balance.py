@@ -15,7 +15,7 @@ SAMPLE_STRIDE, LAYER_OFFSET = 0x1E3779B1, 0x05EBCA6B
 
 
 class LayerTables(NamedTuple):
-    """One layer's. They are only ever written in place, since captured graphs hold their addresses.
+    """One layer's tables on the device. They are written only in place, since captured graphs hold their addresses.
 
     turns: [experts, turns] the row for each turn. Successive tokens take successive turns.
     bins: [experts] where the split counts an expert's routes: k for the k-th expert that several ranks hold, and for
@@ -43,13 +43,13 @@ class LayerTables(NamedTuple):
     step: torch.Tensor
 
 
-def step_word(position: int, period: int, alone: int) -> int:
+def step_word(position: int, period: int, local_share: int) -> int:
     """Pack what changes with each step into one number, so that a single launch writes it.
 
     The sample takes as many of each `period` tokens as it has rows. That is a power of two, or 0 for none.
-    position: the tokens before this step's. alone: the joint choice's `Setting.alone`.
+    position: the tokens before this step's. local_share: as the joint choice's `Setting` has it.
     """
-    return period << 33 | alone << 24 | position % 2**24
+    return period << 33 | local_share << 24 | position % 2**24
 
 
 class Tokens(NamedTuple):
@@ -82,8 +82,9 @@ class Source(NamedTuple):
 
 
 class Rewritten(NamedTuple):
-    """rows: of the shape and dtype of the ids.
+    """What a kernel returns: the physical row of each route.
 
+    rows: of the shape and dtype of the ids.
     with_shared: [tokens, top_k + shared] if the source has any. Each rank's shared experts are numbered after its rows.
     """
 
@@ -92,8 +93,9 @@ class Rewritten(NamedTuple):
 
 
 class BalanceKernels(Protocol):
-    """ids: [tokens, top_k], whose rows may be strided. An id that is no routed expert's is passed on, uncounted.
+    """The three ways to turn a router's logical ids into physical rows.
 
+    ids: [tokens, top_k], whose rows may be strided. An id that is no routed expert's is passed on, uncounted.
     While a layer is paused, all three do what `look_up` does.
     """
 
@@ -101,7 +103,7 @@ class BalanceKernels(Protocol):
         """Each route takes the row of its token's turn. Ranks start at different turns. Shared experts stay here."""
 
     def split(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
-        """The local split, with no shared expert. An expert's routes go to its replicas in token order."""
+        """Make the local split, with no shared expert. An expert's routes go to its replicas in token order."""
 
     def choose(self, ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
-        """The joint choice."""
+        """Make the joint choice: pick all of a token's replicas together, and its shared expert's rank."""

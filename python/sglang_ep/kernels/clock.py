@@ -14,7 +14,7 @@ Stamp = Callable[[torch.Tensor, int, int], None]
 
 
 def clock_for(device: torch.device) -> Stamp | None:
-    """Return None for an accelerator other than NVIDIA's."""
+    """Return the function that reads this device's clock, or None for an accelerator other than NVIDIA's."""
     if device.type == "cpu":
         return _stamp_on_cpu
     if device.type != "cuda" or torch.version.hip:

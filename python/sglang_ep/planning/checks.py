@@ -13,12 +13,16 @@ from sglang_ep.planning.split import Ints
 _LARGEST_COUNT = 2**40
 
 
-def whole_matrix(name: str, value: ArrayLike, shape: str, lowest: int, highest: int = _LARGEST_COUNT) -> Ints:
-    """A private int64 copy of a two-dimensional array of whole numbers."""
+def regular_array(name: str, value: ArrayLike, shape: str) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {shape} array, but its rows differ in length") from error
+
+
+def whole_matrix(name: str, value: ArrayLike, shape: str, lowest: int, highest: int = _LARGEST_COUNT) -> Ints:
+    """Check a two-dimensional array of whole numbers, and return an int64 copy."""
+    array = regular_array(name, value, shape)
     if array.ndim != 2:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     if array.dtype.kind not in "iuf":
@@ -53,6 +57,12 @@ def whole_number(name: str, value: object, lowest: int, highest: int) -> int:
     return int(value)
 
 
+def checked_nodes(nodes: int, ranks: int) -> int:
+    if ranks % whole_number("nodes", nodes, 1, ranks):
+        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    return int(nodes)
+
+
 def non_negative(name: str, value: object, highest: float = math.inf) -> float:
     if not isinstance(value, (int, float, Real)) or not 0 <= float(value) <= highest:
         raise ValueError(f"{name} must be a number from 0 to {highest}, got {value!r}")
@@ -60,12 +70,9 @@ def non_negative(name: str, value: object, highest: float = math.inf) -> float:
 
 
 def load_steps(name: str, value: ArrayLike, axes: tuple[str, ...] = ("layers", "experts")) -> np.ndarray:
-    """[steps, *axes] from that or [*axes]. It is not copied, since a dump can be large."""
+    """Check a load of [*axes] or [steps, *axes], and return the second. It is not copied: a dump can be large."""
     shape = "[{0}] or [steps, {0}]".format(", ".join(axes))
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a {shape} array, but its rows differ in length") from error
+    array = regular_array(name, value, shape)
     if array.ndim - len(axes) not in (0, 1) or not array.size:
         raise ValueError(f"{name} must have shape {shape}, none of them 0, got {array.shape}")
     if array.dtype.kind not in "iuf":

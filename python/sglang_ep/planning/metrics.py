@@ -15,7 +15,10 @@ def balancedness(rank_loads: ArrayLike) -> float:
 
 
 def rank_loads(load: ArrayLike, placement: ArrayLike, ranks: int) -> np.ndarray:
-    """load: [..., layers, experts]; placement: [layers, slots]. Returns [..., layers, ranks]. Replicas share."""
+    """Return each rank's load, [..., layers, ranks], if an expert's replicas share its routes evenly.
+
+    load: [..., layers, experts]. placement: [layers, slots].
+    """
     load, placement = np.asarray(load), np.asarray(placement)
     layers = np.arange(len(placement))[:, None]
     replicas = _holdings(placement, 1, load.shape[-1])[:, 0]
@@ -24,14 +27,14 @@ def rank_loads(load: ArrayLike, placement: ArrayLike, ranks: int) -> np.ndarray:
 
 
 def arrivals(before: ArrayLike, after: ArrayLike, ranks: int) -> np.ndarray:
-    """before, after: [layers, slots]. Returns [layers, ranks] the moves: experts that a rank gains and had not."""
+    """Count the experts that each rank gains, [layers, ranks]. before, after: placements, [layers, slots]."""
     before, after = np.asarray(before), np.asarray(after)
     experts = int(max(before.max(), after.max())) + 1
     return ((_holdings(after, ranks, experts) > 0) & (_holdings(before, ranks, experts) == 0)).sum(axis=2)
 
 
 def _holdings(placement: np.ndarray, ranks: int, experts: int) -> np.ndarray:
-    """[layers, ranks, experts] how many slots each has there."""
+    """Count the slots that each expert has on each rank. Returns [layers, ranks, experts]."""
     rows = placement.reshape(len(placement) * ranks, -1)
     flat = rows + np.arange(len(rows))[:, None] * experts
     return np.bincount(flat.ravel(), minlength=len(rows) * experts).reshape(len(placement), ranks, experts)

@@ -115,7 +115,7 @@ def vacate(split: Split, row: int) -> None:
 
 @cached()
 def column_sums(counts: Ints) -> Ints:
-    """Numba's own `sum(axis=0)` is several times slower."""
+    """Add up all ranks' counts, [experts]. Numba's own `sum(axis=0)` is several times slower."""
     totals = np.zeros(counts.shape[1], np.int64)
     for rank in range(len(counts)):
         for expert in range(len(totals)):
@@ -179,7 +179,7 @@ def is_replicated(split: Split, expert: int) -> bool:
 
 @cached()
 def route_table(split: Split) -> Ints:
-    """[experts, ranks] how many routes each rank computes."""
+    """Return the routes that each rank computes for each expert, [experts, ranks]."""
     table = np.zeros((len(split.first), len(split.cost)), np.int64)
     for row in range(len(split.expert)):
         if split.routes[row] > 0:

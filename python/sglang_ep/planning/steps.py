@@ -7,7 +7,7 @@ LEAST_STEPS = 8
 
 
 def judging(steps: int) -> np.ndarray:
-    """Mark the half of so many steps that judges. It comes in runs, since a long prompt fills several in a row."""
+    """Mark the half of the steps that plans are judged on. It comes in runs: a long prompt fills several in a row."""
     return np.arange(steps) * LEAST_STEPS // max(steps, 1) % 2 == 1
 
 

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from scipy.optimize import linear_sum_assignment, linprog
+from scipy.optimize import linprog
 
 from sglang_ep import plan_placement, plan_step
 from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
 from sglang_ep.planning.placement import from_current
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
-from sglang_ep.planning.placement.rematch import assign
 
 
 def drifted(seed, drift, experts=128):
@@ -65,16 +64,6 @@ def test_with_few_slots_an_assignment_saves_moves(ranks, share, monkeypatch):
     reached = [balancedness(rank_loads(second, plan, ranks)) for plan in (matched, descended)]
     assert reached[0] > 0.995 * reached[1]
     assert arrivals(current, matched, ranks).sum() < share * arrivals(current, descended, ranks).sum()
-
-
-def test_the_assignment_is_optimal():
-    rng = np.random.default_rng(0)
-    for size in rng.integers(1, 30, 100):
-        cost = rng.integers(0, rng.choice([3, 1000]), (size, size)).astype(np.float64)
-        cost[np.diag_indices(size)] *= rng.random(size) < 0.5
-        chosen = assign(cost)
-        assert sorted(chosen) == list(range(size))
-        assert cost[range(size), chosen].sum() == cost[linear_sum_assignment(cost)].sum()
 
 
 @pytest.mark.parametrize("nodes", [1, 4])

@@ -54,7 +54,7 @@ def _live_ids(ids: torch.Tensor, tokens: Tokens) -> np.ndarray:
 def _finish(
     ids: torch.Tensor, experts: np.ndarray, chosen: np.ndarray, tables: LayerTables, tokens: Tokens, source: Source
 ) -> Rewritten:
-    """chosen: as `choose_rows` returns it."""
+    """Count and sample the routes, and build the result. chosen: as `choose_rows` returns it."""
     first, ranks = tokens.first_counted, tables.replicas.shape[1]
     own = slice(0, None) if tokens.counted is None else slice(first, first + int(tokens.counted))
     state, plain, counts, traffic, sample, step = (table.numpy() for table in tables[5:])

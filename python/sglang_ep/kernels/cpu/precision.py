@@ -6,7 +6,10 @@ from sglang_ep.kernels.cpu.storage import SUPPORTED_DTYPES
 
 
 def storage_dtype(model_dtype: torch.dtype, checkpoint_dtype: object) -> torch.dtype:
-    """checkpoint_dtype: as the model's config gives it, which may be a name, a dtype or None."""
+    """Return the dtype to keep weights in.
+
+    checkpoint_dtype: as the model's config gives it, which may be a name, a dtype or None.
+    """
     declared = getattr(torch, str(checkpoint_dtype).removeprefix("torch."), None)
     return declared if model_dtype == torch.float32 and declared in SUPPORTED_DTYPES else model_dtype
 

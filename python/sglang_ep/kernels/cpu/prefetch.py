@@ -19,7 +19,7 @@ def line_elements(dtype: types.Number) -> int:
 
 
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
-    """It never faults, so the address may lie past an array's end."""
+    """Emit one prefetch instruction. It never faults, so the address may lie past an array's end."""
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
     address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
@@ -28,7 +28,7 @@ def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) ->
 
 @intrinsic
 def prefetch(_: Context, values: types.Array) -> tuple[Signature, Callable[..., None]]:
-    """values: a contiguous array."""
+    """Prefetch every cache line of a contiguous array."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         array = context.make_array(values)(context, builder, args[0])

@@ -26,7 +26,7 @@ _VALUES_A_THREAD = 32
 
 
 def look_up(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
-    """One launch."""
+    """Run `BalanceKernels.look_up` in one launch."""
     result, arguments, sizes = _prepare(ids, tables, tokens, source)
     _look_up[(triton.cdiv(len(ids), _LOOK_UP_TOKENS),)](*arguments, tables.turns, sizes, _LOOK_UP_TOKENS, num_warps=1)
     return result
@@ -52,7 +52,7 @@ def split(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source
 
 
 def choose(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Source) -> Rewritten:
-    """One launch for a small batch. A larger one has another before it, which finds the whole batch's totals."""
+    """Run `BalanceKernels.choose`. A batch of several spans needs a first launch, which finds its totals."""
     result, arguments, sizes = _prepare(ids, tables, tokens, source)
     programs, ranks = triton.cdiv(len(ids), SPAN), tables.replicas.shape[1]
     bins = max(triton.next_power_of_2(ranks + ranks // source.unit + 3), 8)

@@ -130,7 +130,7 @@ def _others_totals(
 
 @triton.jit
 def _scale(PARTS: tl.constexpr, total: tl.tensor) -> tl.tensor:
-    """Triton's plain division is not exact."""
+    """Return the factor from a load to its part of the mean, in prices' units. Triton's plain `/` is not exact."""
     return tl.div_rn(tl.full(total.shape, PARTS * _ROUTE, tl.float32), tl.maximum(total, 1).to(tl.float32))
 
 
@@ -141,7 +141,7 @@ def _excess(load: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bit(rank: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
-    """Its unit's."""
+    """Return the bit that stands for a rank's unit."""
     unit = rank.to(tl.uint32) // SIZES.unit
     if SIZES.ranks // SIZES.unit > 32:
         bit = tl.full(unit.shape, 1, tl.uint64) << (unit & 63).to(tl.uint64)
@@ -152,13 +152,13 @@ def _bit(rank: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _rank(row: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
-    """A price may be in the bits above the row's."""
+    """Return a row's rank. The bits above the row's may hold a price."""
     return ((row & 0xFFFF).to(tl.uint32) // SIZES.width).to(tl.int32)
 
 
 @triton.jit
 def _blur(seed: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """Above a row's bits, like a price."""
+    """Return a small random addition to a rank's price, in the bits above a row's."""
     return ((seed ^ rank.to(tl.uint32) * _MIX2) * _MIX3 >> 24 << 16).to(tl.int32)
 
 

@@ -16,7 +16,7 @@ _RECORDED_AT_ONCE, _PAUSED = tl.constexpr(128), tl.constexpr(joint_choice.PAUSED
 def _load_ids(
     ids: tl.tensor, route: tl.tensor, end: tl.tensor, stride: tl.tensor, live: tl.tensor, TOP_K: tl.constexpr
 ) -> tl.tensor:
-    """-1 for padding, and from the route `end` on."""
+    """Load some routes' expert ids, with -1 for padding and from the route `end` on."""
     exists = route < end
     if live is not None:
         exists &= route // TOP_K < tl.load(live)

@@ -51,7 +51,7 @@ class Sizes:
 def load_experts(
     ids: tl.tensor, token: tl.tensor, exists: tl.tensor, stride: tl.tensor, live: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tuple:
-    """-1 for padding, and for a token that does not exist."""
+    """Load the tokens' expert ids, with -1 for padding and for a token that does not exist."""
     if live is not None:
         exists &= token < tl.load(live)
     experts = ()

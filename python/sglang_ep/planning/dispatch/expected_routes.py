@@ -14,8 +14,9 @@ _MOST_DRAWN = 1024
 
 
 def by_turns(counts: Ints, table: np.ndarray, turns: Ints, rows: int, seed: int) -> Ints:
-    """Counts do not say which tokens the routes were, so each takes one of its expert's turns at random.
+    """Estimate the routes that the look-up sends to each row.
 
+    Counts do not say which tokens the routes were, so each takes one of its expert's turns at random.
     counts: [layers, experts]. table: [layers, experts, most turns] rows, of which the first `turns` are in use.
     Returns [layers, rows].
     """

@@ -45,7 +45,8 @@ class Setting(NamedTuple):
 
     width: the rows of a rank. unit: the ranks in one. crossing: its price, in parts of a route.
     shared: the shared experts, which go to one rank together. state: NO_REPLICAS or REPLICAS.
-    alone: of 256 tokens, how many the rounds leave with the real source, since it has more than the other ranks.
+    local_share: the rounds assume that tokens come evenly from all ranks. A source that has more than its share has
+    this many of 256 tokens treated as its own.
     """
 
     source: int
@@ -55,7 +56,7 @@ class Setting(NamedTuple):
     crossing: int
     shared: int
     state: int
-    alone: int = 0
+    local_share: int = 0
 
 
 def crossing_price(cost: float) -> int:
@@ -148,13 +149,13 @@ def _reset(prices: Ints, setting: Setting) -> None:
 
 @inlined
 def _bit(unit: int) -> int:
-    """Of more than 64 units some share a bit, which only makes a choice less good."""
+    """Return the bit that stands for a unit. Of more than 64 units some share one, which only makes a choice worse."""
     return 1 << (unit & 63)
 
 
 @inlined
 def _blur(seed: int, rank: int) -> int:
-    """It is the same for all of a token's routes, so that they lean to the same ranks."""
+    """Return a random addition to a rank's price. A token's routes share it, so that they lean to the same ranks."""
     return ((seed ^ (rank * MIX[2] & _WORD)) * MIX[3] & _WORD) >> 24
 
 
@@ -179,7 +180,7 @@ def _choose_span(
         seed = (seed ^ seed >> 15) * MIX[1] & _WORD
         seed ^= seed >> 13
         source, offer = setting.source, (seed >> 8) % OFFERS
-        if not final and setting.state == REPLICAS and seed & 255 >= setting.alone:
+        if not final and setting.state == REPLICAS and seed & 255 >= setting.local_share:
             source = (token // programs + source) % ranks
 
         # Its own unit is visited, and so are those of the experts that have one holder.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sglang_ep.jit.cache import cached
-from sglang_ep.planning.checks import whole_matrix, whole_number
+from sglang_ep.planning.checks import checked_nodes, whole_matrix, whole_number
 from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.split import EMPTY, Ints
 
@@ -55,8 +55,7 @@ def checked_resident(resident: ArrayLike, experts: int, nodes: int) -> Ints:
     held = whole_matrix("resident", resident, "[ranks, m]", lowest=EMPTY, highest=experts - 1)
     if not (ranks := len(held)):
         raise ValueError("resident needs at least one rank")
-    if ranks % whole_number("nodes", nodes, 1, ranks):
-        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    checked_nodes(nodes, ranks)
     return held
 
 
@@ -71,8 +70,9 @@ def split_over(routes: Ints, holds: np.ndarray, source: int = EMPTY, node_size: 
 
 @cached(nogil=True)
 def first_rows(held: Ints, experts: int) -> Ints:
-    """held: [ranks, width] logical experts, -1 for none.
+    """Find where each rank holds each expert.
 
+    held: [ranks, width] logical experts, -1 for none.
     Returns [experts, ranks] the first row, as `rank * width + row`, in which each rank has each expert, or -1.
     """
     ranks, width = held.shape
@@ -88,8 +88,9 @@ def first_rows(held: Ints, experts: int) -> Ints:
 def share_out(
     routes: Ints, fixed: Ints, holds: np.ndarray, rank_shares: np.ndarray, source: int, node_size: int
 ) -> Ints:
-    """routes: [n] those of the experts that several ranks hold. holds: bool [n, ranks].
+    """Divide one source's routes to the replicated experts among their holders.
 
+    routes: [n] those of the experts that several ranks hold. holds: bool [n, ranks].
     fixed: [ranks] the routes to all other experts. rank_shares: from the function of that name.
     source: a rank, or -1 for none. Returns [n, ranks].
     """

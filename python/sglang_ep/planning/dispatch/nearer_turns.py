@@ -26,7 +26,7 @@ def warm_up_nearer() -> None:
 def _bring_nearer(
     turns: np.ndarray, ranks: int, width: int, source: int, node_size: int, rows: np.ndarray, parts: np.ndarray
 ) -> None:
-    """Shares are counted in ranks: each rank sends an expert one."""
+    """Reorder the turns in place. Shares are counted in ranks: each rank sends one share to an expert."""
     count, supply, at_home, in_node = turns.shape[1], parts[0], parts[1], parts[2]
     for expert in range(len(turns)):
         differ = False

@@ -7,14 +7,14 @@ from sglang_ep.planning.split import Ints
 
 
 def slots_of_experts(placement: np.ndarray, experts: int, most: int | None = None) -> np.ndarray:
-    """placement: [slots]. Returns [experts, most] each one's slots, rising, then -1. By default most is all slots."""
+    """List each expert's slots, rising and then -1. Returns [experts, most]; by default `most` is all slots."""
     table = np.full((experts, most or len(placement)), -1)
     table[placement, replica_numbers(placement)] = np.arange(len(placement))
     return table
 
 
 def replica_numbers(placement: np.ndarray) -> np.ndarray:
-    """placement: [slots]. Returns [slots] how many earlier slots hold the same expert."""
+    """Count, for each slot of a placement, the earlier slots that hold the same expert."""
     replicas, order = np.bincount(placement), np.argsort(placement, kind="stable")
     numbers = np.empty_like(placement)
     numbers[order] = np.arange(len(placement)) - (replicas.cumsum() - replicas)[placement[order]]
@@ -22,7 +22,7 @@ def replica_numbers(placement: np.ndarray) -> np.ndarray:
 
 
 def static_targets(placement: np.ndarray, ranks: int, nodes: int) -> np.ndarray:
-    """placement: [slots]. Returns [ranks, experts] the one slot that each rank sends an expert's routes to.
+    """Return the one slot that each rank sends an expert's routes to, [ranks, experts]. placement: [slots].
 
     A holder keeps its own. The other ranks take turns over their node's replicas, or over all if it has none.
     """
@@ -30,7 +30,10 @@ def static_targets(placement: np.ndarray, ranks: int, nodes: int) -> np.ndarray:
 
 
 def static_rank_loads(load: np.ndarray, placements: np.ndarray, ranks: int, nodes: int) -> np.ndarray:
-    """load: [..., layers, experts], to which all ranks add alike. Returns [..., layers, ranks]."""
+    """Return each rank's load under `static` dispatch, [..., layers, ranks].
+
+    load: [..., layers, experts], to which all ranks add alike.
+    """
     targets = (static_targets(placement, ranks, nodes).ravel() for placement in placements)
     shares = np.stack([np.bincount(slots, minlength=placements.shape[1]) for slots in targets]) / ranks
     by_slot = load[..., np.arange(len(placements))[:, None], placements] * shares

@@ -29,8 +29,9 @@ def plan_table(
     carrying: float = 0,
     slowness: tuple[float, ...] = (),
 ) -> np.ndarray:
-    """load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots], -1 for none.
+    """Plan the table that decode looks up: which replica takes each of an expert's turns.
 
+    load: [layers, experts] the mean routes a step, from all ranks. placements: [layers, slots], -1 for none.
     expert_cost: of a read, in routes. carrying: the part of a route's cost that is the links', below 1.
     Returns int16 [layers, experts, TURNS]: the slot that computes an expert's route in each turn.
     Deterministic, and releases the GIL.
@@ -100,7 +101,10 @@ def _anneal(
     speeds: np.ndarray,
     waits: np.ndarray,
 ) -> None:
-    """turns: [slots] each one's part of its expert's routes, which ends as the best found. speeds: [waits, ranks]."""
+    """Search for the turns under which the busiest rank is expected to have least to do.
+
+    turns: [slots] each one's part of its expert's routes, which ends as the best found. speeds: [waits, ranks].
+    """
     ranks = speeds.shape[1]
     width = len(placement) // ranks
     exponents, terms = np.zeros((len(waits), ranks)), np.zeros((len(waits), ranks))

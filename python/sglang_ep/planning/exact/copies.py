@@ -27,7 +27,7 @@ _MANY_RANKS = 32
 
 @cached()
 def _unevenness(split: Split, target: int) -> tuple[int, float]:
-    """The cost above the target, summed over ranks; then the squared costs, to break ties."""
+    """Return the ranks' summed cost above the target, and their summed squared costs to break ties."""
     excess, squares = 0, 0.0
     for cost in split.cost:
         excess += max(cost - target, 0)
@@ -167,7 +167,10 @@ def _exact_slots(counts: Ints, resident: Ints, prefetched: Ints, node_size: int)
 
 @cached()
 def _lowest_peak(split: Split, node_size: int) -> int:
-    """That any copies could reach. They stay within a node, and so do the routes of experts that no other has."""
+    """Return the lowest peak that any copies could reach.
+
+    Copies stay within a node, and so do the routes of experts that no other node has.
+    """
     kept = np.zeros(len(split.cost) // node_size, np.int64)
     for row in split.first:
         node, routes = split.rank[row] // node_size, 0

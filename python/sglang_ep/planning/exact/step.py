@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sglang_ep.jit.cache import cached
-from sglang_ep.planning.checks import non_negative, whole_matrix, whole_number
+from sglang_ep.planning.checks import checked_nodes, non_negative, whole_matrix, whole_number
 from sglang_ep.planning.exact.active_experts import balance
 from sglang_ep.planning.exact.copies import choose_copies
 from sglang_ep.planning.exact.locality import stay_near
@@ -69,8 +69,7 @@ def plan_step(
     unplaced = _first_unplaced(counts, resident)
     if unplaced != EMPTY:
         raise ValueError(f"expert {unplaced} has routes in counts, but is resident on no rank")
-    if ranks % whole_number("nodes", nodes, 1, ranks):
-        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    checked_nodes(nodes, ranks)
 
     node_size = ranks // int(nodes)
     routes, slots = plan_checked_step(

@@ -24,7 +24,7 @@ class Choices(NamedTuple):
 
 
 def choose(layers: Sequence[Choices], goal: float, max_moves: float, *, must_repair: bool) -> list[int]:
-    """Each layer's choice, so that the peaks add up to the goal in few moves, or get as near as `max_moves` allows."""
+    """Pick each layer's choice, so that the peaks add up to the goal in few moves, or as near as `max_moves` allows."""
     chosen, left = [0] * len(layers), max_moves
     for index in np.argsort([layer.moves[layer.repair] for layer in layers], kind="stable"):
         if (moves := layers[index].moves[layers[index].repair]) <= left:
@@ -39,7 +39,7 @@ def choose(layers: Sequence[Choices], goal: float, max_moves: float, *, must_rep
 
 
 def _improve(layers: Sequence[Choices], chosen: list[int], goal: float, left: float) -> float:
-    """Returns how far above the goal it ends."""
+    """Advance `chosen` in place, spending at most `left` moves. Returns how far above the goal the peaks end."""
 
     def next_step(index: int) -> None:
         """Queue the later choice that gains the most for each further move."""

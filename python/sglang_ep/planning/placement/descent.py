@@ -27,7 +27,7 @@ NARROW = np.int64(1)
 
 
 class Change(NamedTuple):
-    """`other` is EMPTY where `slot` is given to `expert`."""
+    """A swap of `slot` with `other`; or, if `other` is EMPTY, `slot` given to `expert`. merit: its gain a move."""
 
     merit: float
     slot: int
@@ -45,7 +45,10 @@ def _excess(load: float, ceiling: float) -> float:
 def descend(
     problem: Problem, layout: Layout, options: Options, ceiling: float, goal: float, breadth: int, scratch: Floats
 ) -> None:
-    """Stop once the peak is at the goal, or stuck. breadth: how many of the busiest ranks each change is sought on."""
+    """Change the layout until its peak is at the goal, or no change helps.
+
+    breadth: how many of the busiest ranks each change is sought on.
+    """
     tried = scratch[2][: len(layout.load)]
     lowest, idle = np.inf, 0
     for _ in range(8 * len(layout.expert)):
@@ -113,7 +116,7 @@ def _replica_penalty(layout: Layout, expert: int) -> float:
 
 @lean
 def _best_replica(problem: Problem, layout: Layout, rank: int, ceiling: float, best: Change, scratch: Floats) -> Change:
-    """A further replica for one of the rank's experts, anywhere; or any expert in one of its own spare slots."""
+    """Try another replica of one of the rank's experts on any rank, and any expert in one of its spare slots."""
     width, price = problem.width, problem.price
     start = rank // problem.domain_size * problem.domain_size * width
     relief, new_share = scratch[0], scratch[1]
@@ -148,7 +151,7 @@ def _best_replica(problem: Problem, layout: Layout, rank: int, ceiling: float, b
 
 @inlined
 def _shift(problem: Problem, layout: Layout, expert: int, more: int) -> float:
-    """What each replica's load changes by, with `more` of them."""
+    """Return the change in each replica's load if the expert had `more` replicas."""
     return problem.weight[expert] / (layout.replicas[expert] + more) - layout.share[expert]
 
 
@@ -165,7 +168,7 @@ def _others_gain(problem: Problem, layout: Layout, expert: int, but: int, more: 
 
 @inlined
 def _shared_gain(problem: Problem, layout: Layout, given: int, new: int, ceiling: float) -> float:
-    """The correction for ranks that hold both experts."""
+    """Return the correction to a change's gain for the ranks that hold both its old and its new expert."""
     old = layout.expert[given]
     up, down = _shift(problem, layout, old, -1), _shift(problem, layout, new, 1)
     gain, slot = 0.0, layout.first[old]

@@ -24,7 +24,10 @@ def eplb_rule(load: np.ndarray, *, ranks: int, redundant: int, nodes: int = 1, g
 
 
 def _pack(weights: np.ndarray, packs: int) -> np.ndarray:
-    """Heaviest first, each to the lightest pack that has room. weights: [rows, items]. Returns them pack by pack."""
+    """Give each item, heaviest first, to the lightest pack that has room.
+
+    weights: [rows, items]. Returns the items' indices, pack by pack.
+    """
     rows, size = np.arange(len(weights)), weights.shape[1] // packs
     if size == 1:
         return np.tile(np.arange(packs), (len(rows), 1))

@@ -49,7 +49,10 @@ def split_peak(problem: Problem, placement: Ints) -> float:
 
 
 def search_for_split(problem: Problem, placement: Ints, ceiling: float, options: Options) -> float:
-    """placement: with no expert twice on a rank. Offers each step on the way, and returns the last one's peak."""
+    """Change a placement until the split gets under the ceiling, and return the last peak.
+
+    Each placement on the way is offered to `options`. The first must have no expert twice on a rank.
+    """
     (ranks, experts), slots = problem.price.shape, len(placement)
     holds = np.zeros((ranks, experts), np.bool_)
     holds[problem.rank_of, placement] = True
@@ -91,7 +94,7 @@ def _offer(problem: Problem, split: Split, options: Options) -> float:
 
 @lean
 def _change_best(problem: Problem, split: Split, ceiling: int, work: _Work) -> bool:
-    """Returns whether there was a change that helps."""
+    """Make the change that removes the most excess for its moves. Returns whether any change helps."""
     excess = _excess(split, ceiling, work)
     if not excess:
         return False
@@ -119,7 +122,7 @@ def _change_best(problem: Problem, split: Split, ceiling: int, work: _Work) -> b
 
 @lean
 def _excess(split: Split, ceiling: int, work: _Work) -> int:
-    """After passing on all that can be. This marks the ranks that are stuck."""
+    """Pass on all the routes that can be, mark the ranks that are stuck, and return the load above the ceiling."""
     for rank in range(len(split.cost)):
         work.stuck[rank] = False
     drain_with(split, ceiling, work.stuck, work.trail)

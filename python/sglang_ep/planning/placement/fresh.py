@@ -19,7 +19,7 @@ _SETBACK = 0.06
 
 @lean
 def lower_bounds(problem: Problem, domain: Ints, replicas: Ints, scratch: Floats) -> tuple[float, float]:
-    """No peak is below the busiest domain's mean, or below the heaviest replica that cannot be avoided.
+    """Return two bounds on the peak: the busiest domain's mean, and the heaviest replica that cannot be avoided.
 
     replicas: [experts], to be filled with the counts that have that replica.
     """
@@ -37,7 +37,7 @@ def lower_bounds(problem: Problem, domain: Ints, replicas: Ints, scratch: Floats
 
 
 def fresh_layout(problem: Problem, domain: Ints, options: Options, scratch: Scratch) -> Layout:
-    """problem: its prices must all be 0, so that no move costs anything."""
+    """Search for the best layout from nothing. The problem's prices must all be 0, so that moves are free."""
     layouts, empty = (new_layout(problem, domain), new_layout(problem, domain)), np.full_like(problem.rank_of, EMPTY)
     return layouts[_search(problem, layouts, empty, np.empty((3, len(domain)), np.int64), options, scratch)]
 
@@ -46,7 +46,10 @@ def fresh_layout(problem: Problem, domain: Ints, options: Options, scratch: Scra
 def _search(
     problem: Problem, layouts: tuple[Layout, Layout], empty: Ints, by_expert: Ints, options: Options, scratch: Scratch
 ) -> int:
-    """Returns which of the layouts is the best. by_expert: [3, experts] working memory."""
+    """Pack and descend with varied replica counts, and return the index of the layout that is best.
+
+    by_expert: [3, experts] working memory.
+    """
     domain, replicas, trial = layouts[0].domain, by_expert[0], by_expert[1]
     mean, heaviest = lower_bounds(problem, domain, trial, scratch.floats)
     bound, best, lowest, soft_peak, state = max(mean, heaviest), 1, np.inf, np.inf, np.int64(1)
@@ -77,7 +80,7 @@ def _search(
 
 @lean
 def _pass_replicas(replicas: Ints, domain: Ints, most: int, state: int, spare: Ints) -> int:
-    """One or two, to experts at random. Returns the next random state, or 0 if no expert has a replica to give."""
+    """Give one or two spare replicas to other experts at random. Returns the next random state, or 0 if none is."""
     givers = 0
     for expert in range(len(replicas)):
         spare[givers] = expert
@@ -97,7 +100,7 @@ def _pass_replicas(replicas: Ints, domain: Ints, most: int, state: int, spare: I
 
 @lean
 def _soft_peak(load: Floats) -> float:
-    """Close to the peak, but it also falls when one of several equally busy ranks does."""
+    """Return a value near the peak load, which also falls when one of several equally busy ranks does."""
     total = 0.0
     for value in load:
         total += value**16

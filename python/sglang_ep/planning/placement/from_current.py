@@ -11,7 +11,6 @@ from sglang_ep.planning.placement.fresh import CLOSE_ENOUGH, fresh_layout, lower
 from sglang_ep.planning.placement.layout import Floats, Layout, Problem, Scratch, lay_out, new_layout
 from sglang_ep.planning.placement.options import Options, no_options, offer
 from sglang_ep.planning.placement.packing import add_replicas, pack
-from sglang_ep.planning.placement.rematch import rematch
 from sglang_ep.planning.split import EMPTY, Ints
 
 # With a peak within this factor of the mean, the ranks count as level.
@@ -22,6 +21,8 @@ _BREADTH = 2
 FEW_SLOTS = 4
 # It stops a little short of the tolerance, since the fresh plan that it is measured by is not quite the best.
 _SLACK_USED = 0.8
+# In an assignment: the moves that a rank's excess of a whole mean load is worth, and the cost of a pair that is barred.
+_EXCESS_COST, _FORBIDDEN = 1e5, 1e9
 
 
 def search_from(
@@ -34,7 +35,7 @@ def search_from(
     options: Options,
     scratch: Scratch,
 ) -> tuple[Layout, float]:
-    """Returns the best layout found, and the peak that is good enough."""
+    """Search from the current placement. Returns the best layout found, and the peak that is good enough."""
     replicas, breadth = np.empty_like(domains[0]), min(_BREADTH, 1 + problem.width // 8)
     for domain in domains:
         mean, heaviest = _keep_replicas(problem, current, domain, replicas, scratch.floats)
@@ -54,9 +55,8 @@ def search_from(
             _keep_replicas(problem, current, domain, replicas, scratch.floats)
             counts = _fewest_changes(free, domain, replicas, fresh.replicas, goal, scratch)
             packed = _packed(problem, domain, current, counts, scratch).expert
-            _adopt(
-                problem, matched := new_layout(problem, domain), rematch(problem, packed, goal * (1 - 1e-9)), options
-            )
+            matched = new_layout(problem, domain)
+            _adopt(problem, matched, _rematch(problem, packed, goal * (1 - 1e-9)), options)
             layout = min(layout, matched, key=lambda each: each.load.max())
         if layout.load.max() > goal:
             _repack(problem, layout, layout.expert.copy(), fresh.replicas, options, attainable, goal, NARROW, scratch)
@@ -69,8 +69,9 @@ def search_from(
 def search_with_split(
     problem: Problem, current: Ints, domains: list[Ints], slack: float, least: float, options: Options, scratch: Scratch
 ) -> tuple[float, float]:
-    """least: a peak that is good enough, however far above the mean.
+    """Search from the current placement, judging each by the best split of its replicas' routes.
 
+    least: a peak that is good enough, however far above the mean.
     Returns the lowest peak found under the best split, and the one that was aimed for.
     """
     replicas, lowest = np.empty_like(domains[0]), np.inf
@@ -111,16 +112,45 @@ def _fewest_changes(free: Problem, domain: Ints, kept: Ints, best: Ints, ceiling
     return counts(bisect.bisect_left(range(len(order)), True, key=packs))
 
 
+def _rematch(problem: Problem, placement: Ints, ceiling: float) -> Ints:
+    """Return the same replicas in other slots: with the ranks under the ceiling if it can, and then in few moves.
+
+    With few slots a rank, a swap that helps one rank mostly overloads the other, so the descent sticks. Here each rank
+    keeps all its experts but one, and those are assigned to the ranks anew, which finds whole chains of swaps.
+    """
+    # Few plans come to this, and the import is slow.
+    from scipy.optimize import linear_sum_assignment
+
+    ranks, share = np.arange(len(problem.price)), problem.weight / np.bincount(placement)
+    held, domain = placement.reshape(len(ranks), -1).copy(), ranks // problem.domain_size
+    lowest, idle, turn = np.inf, 0, 0
+    while idle < problem.width:
+        # The lightest first; then the next, and so on.
+        column = share[held].argsort(axis=1, kind="stable")[:, turn % problem.width]
+        loose = held[ranks, column]
+        excess = (share[held].sum(axis=1) - share[loose] - ceiling)[:, None] + share[loose]
+        cost = problem.price[:, loose] + _EXCESS_COST * excess.clip(0)
+        kept = np.zeros(problem.price.shape, np.bool_)
+        kept[ranks[:, None], held] = True
+        kept[ranks, loose] = False
+        cost[kept[:, loose] | (domain[:, None] != domain)] = _FORBIDDEN
+        _, chosen = linear_sum_assignment(cost)
+        held[ranks, column], total = loose[chosen], cost[ranks, chosen].sum()
+        total += problem.price[ranks[:, None], held].sum() - problem.price[ranks, loose[chosen]].sum()
+        lowest, idle, turn = min(lowest, total), 0 if total < lowest * 0.98 - 1e-9 else idle + 1, turn + 1
+    return held.ravel()
+
+
 def warm_up_from_current() -> None:
-    """The parts that only a search that is stuck needs."""
+    """Compile and import the parts that only a search that is stuck needs."""
     one, steps = np.zeros(1, np.int64), np.ones((1, 1))
     problem = Problem(steps[0], steps, np.zeros((1, 1), np.float32), one, 1, 1)
     _adopt(problem, new_layout(problem, one), nearest_order(problem, one), no_options(problem))
-    rematch(problem, one, 1.0)
+    _rematch(problem, one, 1.0)
 
 
 def _good_enough(attainable: float, mean: float, slack: float) -> float:
-    """Slack applies only near the mean, where the last gain takes many moves. A higher peak takes few to reach."""
+    """Return the peak to aim for. Slack applies only near the mean, where the last gain takes many moves."""
     return attainable * (max(slack, CLOSE_ENOUGH) if attainable < mean * max(slack, _LEVEL) else 1 + 1e-9)
 
 

@@ -7,7 +7,7 @@ from sglang_ep.planning.split import EMPTY, Ints
 
 
 def assignments(weight: Floats, current: Ints, groups: int, nodes: int) -> list[Ints]:
-    """Choices of each expert's node, [experts]. The first is the nearest to `current`; later ones balance better."""
+    """List ways to give each expert a node, each [experts]. The first moves least; later ones balance better."""
     size = len(weight) // groups
     load = weight.reshape(groups, size).sum(axis=1)
     present = np.zeros((groups, nodes))
@@ -35,7 +35,10 @@ def assignments(weight: Floats, current: Ints, groups: int, nodes: int) -> list[
 
 
 def _most_present(present: Floats, each: int) -> Ints:
-    """present: [things, nodes]. Returns each thing's node, with `each` things on every node."""
+    """Give each group, or set of groups, the node that has most of its slots, with `each` on every node.
+
+    present: [groups or sets, nodes] those slots.
+    """
     home, room = [EMPTY] * len(present), [each] * present.shape[1]
     for pair in np.argsort(-present.ravel(), kind="stable").tolist():
         thing, node = divmod(pair, present.shape[1])

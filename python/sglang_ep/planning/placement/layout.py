@@ -15,8 +15,9 @@ _FAR = 2.5
 
 
 class Problem(NamedTuple):
-    """A domain is a run of ranks that experts cannot leave: a node if groups are kept, and otherwise all ranks.
+    """One layer's load, and what its moves cost.
 
+    A domain is a run of ranks that experts cannot leave: a node if groups are kept, and otherwise all ranks.
     weight: [experts] the load, scaled so that the mean rank has 1. steps: [experts, steps] the same, by step.
     price: [ranks, experts] what it costs to have an expert on a rank; 0 where it is now. rank_of: [slots].
     """
@@ -30,7 +31,7 @@ class Problem(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """An expert's load is split evenly over its replicas.
+    """A placement being searched, with each expert's load split evenly over its replicas.
 
     expert: [slots]. replicas, share, domain: [experts]. load: [ranks]. holds: [ranks, experts] how many times.
     first: [experts], following: [slots]: each expert's slots, as a linked list that ends with EMPTY.
@@ -58,7 +59,7 @@ NONE = cast(int, np.int64(EMPTY))
 
 
 def prices(current: Ints, experts: int, ranks: int, node_size: int) -> NDArray[np.float32]:
-    """current: [slots], or empty if there is none, which makes every price 0."""
+    """Price each expert on each rank, in moves. current: [slots], or empty for none, which makes every price 0."""
     if not len(current):
         return np.zeros((ranks, experts), np.float32)
     rank_of = np.arange(ranks).repeat(len(current) // ranks)
@@ -70,7 +71,7 @@ def prices(current: Ints, experts: int, ranks: int, node_size: int) -> NDArray[n
 
 
 def new_layout(problem: Problem, domain: Ints) -> Layout:
-    """It means nothing until `lay_out` has filled it."""
+    """Allocate a layout. Its arrays mean nothing until `lay_out` has filled them."""
     (ranks, experts), slots = problem.price.shape, len(problem.rank_of)
     (expert, following), (replicas, first) = np.empty((2, slots), np.int64), np.empty((2, experts), np.int64)
     holds = np.empty((ranks, experts), np.int8)
@@ -83,7 +84,7 @@ def new_scratch(slots: int) -> Scratch:
 
 @lean
 def lay_out(problem: Problem, layout: Layout, placement: Ints) -> None:
-    """placement: [slots], with EMPTY for a slot that is still to fill. It must not be the layout's own."""
+    """Fill the layout from a placement, [slots], which has EMPTY for an open slot and is not the layout's own."""
     for expert in range(len(layout.replicas)):
         layout.replicas[expert], layout.share[expert], layout.first[expert] = 0, 0, EMPTY
     for rank in range(len(layout.load)):

@@ -10,8 +10,9 @@ from sglang_ep.planning.placement.layout import Floats, Layout, Problem, summed_
 
 
 class Options(NamedTuple):
-    """score: [slots + 1] the summed peaks, by moves; inf where there is none. placement: [slots + 1, slots].
+    """The best placement for each number of moves.
 
+    score: [slots + 1] the summed peaks, by moves; inf where there is none. placement: [slots + 1, slots].
     by_step: [2, steps] working memory.
     """
 

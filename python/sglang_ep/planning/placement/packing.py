@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sglang_ep.jit.compiled import highest, lean
+from sglang_ep.jit.compiled import copy_into, highest, inner, lean
 from sglang_ep.planning.placement.layout import NONE, Floats, Layout, Problem, Scratch, lay_out, put
 from sglang_ep.planning.split import EMPTY, Ints
 
@@ -45,13 +45,13 @@ def pack(problem: Problem, layout: Layout, placement: Ints, replicas: Ints, scra
         rank, expert = slot // width, placement[slot]
         if expert != EMPTY and (domain[expert] != rank // problem.domain_size or layout.holds[rank, expert] > 1):
             put(problem, layout, slot, NONE)
-    share, urgency, load = scratch.floats[0], scratch.floats[1], scratch.floats[2]
+    share, key, load = scratch.floats[0], scratch.floats[1], scratch.floats[2]
     free, linked, order = scratch.ints[0], scratch.ints[1][:ranks], scratch.ints[2][:experts]
     for expert in range(experts):
         while layout.replicas[expert] > replicas[expert]:
             put(problem, layout, _on_busiest_rank(problem, layout, expert), NONE)
         share[expert] = problem.weight[expert] / replicas[expert]
-        urgency[expert] = share[expert] * (_LINK_PREFERENCE if replicas[expert] > 1 and width >= _WIDTH_TO_SPARE else 1)
+        key[expert] = -share[expert] * (_LINK_PREFERENCE if replicas[expert] > 1 and width >= _WIDTH_TO_SPARE else 1)
     for rank in range(ranks):
         load[rank], free[rank], linked[rank] = 0, 0, rank
     for slot in range(len(placement)):
@@ -62,7 +62,7 @@ def pack(problem: Problem, layout: Layout, placement: Ints, replicas: Ints, scra
             load[slot // width] += share[expert]
             _link(linked, slot // width, layout.first[expert] // width)
 
-    _sort_falling(urgency, order)
+    _sort_into(order, key)
     for expert in order:
         start = domain[expert] * problem.domain_size
         while layout.replicas[expert] < replicas[expert]:
@@ -91,23 +91,10 @@ def pack(problem: Problem, layout: Layout, placement: Ints, replicas: Ints, scra
             put(problem, layout, slot, rarest)
 
 
-@lean
-def _sort_falling(values: Floats, order: Ints) -> None:
-    """Fill `order` as a stable `argsort` of the negated values would, which is slow to compile. A Shell sort."""
-    for index in range(len(order)):
-        order[index] = index
-    gap = len(order)
-    while gap > 1:
-        gap = (gap + 1) // 3 if gap > 2 else 1
-        for index in range(gap, len(order)):
-            own = order[index]
-            while index >= gap:
-                other = order[index - gap]
-                if values[other] > values[own] or (values[other] == values[own] and other < own):
-                    break
-                order[index] = other
-                index -= gap
-            order[index] = own
+@inner
+def _sort_into(order: Ints, values: Floats) -> None:
+    """Fill `order` with a stable `argsort` of as many values. It makes arrays, which `pack` itself may not."""
+    copy_into(order, np.argsort(values[: len(order)], kind="mergesort"))
 
 
 @lean

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.planning.checks import load_steps, non_negative, whole_matrix, whole_number
+from sglang_ep.planning.checks import checked_nodes, load_steps, non_negative, regular_array, whole_matrix, whole_number
 from sglang_ep.planning.cost.crossings import unit_of
 from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
 from sglang_ep.planning.placement.budget import Choices, choose
@@ -16,6 +15,7 @@ from sglang_ep.planning.placement.layout import Floats
 from sglang_ep.planning.placement.search import search_layer
 from sglang_ep.planning.split import EMPTY, Ints
 from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled
+from sglang_ep.planning.traffic.moves import holders, keep_rows, keeps_groups
 from sglang_ep.planning.traffic.placement import fresh_by_time, moved_by_time
 
 _MOST_SLOTS = 2**13
@@ -74,8 +74,7 @@ def plan_placement(
     if spare := slots % ranks:
         nearest = " or ".join(str(count) for count in (redundant - spare, redundant - spare + ranks) if count >= 0)
         raise ValueError(f"{experts} experts plus redundant={redundant} do not divide by ranks={ranks}; try {nearest}")
-    if ranks % (nodes := whole_number("nodes", nodes, 1, ranks)):
-        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    nodes = checked_nodes(nodes, ranks)
     if groups is not None and (experts % whole_number("groups", groups, 1, experts) or groups % nodes):
         raise ValueError(f"groups={groups} must divide the {experts} experts, and be a multiple of nodes={nodes}")
     groups = int(groups) if groups and nodes > 1 else 0
@@ -136,14 +135,14 @@ def _by_counts(
     choices, goal = [], 0.0
     for layer, (moves, peaks, _, enough, now) in found.items():
         # Every option is valid. So if none equals the current placement, that is invalid and needs a repair.
-        mends = peaks <= now + 1e-9 if _keeps_groups(start[layer], experts, groups, nodes) else peaks < np.inf
+        mends = peaks <= now + 1e-9 if keeps_groups(start[layer], experts, nodes, groups) else peaks < np.inf
         repair = 0 if moves[0] == 0 and peaks[0] >= now - 1e-9 else int(mends.argmax()) + int(mends.any())
         choices.append(Choices(np.append(0, moves), np.append(now, peaks) * mean_loads[layer], repair))
         goal += enough * mean_loads[layer]
     chosen = choose(choices, goal * (1 - 1e-9), budget, must_repair=groups > 0)
     for (layer, options), choice in zip(found.items(), chosen, strict=True):
         if choice:
-            placement[layer] = _keep_slots(start[layer], options.placements[choice - 1], slots // ranks, experts)
+            placement[layer] = keep_rows(start[layer], options.placements[choice - 1], ranks)
     return placement
 
 
@@ -159,9 +158,7 @@ def _checked(current: ArrayLike, layers: int, experts: int, slots: int) -> Ints:
     placement = whole_matrix("current", current, "[layers, experts + redundant]", lowest=0, highest=experts - 1)
     if placement.shape != (layers, slots):
         raise ValueError(f"current must have shape {(layers, slots)} for this load, got {placement.shape}")
-    held = np.zeros((layers, experts), np.bool_)
-    held[np.arange(layers)[:, None], placement] = True
-    if not held.all():
+    if not (held := holders(placement, layers, experts)).all():
         layer, expert = np.argwhere(~held)[0]
         raise ValueError(f"current has no slot for expert {expert} in layer {layer}")
     return placement
@@ -169,10 +166,7 @@ def _checked(current: ArrayLike, layers: int, experts: int, slots: int) -> Ints:
 
 def _checked_tokens(tokens: ArrayLike, layers: int, experts: int) -> list[Ints]:
     """Return each layer's sample, shuffled."""
-    try:
-        array = np.asarray(tokens)
-    except ValueError as error:
-        raise ValueError("tokens must be a [tokens, layers, top_k] array, but its rows differ in length") from error
+    array = regular_array("tokens", tokens, "[tokens, layers, top_k]")
     if array.ndim != 3 or array.shape[1] != layers:
         raise ValueError(f"tokens must have shape [tokens, {layers}, top_k] for this load, got {array.shape}")
     by_layer = array.swapaxes(0, 1)
@@ -180,19 +174,12 @@ def _checked_tokens(tokens: ArrayLike, layers: int, experts: int) -> list[Ints]:
 
 
 def _in_order(experts: int, slots: int, domains: int) -> Ints:
-    """With one domain, SGLang's trivial placement."""
+    """Return the experts in order within each domain. With one domain, that is SGLang's trivial placement."""
     return (np.arange(experts).reshape(domains, -1)[:, np.arange(slots // domains) % (experts // domains)]).ravel()
 
 
-def _keeps_groups(placement: Ints, experts: int, groups: int, nodes: int) -> bool:
-    if not groups:
-        return True
-    group_of = (placement // (experts // groups)).reshape(nodes, -1)
-    return len(np.unique(group_of * nodes + np.arange(nodes)[:, None])) == groups
-
-
 def _samples(steps: np.ndarray, mean_load: float) -> tuple[Floats, Floats]:
-    """steps: [steps, experts]. Returns those to fit and those to score, as `search_layer` takes them."""
+    """Divide steps, [steps, experts], into those to fit and those to score, as `search_layer` takes them."""
     if len(steps) > 1:
         steps = steps[steps.any(axis=1)]
     if len(steps) < _STEPS_TO_HOLD_OUT:
@@ -209,24 +196,3 @@ def _samples(steps: np.ndarray, mean_load: float) -> tuple[Floats, Floats]:
         # Keep how the sampled steps vary, but correct each expert's total to its total over all steps.
         samples.append(sample + np.outer(totals - sample.sum(axis=1), sizes / sizes.sum()))
     return samples[0], samples[1]
-
-
-@cached()
-def _keep_slots(current: Ints, planned: np.ndarray, width: int, experts: int) -> Ints:
-    """`planned`, with each rank's slots in the order that leaves its staying experts where they are."""
-    result, wanted = np.full_like(current, EMPTY), np.zeros(experts, np.int64)
-    for start in range(0, len(current), width):
-        for expert in planned[start : start + width]:
-            wanted[expert] += 1
-        for slot in range(start, start + width):
-            if wanted[current[slot]]:
-                result[slot] = current[slot]
-                wanted[current[slot]] -= 1
-        slot = start
-        for expert in planned[start : start + width]:
-            if wanted[expert]:
-                while result[slot] != EMPTY:
-                    slot += 1
-                result[slot] = expert
-                wanted[expert] -= 1
-    return result

@@ -30,8 +30,9 @@ def search_layer(
     thorough: bool,
     split: bool,
 ) -> tuple[Ints, Floats, NDArray[np.int32], float, float]:
-    """fitted, scored: [experts, steps] with the same totals, scaled so that the mean rank has 1 in all.
+    """Search one layer's placements, and return the best that was found for each number of moves.
 
+    fitted, scored: [experts, steps] with the same totals, scaled so that the mean rank has 1 in all.
     current: [slots], or empty. groups: 0 if they may be split. thorough: go on if the descent sticks near the mean.
     split: peaks are those of the best split. It needs `current`, and one step.
     Returns the options' moves, rising; their summed peaks, falling; their placements, [options, slots]; the summed

@@ -30,7 +30,7 @@ class Pairs(NamedTuple):
 
 
 def separate(problem: Problem, layout: Layout, options: Options, steps: Floats, scratch: Floats) -> None:
-    """steps: [experts, steps] those to fit."""
+    """Change the layout so that experts that are busy together are on different ranks. steps: [experts, steps]."""
     # Divided by each step's size, so that large steps do not dominate.
     scaled, column = steps / steps.sum(axis=0), np.full(len(steps), EMPTY)
     movable = np.arange(len(steps))
@@ -44,7 +44,7 @@ def separate(problem: Problem, layout: Layout, options: Options, steps: Floats, 
 
 @entry
 def _add_products(left: Floats, right: Floats, products: Floats) -> None:
-    """Not by BLAS, whose rounding differs between hosts: every rank must make the same plan."""
+    """Add `left @ right` to `products`. BLAS rounds differently between hosts, and all ranks must plan alike."""
     for expert in range(len(left)):
         for step in range(len(right)):
             factor = left[expert, step]

@@ -20,8 +20,8 @@ from sglang_ep.planning.split import Ints
 _WEIGHT = 400.0
 
 
-class Links(NamedTuple):
-    """Loads are in units of a rank's mean.
+class ReplicaGraph(NamedTuple):
+    """The ranks, linked by the experts that they share. Loads are in units of a rank's mean.
 
     load: [experts]. holders: [experts, ranks] the first `copies[expert]` are the ranks that hold it.
     inverse, squared: [ranks, ranks] M and its square. pull: [ranks] M times the surplus.
@@ -38,11 +38,14 @@ class Links(NamedTuple):
 
 
 @inner
-def make_links(load: np.ndarray, held: Ints, noise: float) -> Links:
-    """held: [ranks, width], -1 for empty. noise: the variance of a rank's load."""
+def make_links(load: np.ndarray, held: Ints, noise: float) -> ReplicaGraph:
+    """Build the graph of a layer's replicas.
+
+    held: [ranks, width], -1 for empty. noise: the variance of a rank's load.
+    """
     experts, ranks = len(load), len(held)
     holders, copies = np.zeros((experts, ranks), np.int64), np.zeros(experts, np.int64)
-    links = Links(load, holders, copies, -np.ones(ranks), np.eye(ranks), np.eye(ranks), np.zeros(ranks), noise)
+    links = ReplicaGraph(load, holders, copies, -np.ones(ranks), np.eye(ranks), np.eye(ranks), np.zeros(ranks), noise)
     for rank in range(ranks):
         for expert in held[rank]:
             if expert >= 0 and not copies[expert]:
@@ -57,7 +60,7 @@ def make_links(load: np.ndarray, held: Ints, noise: float) -> Links:
 
 
 @inlined
-def holds(links: Links, expert: int, rank: int) -> bool:
+def holds(links: ReplicaGraph, expert: int, rank: int) -> bool:
     found = False
     for index in range(links.copies[expert]):
         found |= links.holders[expert, index] == rank
@@ -65,7 +68,7 @@ def holds(links: Links, expert: int, rank: int) -> bool:
 
 
 @lean
-def strain(links: Links) -> float:
+def strain(links: ReplicaGraph) -> float:
     total = 0.0
     for rank in range(len(links.pull)):
         total += links.surplus[rank] * links.pull[rank] + links.noise * links.inverse[rank, rank]
@@ -73,8 +76,8 @@ def strain(links: Links) -> float:
 
 
 @inlined
-def strain_change(links: Links, expert: int, rank: int) -> float:
-    """If the rank gained the expert, or lost it if it has it. Some other rank must hold it."""
+def strain_change(links: ReplicaGraph, expert: int, rank: int) -> float:
+    """Return the change in strain if the rank gained the expert, or lost it. Some other rank must hold it."""
     shift, weight, others = _terms(links, expert, rank)
     # With u the rank's unit vector less the mean of the other holders': u' M u, u' M M u and u' M surplus.
     resistance, spread, slope = links.inverse[rank, rank], links.squared[rank, rank], links.pull[rank]
@@ -95,7 +98,7 @@ def strain_change(links: Links, expert: int, rank: int) -> float:
 
 
 @inner
-def toggle(links: Links, expert: int, rank: int) -> None:
+def toggle(links: ReplicaGraph, expert: int, rank: int) -> None:
     """Make the change that `strain_change` prices."""
     (shift, weight, others), ranks = _terms(links, expert, rank), len(links.pull)
     holders, towards = links.holders[expert], np.zeros(ranks)
@@ -124,7 +127,7 @@ def toggle(links: Links, expert: int, rank: int) -> None:
 
 
 @inlined
-def _terms(links: Links, expert: int, rank: int) -> tuple[float, float, int]:
+def _terms(links: ReplicaGraph, expert: int, rank: int) -> tuple[float, float, int]:
     """The load that comes to the rank, the weight that the links gain, and the number of other holders."""
     has = holds(links, expert, rank)
     others = links.copies[expert] - has
@@ -134,7 +137,7 @@ def _terms(links: Links, expert: int, rank: int) -> tuple[float, float, int]:
 
 @inner
 def _product(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """Not by BLAS, whose rounding differs between hosts: every rank must make the same plan."""
+    """Return `matrix @ vector`. BLAS rounds differently between hosts, and all ranks must plan alike."""
     result = np.zeros(len(vector))
     for one in range(len(vector)):
         for two in range(len(vector)):
@@ -143,6 +146,6 @@ def _product(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
 
 
 @inner
-def _update_pull(links: Links) -> None:
+def _update_pull(links: ReplicaGraph) -> None:
     for rank, value in enumerate(_product(links.inverse, links.surplus)):
         links.pull[rank] = value

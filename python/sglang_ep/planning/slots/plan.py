@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from sglang_ep.jit.cache import cached
 from sglang_ep.jit.compiled import inner, lean, next_random
-from sglang_ep.planning.checks import load_steps, whole_matrix, whole_number
+from sglang_ep.planning.checks import checked_nodes, load_steps, whole_matrix, whole_number
 from sglang_ep.planning.flow import lower_peak
-from sglang_ep.planning.slots.links import Links, holds, make_links, strain, strain_change, toggle
+from sglang_ep.planning.slots.links import ReplicaGraph, holds, make_links, strain, strain_change, toggle
 from sglang_ep.planning.split import EMPTY, Ints, add_routes, empty_split
 from sglang_ep.planning.transfers import nearest_holder
 
@@ -62,11 +62,9 @@ def plan_slots(
         raise ValueError(f"resident and prefetched need one row for each rank, got {ranks} and {len(prefetched)}")
     if (unplaced := np.setdiff1d(np.flatnonzero(steps.any(axis=0)), resident)).size:
         raise ValueError(f"expert {unplaced[0]} has routes in load, but is resident on no rank")
-    if ranks % whole_number("nodes", nodes, 1, ranks):
-        raise ValueError(f"nodes={nodes} does not divide the {ranks} ranks")
+    node_size = ranks // checked_nodes(nodes, ranks)
     most = prefetched.size if max_copies is None else whole_number("max_copies", max_copies, 0, 2**62)
     steps = np.array(steps, np.float64, order="C")
-    node_size = ranks // int(nodes)
     return choose_slots(steps, resident, prefetched, node_size, most, SlotCosts(0.0, 0.0, 1.0, 0.0, node_size))[0]
 
 
@@ -169,7 +167,7 @@ def _peak(steps: np.ndarray, held: Ints) -> float:
 
 
 @lean
-def _is_link(links: Links, held: Ints, rank: int, row: int) -> bool:
+def _is_link(links: ReplicaGraph, held: Ints, rank: int, row: int) -> bool:
     """Whether the rank would lose a shared expert with this row."""
     expert, rows = held[rank, row], 0
     for other in range(held.shape[1]):
@@ -178,7 +176,7 @@ def _is_link(links: Links, held: Ints, rank: int, row: int) -> bool:
 
 
 @lean
-def _best_change(links: Links, held: Ints, tried: np.ndarray, at_home: np.ndarray) -> tuple[int, int, int]:
+def _best_change(links: ReplicaGraph, held: Ints, tried: np.ndarray, at_home: np.ndarray) -> tuple[int, int, int]:
     """A rank, its slot and the expert for it, or EMPTY. The old expert's loss and the new one's gain are priced apart.
 
     tried: [ranks, B] the slots to leave alone. at_home: [experts, nodes].
@@ -202,7 +200,7 @@ def _best_change(links: Links, held: Ints, tried: np.ndarray, at_home: np.ndarra
 
 
 @inner
-def _replace(links: Links, expert: int, old: int, rank: int) -> bool:
+def _replace(links: ReplicaGraph, expert: int, old: int, rank: int) -> bool:
     """Give the rank the expert in place of the old one, if that eases the strain enough."""
     before = strain(links)
     toggle(links, expert, rank)

@@ -10,7 +10,7 @@ from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.estimate import (
     Held,
     Layer,
-    Scratch,
+    TimeScratch,
     count_arrivals,
     find_visits,
     layer_time,
@@ -19,7 +19,7 @@ from sglang_ep.planning.traffic.estimate import (
 )
 
 
-class Search(NamedTuple):
+class Annealing(NamedTuple):
     """What may change, and how hard to try.
 
     prices: [ranks, experts + 1] of having each expert on each rank. movable: the slots that may change.
@@ -35,7 +35,7 @@ class Search(NamedTuple):
 
 
 @entry
-def anneal(layer: Layer, held: Held, scratch: Scratch, search: Search, saved: Held, best: Ints) -> None:
+def anneal(layer: Layer, held: Held, scratch: TimeScratch, search: Annealing, saved: Held, best: Ints) -> None:
     """Leave the best placement that is found in `best`, [slots]. saved: of the same shapes as `held`."""
     width, slots, empty = layer.width, layer.width * layer.unit, len(held.copies) - 1
     expert, prices, movable = held.expert, search.prices, search.movable

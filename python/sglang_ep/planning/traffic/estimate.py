@@ -63,9 +63,10 @@ class Held(NamedTuple):
     following: Ints
 
 
-class Scratch(NamedTuple):
-    """bits: [units + 2, words]. by_rank: [ranks, steps]. by_unit: [units, steps]. work: [3, steps].
+class TimeScratch(NamedTuple):
+    """The estimate's working memory.
 
+    bits: [units + 2, words]. by_rank: [ranks, steps]. by_unit: [units, steps]. work: [3, steps].
     times: [2, steps] the result: the busiest rank's part of each step's time, and the busiest link's.
     """
 
@@ -76,7 +77,7 @@ class Scratch(NamedTuple):
     times: np.ndarray
 
 
-def hold(layer: Layer, slots: Ints) -> tuple[Held, Scratch]:
+def hold(layer: Layer, slots: Ints) -> tuple[Held, TimeScratch]:
     """Allocate for a placement, which `layer_time` then takes in. slots: -1 for an empty one."""
     (experts, words), ranks = layer.chose.shape, len(slots) // layer.width
     expert, units = np.where(slots < 0, experts - 1, slots).astype(np.int64), ranks // layer.unit
@@ -84,11 +85,11 @@ def hold(layer: Layer, slots: Ints) -> tuple[Held, Scratch]:
     fixed, free, arrivals = map(np.zeros, (len(slots), experts, units))
     held = Held(expert, copies, visits, fixed, free, arrivals, copies * 0, expert * 0)
     by_step = (np.zeros((rows, len(layer.size)), np.float32) for rows in (ranks, units, 3, 2))
-    return held, Scratch(np.zeros((units + 2, words), np.int64), *by_step)
+    return held, TimeScratch(np.zeros((units + 2, words), np.int64), *by_step)
 
 
 @entry
-def layer_time(layer: Layer, held: Held, scratch: Scratch) -> float:
+def layer_time(layer: Layer, held: Held, scratch: TimeScratch) -> float:
     """Return the mean step's time."""
     for unit in range(len(held.visits)):
         find_visits(layer, held, unit)
@@ -123,7 +124,7 @@ def list_copies(held: Held) -> None:
 
 
 @lean
-def count_arrivals(layer: Layer, held: Held, scratch: Scratch) -> None:
+def count_arrivals(layer: Layer, held: Held, scratch: TimeScratch) -> None:
     """Find the `arrivals`, and which routes are `fixed` and which are `free`."""
     units, arrivals = len(held.visits), held.arrivals
     for unit in range(units):
@@ -144,7 +145,7 @@ def count_arrivals(layer: Layer, held: Held, scratch: Scratch) -> None:
 
 
 @lean
-def _add_replicated(layer: Layer, held: Held, scratch: Scratch, expert: int) -> None:
+def _add_replicated(layer: Layer, held: Held, scratch: TimeScratch, expert: int) -> None:
     """Its routes go where their tokens go anyway, and otherwise to the holder that has the fewest crossings."""
     units, slots, chose = len(held.visits), layer.width * layer.unit, layer.chose[expert]
     once, twice = scratch.bits[units], scratch.bits[units + 1]
@@ -187,7 +188,7 @@ def _add_replicated(layer: Layer, held: Held, scratch: Scratch, expert: int) -> 
 
 
 @lean
-def mean_time(layer: Layer, held: Held, scratch: Scratch) -> float:
+def mean_time(layer: Layer, held: Held, scratch: TimeScratch) -> float:
     """Fill in `scratch.times`, and return their mean over the steps."""
     loads, (ranks, steps) = scratch.by_rank, scratch.by_rank.shape
     for rank in range(ranks):
@@ -211,7 +212,7 @@ def mean_time(layer: Layer, held: Held, scratch: Scratch) -> float:
 
 
 @lean
-def _link_times(layer: Layer, held: Held, scratch: Scratch) -> None:
+def _link_times(layer: Layer, held: Held, scratch: TimeScratch) -> None:
     units, routes, total, fewest = len(held.arrivals), scratch.work[0], 0.0, math.inf
     for unit in range(units):
         _set_scaled(routes, layer.size, 0)
@@ -229,7 +230,7 @@ def _link_times(layer: Layer, held: Held, scratch: Scratch) -> None:
 
 
 @lean
-def _fill(layer: Layer, held: Held, scratch: Scratch, expert: int) -> None:
+def _fill(layer: Layer, held: Held, scratch: TimeScratch, expert: int) -> None:
     """Raise the least loaded of an expert's holders to one level, with its routes that even out the ranks."""
     level, total, speed = scratch.work[0], scratch.work[1], scratch.work[2]
     _set_scaled(level, layer.size, 1e9)

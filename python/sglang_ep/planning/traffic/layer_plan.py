@@ -29,7 +29,7 @@ _LAST_EFFORT = 0.3
 
 
 class Search(NamedTuple):
-    """The arguments of `LayerTraffic.improve`."""
+    """One search to run: the arguments of `LayerTraffic.improve`."""
 
     start: Ints
     prices: np.ndarray
@@ -49,7 +49,7 @@ class Option(NamedTuple):
 
 
 class Evidence:
-    """What is known of a layer's traffic."""
+    """A layer's recorded steps and sampled tokens, in one half to fit placements to and one to judge them on."""
 
     def __init__(self, model: TimeModel, steps: np.ndarray, tokens: Ints) -> None:
         """steps: [steps, experts], oldest first, with some route. tokens: from `shuffled`."""
@@ -70,15 +70,20 @@ class Evidence:
         """The judging half with no drift, for the gain that is reported."""
         return LayerTraffic(self.model, *self._judging)
 
-    def judge(self, placement: Ints, current: Ints, search: Search | None = None) -> Option:
+    def judge(self, current: Ints, plans: Sequence[tuple[Ints, Search | None]]) -> list[Option]:
+        """Time the current placement, which comes first, and each plan. plans: a placement, and its search if any."""
         shape = self.model.ranks, self._steps.shape[1]
-        moves = int((holders(placement, *shape) & ~holders(current, *shape)).sum())
-        new, old = (self.judged.times(each).sum(axis=0) for each in (placement, current))
-        doubt = math.hypot(self.judged.noise(moves / len(current)), (new - old).std() / math.sqrt(self._independent))
-        return Option(placement, moves, float(new.mean()), SURE * doubt, search)
+        old, held = self.judged.times(current).sum(axis=0), holders(current, *shape)
+        options = [Option(current, 0, float(old.mean()), 0.0)]
+        for placement, search in plans:
+            new, moves = self.judged.times(placement).sum(axis=0), int((holders(placement, *shape) & ~held).sum())
+            by_steps = (new - old).std() / math.sqrt(self._independent)
+            doubt = math.hypot(self.judged.noise(moves / len(current)), by_steps)
+            options.append(Option(placement, moves, float(new.mean()), SURE * doubt, search))
+        return options
 
     def _traffic(self, steps: np.ndarray, tokens: Ints, count: int, seed: int) -> LayerTraffic:
-        """Take so many of the steps, or each several times, and let each drift in a way of its own."""
+        """Take `count` of the steps, repeating some if need be, and let each one's load drift at random."""
         taken = steps[np.arange(count) * len(steps) // count]
         drift = min(_DRIFT_TOKENS / len(self._tokens), _MOST_DRIFT) * (self.model.price > 0)
         changes = np.random.default_rng(seed).normal(0, drift, taken.shape)
@@ -89,7 +94,10 @@ class Evidence:
 
 
 class LayerPlan(NamedTuple):
-    """options: the first changes nothing. chosen: the one whose gain most exceeds its cost. placement: to take."""
+    """The result of `plan_layer`.
+
+    options: the first changes nothing. chosen: the one whose gain most exceeds its cost. placement: to take.
+    """
 
     options: list[Option]
     chosen: Option
@@ -100,9 +108,8 @@ def list_options(
     evidence: Evidence, current: Ints, offered: Sequence[Ints], searches: Sequence[Search]
 ) -> list[Option]:
     """Time the current placement, those that are offered, and each search's, in that order."""
-    plans = [(plan, None) for plan in (current, *offered)]
     found = [(_run(search, evidence.fitted, current), search) for search in searches]
-    return [evidence.judge(plan, current, search) for plan, search in (*plans, *found)]
+    return evidence.judge(current, [*((plan, None) for plan in offered), *found])
 
 
 def plan_layer(

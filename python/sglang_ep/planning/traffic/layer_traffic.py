@@ -7,7 +7,7 @@ import numpy as np
 
 from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.split import EMPTY, Ints
-from sglang_ep.planning.traffic.anneal import Search, anneal
+from sglang_ep.planning.traffic.anneal import Annealing, anneal
 from sglang_ep.planning.traffic.estimate import Layer, hold, layer_time
 
 # More tokens than this hardly improve a plan, and the search takes time in proportion.
@@ -35,7 +35,7 @@ class TimeModel(NamedTuple):
 
 
 class LayerTraffic:
-    """Times are in routes, for each token of a rank."""
+    """Times and improves placements of one layer. Times are in routes, for each token of a rank."""
 
     def __init__(self, model: TimeModel, steps: np.ndarray, tokens: Ints) -> None:
         """Take the ranks' loads from `steps`, [steps, experts], and the crossings from `tokens`, [tokens, top_k].
@@ -58,7 +58,7 @@ class LayerTraffic:
         return scratch.times.astype(np.float64)
 
     def time(self, slots: Ints) -> float:
-        """Estimate the mean step's."""
+        """Estimate the mean step's time under a placement."""
         return float(self.times(slots).sum(axis=0).mean())
 
     def noise(self, changed: float) -> float:
@@ -84,7 +84,8 @@ class LayerTraffic:
         nanoseconds = passes * layer.chose.shape[1] / 4 + 20 * (len(slots) + 8 * model.ranks + 9 * min(spare, experts))
         trials = min(_TRIALS_A_PAIR * len(slots) * len(movable), _MOST_NANOSECONDS / nanoseconds) * effort
         scale = self.top_k / experts * math.sqrt(max(model.price, 1))
-        search = Search(prices, movable, spare > 0, int(trials) + 100, scale * (_HOT if hot else _WARM), scale * _COLD)
+        temperatures = scale * (_HOT if hot else _WARM), scale * _COLD
+        search = Annealing(prices, movable, spare > 0, int(trials) + 100, *temperatures)
         anneal(layer, held, scratch, search, saved, best := np.empty_like(held.expert))
         return np.where(best == experts, EMPTY, best)
 

@@ -12,7 +12,7 @@ from sglang_ep.planning.placement.budget import Choices, choose
 from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS, Evidence, Search, list_options, plan_layer
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
-from sglang_ep.planning.traffic.moves import holders, move_prices, within_groups
+from sglang_ep.planning.traffic.moves import holders, keeps_groups, move_prices, within_groups
 
 # From a current placement, there is a search for each of these: the part of the time that moving every slot must save.
 _MOVE_PRICES = (1.0, 0.25, 0.06)
@@ -22,7 +22,10 @@ _MOST_THREADS = 8
 def fresh_by_time(
     model: TimeModel, load: np.ndarray, tokens: list[Ints], planned: Ints, nodes: int, groups: int
 ) -> Ints:
-    """load: [layers, steps, experts]. tokens: each layer's, from `shuffled`. planned: [layers, slots] by counts."""
+    """Improve each layer's placement by its estimated time, where moves cost nothing.
+
+    load: [layers, steps, experts]. tokens: each layer's, from `shuffled`. planned: [layers, slots] by counts.
+    """
 
     def plan(steps: np.ndarray, tokens: Ints, start: Ints) -> Ints:
         if len(tokens) < LEAST_TOKENS or not steps.any():
@@ -89,9 +92,9 @@ def _options(
 
 def _is_valid(slots: Ints, ranks: int, experts: int, nodes: int, groups: int) -> bool:
     once = holders(slots, ranks, experts).sum() == len(slots) or math.ceil(len(slots) / ranks) > experts
-    return bool(once and (not groups or holders(slots // (experts // groups), nodes, groups).sum() == groups))
+    return bool(once) and keeps_groups(slots, experts, nodes, groups)
 
 
 def planning_threads() -> ThreadPoolExecutor:
-    """The search releases the GIL."""
+    """Return a pool to plan layers in. Threads suffice, since the searches release the GIL."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))

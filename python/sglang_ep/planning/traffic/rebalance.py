@@ -19,7 +19,7 @@ COUNT_NOISE = 2.5
 
 
 class MoveCosts(NamedTuple):
-    """The fields of the same names of `RebalancePolicy`."""
+    """What moving experts costs. The fields are `RebalancePolicy`'s of the same names."""
 
     move_cost: float
     far: float
@@ -33,7 +33,7 @@ class MoveCosts(NamedTuple):
 
 
 class TimedLayer(NamedTuple):
-    """The fields of the same names of `Findings`, for one layer."""
+    """One layer's new placement and what it gains. The fields are those of `Findings`."""
 
     placement: Ints
     gain: float

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from packaging.version import Version
+
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.fleet import Fleet, one_by_one
@@ -40,6 +42,9 @@ class _Watch:
         self._client, self.model, (self.status, *_) = client, info["model_path"], client.ep_status(info)
         self._sglang, self._moves = info.get("version"), self.status["moves"]
         self._disaggregated = info.get("disaggregation_mode") in PHASES
+        if Version(self.status["version"]) < Version("0.3"):
+            older = f"it runs sglang-ep {self.status['version']}, whose trial can keep the slower side"
+            raise CommandError(f"{client.url}: {older}. Upgrade the server")
         if why := self.status["why_no_trial"]:
             raise CommandError(f"{client.url}: it cannot run a trial, since {why}")
         last = self.status["trial"] or {"running": False, "number": 0}

@@ -5,7 +5,7 @@ import torch
 
 from devtools.ports import free_port
 from sglang_ep.cli import trial
-from sglang_ep.config import MODES
+from sglang_ep.config import MODE_NUMBERS
 from support.command import refusal, result_of, run
 
 NO_STEPS = {"speed_up": None, "low": None, "high": None, "steps": 0, "seconds": 0}
@@ -22,10 +22,11 @@ def worker(stand_in, tmp_path, monkeypatch):
     """Starts one whose trial ends at once, with the figures given."""
     monkeypatch.setattr(trial, "_POLL", 0.01)
 
-    def start(prefill=NO_STEPS, decode=NO_STEPS, key=None, **more):
+    def start(prefill=NO_STEPS, decode=NO_STEPS, faster=None, key=None, version="0.3.0", **more):
         balance = {"prefill": {"baseline": 0.91, "computed": 0.98}, "decode": {"baseline": None, "computed": None}}
         status = {"rank": 0, "replica": 0, "mode": "baseline", "mode_since_step": 0, "steps": 0, "measures": True}
         status |= {"balancedness": balance, "time": None, "trial": None, "why_no_trial": None}
+        status |= {"moves": 0, "version": version}
         status["options"] = {"enable_eplb": True, "eplb_algorithm": "deepseek", "ep_dispatch_algorithm": "static"}
         status["costs"] = {"prefill_route_us": 0, "decode_route_us": 0, "crossing": 0, "move": 0, "slowness": [1, 1.3]}
 
@@ -35,9 +36,10 @@ def worker(stand_in, tmp_path, monkeypatch):
                     {"logical_count": torch.ones(3, 2, 4)}, tmp_path / f"expert_distribution_recorder_{id(status)}.pt"
                 )
             elif route == "set" and "ep_mode" in body["server_args"]:
-                status["mode"] = MODES[body["server_args"]["ep_mode"]]
+                status["mode"] = {own: mode for mode, own in MODE_NUMBERS.items()}[body["server_args"]["ep_mode"]]
             elif route == "set":
                 status.update(steps=99, trial={"number": 1, "running": False, "prefill": prefill, "decode": decode})
+                status["trial"] |= {"faster": faster, "overall": prefill}
             return [True]
 
         info = {"internal_states": [{"sglang_ep": status}], "expert_distribution_recorder_mode": "stat"}
@@ -82,23 +84,19 @@ def test_each_server_is_recorded_to_a_file_of_its_own(worker, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("prefill", "decode", "faster"),
-    [
-        (found(1.1, 1.2), NO_STEPS, "on"),
-        (found(0.8, 0.9), NO_STEPS, "baseline"),
-        (found(0.99, 1.2), NO_STEPS, None),
-        (found(1.1, 1.2), found(0.97, 0.99), "on"),
-        (found(1.1, 1.2), found(0.97, 0.99, seconds=100), None),
-        (found(1.1, 1.2), NO_STEPS | {"seconds": 10}, None),
-        (NO_STEPS, NO_STEPS, None),
-    ],
+    ("prefill", "faster"),
+    [(found(1.1, 1.2), "on"), (found(0.8, 0.9), "baseline"), (found(0.99, 1.2), None), (NO_STEPS, None)],
 )
-def test_the_faster_side_is_kept_only_if_it_is_so_for_all_the_traffic(worker, prefill, decode, faster):
-    result = result_of("trial", worker(prefill, decode), "--keep-faster")
+def test_the_side_that_the_server_found_faster_is_kept(worker, prefill, faster):
+    result = result_of("trial", worker(prefill, faster=faster), "--keep-faster")
     assert (result["faster"], result["mode"]) == (faster, faster or "baseline")
-    out = run("trial", worker(prefill, decode)).out
+    out = run("trial", worker(prefill, faster=faster)).out
     assert "The mode is still baseline" in out
-    assert ("cannot tell yet" in out.lower()) == (faster is None and decode["seconds"] < 100)
+    assert ("cannot tell yet" in out.lower()) == ("Run it again" in out) == (faster is None)
+
+
+def test_a_server_whose_trial_could_keep_the_slower_side_is_not_tried(worker):
+    assert "sglang-ep 0.2.0" in refusal("trial", worker(version="0.2.0"))
 
 
 def test_a_fleets_trial_has_one_page_in_which_a_servers_text_stays_text(worker, tmp_path):

@@ -253,6 +253,22 @@ def test_a_longer_trial_finds_the_faster_side(block, faster):
     assert [tried(block, seed, 30, 128)["faster"] for seed in range(3)] == [faster] * 3
 
 
+@pytest.mark.parametrize(
+    ("decode_steps", "decode_pairs", "faster"), [(0, 0, "on"), (100, 8, "on"), (2000, 8, "baseline"), (500, 3, None)]
+)
+def test_the_faster_side_is_that_for_all_the_traffic(decode_steps, decode_pairs, faster):
+    """Our prefill steps save 15 ms of 100, and our decode steps lose 2 ms of 20."""
+    results = TrialResults(1)
+    for pair in range(8):
+        for ours in (False, True):
+            for _ in range(100):
+                results.add(Step("prefill", ours, 0.1 - 0.015 * ours, 1000))
+            for _ in range(decode_steps * (pair < decode_pairs)):
+                results.add(Step("decode", ours, 0.02 + 0.002 * ours, 50))
+        results.end_pair(np.zeros((2, 2, BINS + 1)))
+    assert results.figures["faster"] == faster
+
+
 def test_a_side_that_cuts_its_batches_pays_for_its_further_steps_and_earns_its_cache_hits():
     def cutting(cached):
         def block(rng, ours, steps, _):

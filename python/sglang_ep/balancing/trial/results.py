@@ -194,7 +194,7 @@ class TrialResults:
         if not main or main.keys() - models.keys():
             return _NO_INTERVAL, None
         # The seconds that each side would have taken for all the work that was done during the trial.
-        alone = sum(phase.whole[:3] @ models[name] / _speeds(sums[name], models[name]) for name, phase in main.items())
+        alone = np.sum([main[name].whole[:3] @ models[name] / _speeds(sums[name], models[name]) for name in main], 0)
         unseen = math.hypot(*(shares[name] * phase.unseen() for name, phase in main.items()))
         pairs, spent = min(phase.pairs for phase in main.values()), sum(each.whole[_SECONDS] for each in main.values())
         lost = float(max(spent - alone[0].min(), 0))
@@ -206,7 +206,7 @@ class TrialResults:
         values = {
             f"{name}_tokens_per_second": own[..., _BUSY_TOKENS] / own[..., _BUSY_SECONDS] for name, own in sums.items()
         }
-        for name, by_pair in zip(LATENCIES, np.moveaxis(self._latencies, 2, 0), strict=True):
+        for name, by_pair in zip(LATENCIES, np.moveaxis(np.array(self._latencies), 2, 0), strict=True):
             if len(bins := np.flatnonzero(by_pair[..., :BINS].any(axis=(0, 1)))):
                 below = np.tensordot(weights, by_pair[..., bins], 1).cumsum(axis=2)
                 values[f"{name}_mean_ms"] = 1e3 * weights @ by_pair[..., BINS] / below[..., -1]

@@ -1,13 +1,12 @@
 """A server with two HTTP workers, started as a user's is, on a V4 that transformers saved."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import requests
 
-from devtools.server import ADMIN_KEY, READY, serve
+from devtools.server import ADMIN_KEY, READY, serve, wait_until
 from sglang_ep import read_load
 from sglang_ep.cli import record
 from sglang_ep.config import LOAD_ROUTE
@@ -32,10 +31,7 @@ def server(checkpoint):
     # A connection then stays with its worker.
     with serve(checkpoint, (*flags, *INCREMENTAL, *SMALL_MODEL), env={"SGLANG_TIMEOUT_KEEP_ALIVE": "600"}) as running:
         try:
-            deadline = time.monotonic() + 300
-            while running.log.count(READY) < WORKERS:
-                assert time.monotonic() < deadline, running.log[-4000:]
-                time.sleep(0.2)
+            wait_until(lambda: running.log.count(READY) >= WORKERS, 300)
             yield running
         finally:
             # A launcher that is killed leaves it behind.
@@ -104,9 +100,6 @@ def test_a_request_dump_is_private_and_replays(server, workers, tmp_path):
     workers[0].post(server.url + route, json=settings, headers=server.headers(route), timeout=60).raise_for_status()
     body["sampling_params"]["max_new_tokens"] = 3
     workers[0].post(f"{server.url}/generate", json=body, timeout=60).raise_for_status()
-    deadline = time.monotonic() + 60
-    while not (files := [file for file in tmp_path.glob("*.pkl") if file.read_bytes().endswith(b".")]):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    files = wait_until(lambda: [file for file in tmp_path.glob("*.pkl") if file.read_bytes().endswith(b".")])
     ((replayed, recorded),) = read_private_dump(files[0])
     assert server.post("/generate", **replayed)["output_ids"] == recorded["output_ids"]

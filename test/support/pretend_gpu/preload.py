@@ -3,6 +3,7 @@
 import gc
 import importlib
 
+from devtools.forks import skip_libraries_in_hooks
 from support.pretend_gpu import card
 
 # Otherwise each rank would import these for itself.
@@ -35,6 +36,7 @@ def _preload():
     ModelRegistry.models.update({each.__name__: each for each in (*models, deepseek_v4.DeepseekV4ForCausalLM)})
     for part in (streams, nccl, kernels, attention):
         part.install()
+    skip_libraries_in_hooks()
     load_plugins()
     cpu_target.target_context.refresh()
     gc.freeze()

@@ -347,15 +347,16 @@ def test_a_bad_update_is_refused_and_changes_nothing(server, setup, oracle, tmp_
     tensors, config = formats.read(setup.write(tmp_path / "whole", seed=2).served)
     name = "model.norm.weight" if setup.stock else max(name for name in tensors if ".experts.9." in name)
     bad = formats.write(tmp_path / "misshapen", tensors | {name: tensors[name][1:]}, config)
-    messages = {bad: "Rolling back" if setup.stock else json.dumps(f"{name} in {bad}/model.safetensors")[1:-1]}
+    ours = re.escape(json.dumps(f"{name} in {bad}/model.safetensors")[1:-1])
+    messages = {bad: "Roll(ing|ed) back" if setup.stock else ours}
     if setup.stock:
         for fault in ("truncated", "a shard missing"):
             bad = setup.write(tmp_path / fault, seed=2, max_shard_size="400KB").served
             shard = max(bad.glob("*.safetensors"))
             shard.write_bytes(shard.read_bytes()[:-100]) if fault == "truncated" else shard.unlink()
-            messages[bad] = shard.name
+            messages[bad] = re.escape(shard.name)
     for bad, message in messages.items():
-        with pytest.raises(RuntimeError, match=f"400 .*{re.escape(message)}"):
+        with pytest.raises(RuntimeError, match=f"400 .*{message}"):
             load(server, bad)
         server.post("/flush_cache?timeout=30")
         oracle.check(server, random_prompts([20, 9], seed=4), 4)

@@ -5,9 +5,9 @@ FROM ${SGLANG_IMAGE}
 # Numba would compile for the building host's CPU, and then again on any other.
 ENV NUMBA_CPU_NAME=generic
 
-COPY pyproject.toml README.md LICENSE /opt/sglang-ep/
+COPY pyproject.toml README.md LICENSE constraints.txt /opt/sglang-ep/
 COPY python /opt/sglang-ep/python
 
-# SGLang has all that a server needs of us, so none of its packages changes. Only `sglang-ep report`,
-# and `check` on pasted text, need more.
-RUN python3 -m pip install --no-deps --no-cache-dir --break-system-packages /opt/sglang-ep && sglang-ep compile
+# None of SGLang's packages changes. `sglang-ep check` needs the parser, and only `report` and `trial -o` need more.
+RUN python3 -m pip install --no-deps --no-cache-dir --break-system-packages -c /opt/sglang-ep/constraints.txt /opt/sglang-ep tree-sitter tree-sitter-bash
+RUN sglang-ep compile

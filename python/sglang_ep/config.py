@@ -17,6 +17,8 @@ TRIAL, LONGEST_TRIAL = "trial", 7200
 MOE_SHARE = 0.6
 # What `--init-expert-location` is if it is not given.
 TRIVIAL_LOCATION = "trivial"
+# SGLang's Waterfill keeps a token's candidates in 32 bits, and its kernel needs a power of two.
+WATERFILL_RANKS = (2, 4, 8, 16, 32)
 LOAD_ROUTE = "/ep/dump_load"
 _SGLANGS_METHODS = ("round_robin", "follow_bootstrap_room", "total_requests", "total_tokens")
 CHOICES = {

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from sglang_ep.balancing.deployment import Arguments
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.check.resolved import Resolved
 from sglang_ep.config import BALANCED
@@ -25,7 +24,6 @@ def forecast(
     if args.pp_size > 1 or given.ranks == 1:
         raise InputError("--load needs a launch that can rebalance: experts on two ranks or more, and no --pp-size")
     given.whole.require_fit(load)
-    backend = "deepep" if given.plan.moonep else args.moe_a2a_backend
     tokens = {phase: max(_batch(given, phase) * args.attn_dp_size // given.ranks, 1) for phase in PHASES}
     return compare(
         load,
@@ -37,7 +35,7 @@ def forecast(
         phase=given.phase,
         batch_overlap=bool(args.enable_two_batch_overlap),
         limits=Limits(redundant=given.setting.redundant if keeps_replicas else None),
-        server=given.server._replace(arguments=Arguments.read(args, moe_a2a_backend=backend)),
+        server=given.server,
         rebalance_interval=args.eplb_rebalance_num_iterations,
         moonep_plan="exact" if given.exact else "ahead",
         crossing_cost=given.reply["ep_crossing_cost"],

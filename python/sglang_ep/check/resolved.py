@@ -30,11 +30,14 @@ class Resolved:
         return Plan(**self.reply["plan"])
 
     @cached_property
+    def _arguments(self) -> Arguments:
+        # The ranks run `moonep` as `deepep`.
+        return Arguments.read(self.args, moe_a2a_backend="deepep" if self.plan.moonep else self.args.moe_a2a_backend)
+
+    @cached_property
     def deployment(self) -> Deployment:
         config = EpConfig(**{name: self.reply[name] for name in OPTIONS}, plan=self.plan)
-        # The ranks run `moonep` as `deepep`.
-        backend = "deepep" if self.plan.moonep else self.args.moe_a2a_backend
-        return Deployment.of(Arguments.read(self.args, moe_a2a_backend=backend), config, self.whole.model)
+        return Deployment.of(self._arguments, config, self.whole.model)
 
     @property
     def is_ours(self) -> bool:
@@ -70,12 +73,11 @@ class Resolved:
 
     @cached_property
     def server(self) -> Server:
-        args, backend, links = self.args, self.args.moe_a2a_backend, self.deployment.links
-        once = bool(links.unit and links.once_in_prefill)
+        args, backend = self.args, self._arguments.moe_a2a_backend
         # Single-batch overlap hides the shared expert behind the travel, which a fused one cannot be.
         fuses = not (args.disable_shared_experts_fusion or args.enable_single_batch_overlap)
         overlaps = args.enable_two_batch_overlap or args.enable_single_batch_overlap
-        return Server(backend, once, fuses, backend == "deepep" and not overlaps, self.setting)
+        return Server(fuses, backend == "deepep" and not overlaps, self.setting, self._arguments)
 
     @cached_property
     def setting(self) -> Setting:

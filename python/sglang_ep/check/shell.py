@@ -112,7 +112,7 @@ class Shell:
     def __init__(self, pasted: str, from_environment: dict[str, str], in_container: bool = False) -> None:
         self.variables: dict[str, Variable] = {}
         self.launches: list[Launch] = []
-        self._pasted, self._from_environment, self._in_container = pasted, from_environment, in_container
+        self._pasted, self._from_environment, self.in_container = pasted, from_environment, in_container
         self._script = Word("", [], 0, 0)
         self._functions: dict[str, list[tuple[Word, Node]]] = {}
         self._steps_left, self._names_launcher = _MOST_STEPS, bool(LAUNCHER.search(pasted))
@@ -138,7 +138,7 @@ class Shell:
             if self.launches:
                 self.launches[-1].words.extend(words)
             elif texts[0].startswith("--"):
-                self.launches.append(Launch(list(words), _exported(self.variables), self._in_container))
+                self.launches.append(Launch(list(words), _exported(self.variables), self.in_container))
             return
         if re.match(r"[-\u2010-\u2015]|\w+:$", texts[0]):
             raise cannot_follow(f"{line}, which begins with no command; the line before it may lack its backslash")
@@ -164,7 +164,7 @@ class Shell:
                 inner, arguments = self._started_by(texts[:index]), words[index + 1 :]
                 if serves and arguments and not arguments[0].text.startswith("-"):
                     arguments.insert(0, Word("--model-path", [], arguments[0].start, arguments[0].start))
-                self.launches.append(Launch(arguments, _exported(inner.variables), inner._in_container))
+                self.launches.append(Launch(arguments, _exported(inner.variables), inner.in_container))
                 return
         if LAUNCHER.search(" ".join(texts)):
             raise cannot_follow(f"the program on {line}, which may change the launch that it is given")
@@ -172,7 +172,7 @@ class Shell:
     def _started_by(self, texts: list[str]) -> "Shell":
         """Return a shell with the variables that these words, such as `docker run -e A=1 IMAGE`, hand on."""
         programs = {text.rpartition("/")[2] for text in texts}
-        inner = Shell(self._pasted, self._from_environment, self._in_container or bool(programs & _IMAGES))
+        inner = Shell(self._pasted, self._from_environment, self.in_container or bool(programs & _IMAGES))
         if programs & _CONTAINERS or ("sudo" in programs and "-E" not in texts):
             inner.variables[OTHERS] = Variable((unknown("a variable of the container's, or of sudo's"),))
         else:

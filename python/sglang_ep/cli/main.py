@@ -129,8 +129,16 @@ def commands() -> None:
     """
 
 
-@commands.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
-@click.argument("words", metavar="-- COMMAND", nargs=-1, type=click.UNPROCESSED)
+class _UrlOrCommand(click.Command):
+    """All words after a command's first are its own, whereas our options may follow a URL."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = "--" not in args and any("://" in word for word in args[:1])
+        return super().parse_args(ctx, args)
+
+
+@commands.command(cls=_UrlOrCommand, context_settings={"ignore_unknown_options": True})
+@click.argument("words", metavar="URL | -- COMMAND", nargs=-1, type=click.UNPROCESSED)
 @click.option("--gpu", type=click.Choice(list(CARDS), case_sensitive=False), default="h100", help="The server's card.")
 @click.option(
     "--model",
@@ -145,10 +153,11 @@ def commands() -> None:
 @_all
 @_json
 def check(**options: Any) -> None:
-    """Check a launch with no GPU and no weights, and print it edited. Exits with 1 if it is refused or does not fit.
+    """Check a launch with no GPU and no weights, and print it edited.
 
-    COMMAND is a whole launch_server command with its variables in front, from a script or a manifest. It may be given
-    in quotes, or on standard input.
+    Give a running server's URL, or put `sglang-ep check --` in front of the launch in your script. Neither can be
+    misread. A script or a manifest may also come on standard input; nothing in it is run. Exits with 1 if the launch
+    is refused, cannot start or does not fit.
     """
     _run("check", **options)
 
@@ -317,7 +326,7 @@ def status(**options: Any) -> None:
 @_admin_api_key
 @_json
 def trial(**options: Any) -> None:
-    """Measure the gain over SGLang's EPLB, on a running server's live traffic.
+    """Measure the gain over plain SGLang, on a running server's live traffic.
 
     The server alternates the two, stops once it is sure, and returns to its mode even if this command is killed.
     """

@@ -2,7 +2,7 @@
 
 from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm
 
-from sglang_ep.config import BALANCED, HIERARCHICAL, INCREMENTAL_ALGORITHMS, MOONEP, LaunchError
+from sglang_ep.config import BALANCED, HIERARCHICAL, INCREMENTAL_ALGORITHMS, MOONEP, WATERFILL_RANKS, LaunchError
 from sglang_ep.cpu.platform import ATTENTION_BACKEND
 from sglang_ep.host import ALLOW_UNTESTED, allows_untested
 from sglang_ep.launch import checks, gpu, runners
@@ -204,6 +204,15 @@ TABLE = (
              lambda x: x.fused_shared_experts > 1 and (x.quantisation or x.args.quantization),
              "cannot divide {model.n_shared_experts} quantised shared experts for --enable-waterfill"),
     ]),
+    Scope("`--ep-baseline-waterfill`", Stage.MODEL, lambda x: x.config.ep_baseline_waterfill, [
+        when("A launch without `--enable-waterfill` under `balanced` or `moonep`",
+             lambda x: not (x.plan.balanced and x.args.enable_waterfill),
+             f"needs --enable-waterfill, with --ep-dispatch-algorithm {BALANCED} or --moe-a2a-backend {MOONEP}"),
+        when("A launch that SGLang's Waterfill cannot run: it needs NVIDIA GPUs, 2, 4, 8, 16 or 32 ranks, and one "
+             "shared expert",
+             lambda x: x.on_cpu or x.expert_ranks not in WATERFILL_RANKS or x.fused_shared_experts != 1,
+             "runs SGLang's Waterfill, which needs NVIDIA GPUs, 2, 4, 8, 16 or 32 ranks, and one shared expert"),
+    ], who="--ep-baseline-waterfill"),
     Scope("Any launch that needs sglang-ep, on a GPU", Stage.MODEL, lambda x: not x.on_cpu, [
         Rule("`--enable-waterfill` or `--enforce-shared-experts-fusion` where only the routed experts have 4 bits",
              checks.shared_expert_precision),

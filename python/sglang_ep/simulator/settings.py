@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.balancing.windows import DECODE, PHASES
-from sglang_ep.config import BALANCED, HIERARCHICAL, MOONEP, EpConfig, Plan
+from sglang_ep.config import BALANCED, HIERARCHICAL, MOONEP, WATERFILL_RANKS, EpConfig, Plan
 from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.cost.model_shape import ModelShape
@@ -18,8 +18,6 @@ Result = dict[str, Any]
 Flags = dict[str, str | bool | None]
 
 LP = "lp"
-# SGLang's Waterfill keeps a token's candidates in 32 bits, and its kernel needs a power of two.
-_WATERFILL_RANKS = (2, 4, 8, 16, 32)
 
 
 class Method(NamedTuple):
@@ -99,20 +97,22 @@ class Setting(NamedTuple):
 class Server(NamedTuple):
     """What a launch says beyond `simulate`'s options.
 
-    backend, sends_once: its own, and whether its deployment's links take a token once to a unit in prefill.
     arguments: SGLang's, from which each setting's deployment is described. fuses: the shared expert may be fused.
     takes_slots: moonep could replace the backend. present: the balancing that it has now.
     """
 
-    backend: str = "deepep"
-    sends_once: bool = True
     fuses: bool = True
     takes_slots: bool = True
     present: Setting | None = None
     arguments: Arguments = Arguments(ep_size=1)
 
+    @property
+    def backend(self) -> str:
+        return self.arguments.moe_a2a_backend
+
     def offers_waterfill(self, model: ModelShape) -> bool:
-        return model.fuses_shared and self.fuses and self.sends_once and self.backend == "deepep"
+        sends_once = Deployment.of(self.arguments, EpConfig()).links.once_in_prefill
+        return model.fuses_shared and self.fuses and sends_once and self.backend == "deepep"
 
 
 ANY_SERVER = Server()
@@ -179,7 +179,7 @@ class Setup:
     def offers_waterfill(self, plain: bool) -> bool:
         """plain: SGLang's own, and otherwise ours."""
         fills = self.hardware.known and self.server.offers_waterfill(self.hardware.model)
-        return fills and (not plain or self.ranks in _WATERFILL_RANKS)
+        return fills and (not plain or self.ranks in WATERFILL_RANKS)
 
 
 def flags_of(row: Result, exact: bool = False) -> Flags:

@@ -52,7 +52,8 @@ def test_it_changes_no_package_and_serves_with_the_planners_that_it_compiled(tmp
 
     before = packages()
     variables = build(dockerfile, tmp_path, os.environ | {"PATH": f"{python.parent}:{os.environ['PATH']}"})
-    assert packages() ^ before == {"sglang-ep==0.2.0"}
+    assert {line.partition("==")[0] for line in packages() - before} == {"sglang-ep", "tree-sitter", "tree-sitter-bash"}
+    assert before <= packages()
 
     installed = next(tmp_path.glob("venv/lib/*/site-packages/sglang_ep"))
     for file in installed.rglob("*.py"):

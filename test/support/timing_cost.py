@@ -52,7 +52,7 @@ def _timing(phase):
 
     started = time.process_time()
     for _ in range(_STEPS):
-        times.before_step(phase, "on", None, 1, (1, 1))
+        times.before_step(phase, "on", None, 1)
         for call in calls:
             call()
         planner.after_step()

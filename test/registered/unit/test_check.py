@@ -359,7 +359,7 @@ def test_prompts_get_a_forecast_of_the_edited_launchs_throughput():
 def test_a_running_server_gets_the_verdict_of_its_flags(stand_in):
     flags = f"{DEEPEP} --deepep-mode normal"
     url, _ = stand_in({"launch_command": f"{flags} --api-key made-up", "api_key": "made-up"}, key="made-up")
-    result = result_of("check", "--api-key", "made-up", after=(url,))
+    result = result_of("check", url, "--api-key", "made-up")
     assert (result["changes"], result["memory"]) == itemgetter("changes", "memory")(checked(flags))
     assert "made-up" not in json.dumps(result)
     assert "give its key" in refusal("check", "--api-key", "wrong", url)

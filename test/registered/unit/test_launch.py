@@ -186,6 +186,7 @@ INCREMENTAL = "--tp 2 --ep-size 2 --enable-eplb --eplb-algorithm incremental"
     ("flags", "named"),
     [
         (f"{BALANCED} --enable-two-batch-overlap", "--enable-two-batch-overlap: try --ep-model-files sglang"),
+        (f"{BALANCED} --ep-baseline-waterfill", "--ep-baseline-waterfill needs --enable-waterfill"),
         (f"{BALANCED} --enable-waterfill", "needs a shared expert for --enable-waterfill"),
         ("--tp 2 --enable-waterfill --ep-dispatch-algorithm static", "needs --ep-dispatch-algorithm balanced for"),
         (f"{BALANCED} --ep-crossing-cost -1", "--ep-crossing-cost must be finite and 0 or more"),

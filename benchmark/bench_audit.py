@@ -24,7 +24,7 @@ TIMES = "times.jsonl"
 
 def time_the_audit() -> None:
     """Have each rank write a line for each step that it serves: its phase, its seconds, and the audit's."""
-    from sglang_ep.balancing.audit.audit import Audit
+    from sglang_ep.balancing.audit import Audit
     from sglang_ep.runtime import EpRuntime
 
     step: Counter[str] = Counter()

@@ -14,12 +14,11 @@ import numpy as np
 from benchmark.loads import read_load
 from sglang_ep import plan_placement
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.replay.replay import Replay
+from sglang_ep.balancing.replay import Replay
 from sglang_ep.balancing.warm_up import warm_up_for
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.planning.cost.model import CostModel, gpu_costs
+from sglang_ep.planning.cost.model import CostModel, gpu_costs, planning_seconds
 from sglang_ep.planning.cost.model_shape import MODELS
-from sglang_ep.planning.cost.planning_time import planning_seconds
 from sglang_ep.planning.cost.timings import GPUS
 
 NODE_SIZE, TOKENS, INTERVAL, MOE_SHARE = 8, 128, 1000, 0.6

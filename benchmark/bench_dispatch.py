@@ -84,7 +84,7 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
 
     from sglang_ep.kernels.balance import Tokens
     from sglang_ep.runtime import EpRuntime
-    from sglang_ep.runtime.maps import switch_layer
+    from sglang_ep.runtime.sglang_eplb import switch_layer
 
     metadata, config = get_global_expert_location_metadata(), EpConfig.of(get_server_args())
     switch_layer(metadata, 0, placement, rank=dist.get_rank(), nodes=nodes)
@@ -105,7 +105,9 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
         metadata.prefetched_experts = None
         layer = build_layer(placement, device)
         runtime = EpRuntime(torch.nn.ModuleList([layer, TopK(TOP_K, layer_id=0)]), model_config())
-        balanced = run(layer, lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), split=runtime.rank.splits(True)))
+        balanced = run(
+            layer, lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), prefill=runtime.rank.balances_batch(True))
+        )
 
         def step(hidden: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:
             runtime.before_step(len(hidden), prefill=True)

@@ -22,17 +22,17 @@ from benchmark.loads import sglang_placement
 from sglang_ep import route_tokens
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.interfaces import Sample
-from sglang_ep.balancing.replay.replay import Replay
+from sglang_ep.balancing.replay import Replay
 from sglang_ep.balancing.windows import LENGTHS, PREFILL
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.formats.placement import in_order
-from sglang_ep.formats.routes import count_routes
+from sglang_ep.formats.trace import count_routes
 from sglang_ep.planning.cost.crossings import Links, busiest_link, sent_to_units
 from sglang_ep.planning.cost.model import CostModel, gpu_costs
 from sglang_ep.planning.cost.model_shape import MODELS
 from sglang_ep.planning.cost.timings import GPUS
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
-from sglang_ep.planning.metrics import arrivals
+from sglang_ep.planning.loads import arrivals
 from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
 from sglang_ep.planning.traffic.rebalance import MoveCosts
 

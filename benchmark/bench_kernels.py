@@ -41,7 +41,7 @@ def contenders(
         balancer = Balancer(placement[None], rows, priced, 0, torch.device(device), top_k=TOP_K, links=links)
         balancer._kernels = kernels or balancer._kernels
         balancer.sampler.before_step(tokens, 0, ranks)
-        return lambda: balancer.rewrite(0, ids, Tokens(), split=split)
+        return lambda: balancer.rewrite(0, ids, Tokens(), prefill=split)
 
     ids, static, slots, replicas, counts = (
         torch.tensor(array, dtype=torch.int32, device=device)

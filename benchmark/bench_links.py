@@ -24,7 +24,7 @@ from benchmark.loads import read_requests
 from benchmark.throttled import Cluster, serve_apart
 from devtools.forks import preload_sglang
 from devtools.server import GRANITE
-from sglang_ep.planning.metrics import arrivals
+from sglang_ep.planning.loads import arrivals
 from support.replaying import write_replaying_model
 
 RANKS, REPLICAS, INTERVAL, LINKS_SHARE = 4, 8, 96, 0.6

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmark.loads import PAIRS, REDUNDANT, read_load, sglang_placement, timed
 from sglang_ep import plan_placement, plan_step
-from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
+from sglang_ep.planning.loads import arrivals, balancedness, rank_loads
 from sglang_ep.planning.placement.plan import warm_up_placement
 
 # Each layout, and the moves that it is allowed in the run with a limit.

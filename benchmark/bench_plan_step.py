@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from sglang_ep import plan_step
-from sglang_ep.planning.exact.moonep_rule import moonep_rule
-from sglang_ep.planning.metrics import balancedness
+from sglang_ep.planning.exact.copies import moonep_rule
+from sglang_ep.planning.loads import balancedness
 
 
 def read_steps(folder: Path, tokens: int) -> list[np.ndarray]:

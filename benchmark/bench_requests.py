@@ -76,7 +76,7 @@ def pad_steps(model: str) -> None:
     from sglang.srt.runtime_context import get_parallel
     from sglang.srt.server_args import ServerArgs
 
-    from sglang_ep.requests.fit import CostFit
+    from sglang_ep.requests.cost import CostFit
 
     forward, start, cost = ModelRunner.forward, CostFit.__init__, scaled_cost(model)
     # When each rank's last two steps end. The forked ranks share it.

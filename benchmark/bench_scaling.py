@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from sglang_ep import plan_placement, plan_step
-from sglang_ep.planning.metrics import balancedness, rank_loads
+from sglang_ep.planning.loads import balancedness, rank_loads
 
 LOADS = 7
 

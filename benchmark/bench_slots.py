@@ -14,12 +14,12 @@ import numpy as np
 from benchmark.loads import read_load
 from sglang_ep import plan_placement
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.replay.replay import Replay
+from sglang_ep.balancing.replay import Replay
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.planning.cost.model import gpu_costs
 from sglang_ep.planning.dispatch.local_split import first_rows
-from sglang_ep.planning.exact.moonep_rule import moonep_rule
-from sglang_ep.planning.metrics import balancedness
+from sglang_ep.planning.exact.copies import moonep_rule
+from sglang_ep.planning.loads import balancedness
 
 ROUTES, NODE_SIZE, SIDE_BY_SIDE, REQUESTS = 4096 * 8, 8, 4, 4
 # A plan is made within one prefill step, and the counts reach a GPU's host a step late.

@@ -17,7 +17,7 @@ from benchmark.loads import PAIRS, REDUNDANT, read_load, sglang_placement
 from sglang_ep import plan_placement, plan_step, split_routes
 from sglang_ep.planning.dispatch.plain import static_rank_loads
 from sglang_ep.planning.dispatch.replica_table import TURNS, plan_table
-from sglang_ep.planning.metrics import balancedness, rank_loads
+from sglang_ep.planning.loads import balancedness, rank_loads
 
 RANKS = (8, 16, 32)
 TOKENS, TOP_K, NODE_SIZE = 4096, 8, 8

@@ -14,7 +14,7 @@ import numpy as np
 from benchmark.bench_traffic import STEP_TOKENS, Layout, measure, sglang_settings
 from sglang_ep import plan_placement
 from sglang_ep.config import BALANCED
-from sglang_ep.formats.routes import count_routes
+from sglang_ep.formats.trace import count_routes
 from sglang_ep.planning.cost.model import gpu_costs
 from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
 

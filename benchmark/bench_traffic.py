@@ -18,16 +18,16 @@ import numpy as np
 from benchmark.loads import PAIRS, read_load, read_requests, sglang_placement, timed
 from sglang_ep import plan_placement
 from sglang_ep.config import BALANCED
-from sglang_ep.formats.routes import count_routes
+from sglang_ep.formats.trace import count_routes
 from sglang_ep.planning.cost.crossings import even_crossings, unit_of
 from sglang_ep.planning.cost.model import CostModel, gpu_costs
 from sglang_ep.planning.cost.model_shape import MODELS
 from sglang_ep.planning.cost.timings import GPUS, NODE_SIZE
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
-from sglang_ep.planning.traffic.drawn import Router, draw_tokens
 from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS, TimeModel
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC, send
 from sglang_ep.simulator.methods import LP_US
+from sglang_ep.simulator.tokens import Router, draw_tokens
 
 V3, STEP_TOKENS = MODELS["v3"], 4096
 # A layer's attention and all else, which overlap can hide travel behind: two fifths of a step on one node.

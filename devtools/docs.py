@@ -59,8 +59,8 @@ ELSEWHERE = {
     "layers/moe/dispatcher.py": "`--deepep-dispatcher-output-dtype` other than BF16 with the `triton` runner",
     "layers/moe/layout.py": "A model file without SGLang's `FusedMoE` and `TopK`, or that ignores redundant experts",
     "runtime/build.py": "Shared slots with [too many ranks and replicas](platforms.md#backends)",
-    "balancing/moonep/peer_weights.py": "Slots under `exact` or `shared`, if the runner interleaves experts in memory",
-    "runtime/startup/check.py": "A failure of [the start-up check](how-it-works.md#the-start-up-check)",
+    "balancing/moonep/peer_slots.py": "Slots under `exact` or `shared`, if the runner interleaves experts in memory",
+    "runtime/startup_check.py": "A failure of [the start-up check](how-it-works.md#the-start-up-check)",
 }
 
 _PATCHES = """# Patches

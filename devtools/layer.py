@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.rank import Experts, Rank
-from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.observer import Observer
+from sglang_ep.balancing.rank import Rank, RankExperts
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.cpu.gloo_threads import calm_gloo_threads
+from sglang_ep.cpu.sharing import calm_gloo_threads
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Tokens
 from sglang_ep.layers.moe import all_to_all
@@ -72,7 +72,7 @@ class RankLayer:
         # An unfilled slot is NaN, so that computing with one cannot go unnoticed.
         width = len(placement) // self.ranks + config.prefetch_slots
         self.tensors = [tensor.new_full((width, *tensor.shape[1:]), torch.nan) for tensor in weights]
-        experts = Experts(placement[None], [0], lambda _: self.tensors, CPU)
+        experts = RankExperts(placement[None], [0], lambda _: self.tensors, CPU)
         self.observer = Observer(slots_last=config.slots_serve_decode)
         self.parts = Rank(deployment, experts, transport, reused_group, self.observer)
         self.rows, self.balancer, self.controller = self.parts.rows, self.parts.balancer, self.parts.controller
@@ -101,7 +101,9 @@ class RankLayer:
         if first:
             parts.before_step(PREFILL if prefill else DECODE)
         if balances:
-            ids = self.balancer.rewrite(0, routes.ids, Tokens(), split=self.method != "table" and parts.splits(prefill))
+            ids = self.balancer.rewrite(
+                0, routes.ids, Tokens(), prefill=self.method != "table" and parts.balances_batch(prefill)
+            )
         else:
             ids = self._static[routes.ids]
         if self.controller.plans_batch:
@@ -119,7 +121,7 @@ class RankLayer:
 
     def totals(self) -> object:
         """Return what the slots have done, once the sums under way are in."""
-        self.parts.rank_sum.afterwards(int).result()
+        self.parts.collectives.afterwards(int).result()
         return self.observer.slots
 
     def _write_homes(self) -> None:

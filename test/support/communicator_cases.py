@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from sglang_ep.layers.communicator import LayerCommunicator, LayerScatterModes, ScatterMode
-from sglang_ep.layers.residual import PreNorm
+from sglang_ep.layers.communicator import LayerCommunicator, LayerScatterModes, PreNorm, ScatterMode
 
 HIDDEN, STREAMS = 8, 3
 SPARSE = (False, False, True, True, False, True)

@@ -20,7 +20,7 @@ from support.oracle import REBALANCE_OFTEN
 # Between a layer's dispatch and its combine.
 DISPATCH = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.run_moe_core"
 # With the experts of a rebalance staged, or about to be, and the layer not yet switched.
-REBALANCE = "sglang_ep.balancing.mover.Mover.stage"
+REBALANCE = "sglang_ep.balancing.sender.WeightSender.stage"
 TRANSFER = "sglang.srt.distributed.device_communicators.mooncake_transfer_engine.MooncakeTransferEngine"
 TRANSFER += ".batch_transfer_sync"
 

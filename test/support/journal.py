@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from sglang_ep.balancing.planner import Planner
 from sglang_ep.balancing.rank import Rank
-from sglang_ep.balancing.replay.replay import Replay
+from sglang_ep.balancing.replay import Replay
 
 
 def keep_journal():

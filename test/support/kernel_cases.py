@@ -100,7 +100,7 @@ def run(case, split, device="cpu", kernels=None, seed=0):
     balancer, ids, tokens = build(case, device, kernels, seed)
     # As under capture, so that a pause does not change the kernel.
     balancer.paused = False
-    rows, counts = balancer.rewrite(1, ids, tokens, split=split), balancer.step_counts()
+    rows, counts = balancer.rewrite(1, ids, tokens, prefill=split), balancer.step_counts()
     results = rows, counts.computed, counts.traffic, balancer.sampler.tokens
     return [result.cpu() for result in (*results, *([balancer.with_shared(1)] if case.shared else []))]
 

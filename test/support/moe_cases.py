@@ -8,8 +8,8 @@ from torch.nn.functional import silu
 from devtools.layer import CPU, RankLayer, reused_group
 from sglang_ep.balancing.balancer import Balancer
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.rank import Experts, Rank
-from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.observer import Observer
+from sglang_ep.balancing.rank import Rank, RankExperts
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Source, Tokens
@@ -88,7 +88,7 @@ def summed_locally(placement, split):
     """No all-to-all: every rank has the same tokens, and their outputs are summed."""
     layer, routes = Layer(placement), draw_routes(0, 9, hot=(0,), dead=0.2)
     balancer = Balancer(placement[None], layer.rows, Source(-1, layer.ranks), None, CPU)
-    rows = balancer.rewrite(0, routes.ids, Tokens(), split=split)
+    rows = balancer.rewrite(0, routes.ids, Tokens(), prefill=split)
     own = torch.where(rows // layer.rows.width == layer.rank, rows % layer.rows.width, -1)
     actual = run_experts(routes.hidden, RowLayout.group(own, routes.weights, layer.rows.width), *layer.tensors)
     dist.all_reduce(actual)
@@ -138,7 +138,7 @@ def transposed_and_scaled(plan):
     weight, scale = torch.zeros(2, 3, 8)[..., :5].transpose(1, 2), torch.zeros(2)
     weight[0], scale[0] = torch.arange(15.0).view(5, 3) + transport.rank, transport.rank + 0.5
     config = EpConfig(moonep_prefetch_slots=1, moonep_plan=plan, plan=Plan(balanced=True, moonep=True))
-    experts = Experts(np.arange(transport.size)[None], [0], lambda _: [weight, scale], CPU)
+    experts = RankExperts(np.arange(transport.size)[None], [0], lambda _: [weight, scale], CPU)
     rank = Rank(Deployment(config, transport.size, 1, CPU_COSTS), experts, transport, reused_group, Observer())
     wanted = np.roll(rank.holdings.resident(0), 1)
     if rank.copier:

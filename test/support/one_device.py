@@ -7,10 +7,7 @@ import torch
 import torch.distributed as dist
 
 from sglang_ep.balancing.holdings import Holdings, SlotUse
-from sglang_ep.balancing.moonep.paged_weights import PagedWeights
-from sglang_ep.balancing.moonep.peer_copies import PeerCopier
-from sglang_ep.balancing.moonep.peer_weights import PeerWeights
-from sglang_ep.balancing.moonep.shared_slots import SharedSlots
+from sglang_ep.balancing.moonep.peer_slots import PagedWeights, PeerCopier, PeerWeights, SharedSlots
 from sglang_ep.balancing.rows import Rows
 from sglang_ep.distributed.pages import pages_for
 

@@ -14,12 +14,11 @@ import torch
 import torch.distributed as dist
 
 from devtools.layer import CPU, new_group
-from sglang_ep.balancing import jobs
+from sglang_ep.balancing import jobs, observer
 from sglang_ep.balancing.balancer import StepCounts
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.mover import Mover
-from sglang_ep.balancing.rank import Experts, Rank
-from sglang_ep.balancing.telemetry import observer
+from sglang_ep.balancing.rank import Rank, RankExperts
+from sglang_ep.balancing.sender import WeightSender
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.planning.cost.model import Costs
@@ -56,7 +55,7 @@ class Toy:
         config = EpConfig(eplb_max_moves_per_step=MOVES_A_STEP, plan=Plan(incremental=True))
         transport = Transport(dist.group.WORLD)
         deployment = Deployment(config, RANKS, 2, Costs(0, 1, 1), static=False, interval=INTERVAL, local_control=True)
-        experts = Experts(self.placement, range(LAYERS), self.weights.get, CPU, self.placement.__setitem__)
+        experts = RankExperts(self.placement, range(LAYERS), self.weights.get, CPU, self.placement.__setitem__)
         self.rank = Rank(deployment, experts, transport, new_group, observer.Observer())
         copy, rebalancer = transport.copy, self.rank.controller.eplb.rebalancer
 
@@ -86,7 +85,7 @@ class Toy:
         log = BufferingHandler(1000)
         observer.logger.setLevel(logging.DEBUG)
         observer.logger.handlers, observer.logger.propagate = [log], False
-        addresses = [tensor.data_ptr() for tensor in (self.rank.mover._staging, *self.weights[0])]
+        addresses = [tensor.data_ptr() for tensor in (self.rank.sender._staging, *self.weights[0])]
         maps, self.sends, self.receives = [], [], []
         while not any("EPLB rebalance" in record.getMessage() for record in log.buffer):
             before_step(self)
@@ -102,7 +101,7 @@ class Toy:
                 assert all(
                     torch.equal(one.float(), other.float()) for one, other in zip(tensors, expected, strict=True)
                 )
-        assert addresses == [tensor.data_ptr() for tensor in (self.rank.mover._staging, *self.weights[0])]
+        assert addresses == [tensor.data_ptr() for tensor in (self.rank.sender._staging, *self.weights[0])]
         return SimpleNamespace(
             maps=np.array(maps),
             sends=self.sends,
@@ -176,7 +175,7 @@ def run_all():
 
 def wait_for_a_silent_peer():
     """Rank 0 asks rank 1 for an expert, on a group of their own, and gets no answer."""
-    mover = Mover(Transport(dist.new_group(), timedelta(seconds=0.3)), lambda _: [torch.zeros(1, 4)], 1, 1)
+    mover = WeightSender(Transport(dist.new_group(), timedelta(seconds=0.3)), lambda _: [torch.zeros(1, 4)], 1, 1)
     mover.reserve([0])
     try:
         mover.stage({0: np.array([[1, 0, 0, 0]])} if dist.get_rank() == 0 else {})

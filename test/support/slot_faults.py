@@ -2,8 +2,8 @@
 
 import time
 
-from sglang_ep.balancing.moonep.peer_copies import PeerCopier
-from sglang_ep.balancing.mover import Mover
+from sglang_ep.balancing.moonep.peer_slots import PeerCopier
+from sglang_ep.balancing.sender import WeightSender
 
 
 def delay_copies():
@@ -12,7 +12,7 @@ def delay_copies():
 
 
 def leave_a_tensor_behind():
-    commit = Mover.commit
+    commit = WeightSender.commit
 
     def commit_the_first(mover, layer):
         tensors_of = mover._tensors_of
@@ -20,4 +20,4 @@ def leave_a_tensor_behind():
         commit(mover, layer)
         mover._tensors_of = tensors_of
 
-    Mover.commit = commit_the_first
+    WeightSender.commit = commit_the_first

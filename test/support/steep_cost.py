@@ -2,8 +2,7 @@
 
 import re
 
-from sglang_ep.requests.cost import StepCost
-from sglang_ep.requests.fit import CostFit
+from sglang_ep.requests.cost import CostFit, StepCost
 
 
 def steep_cost():

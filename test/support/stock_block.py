@@ -24,14 +24,13 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from devtools.runtime import model_config, on_ranks
-from sglang_ep.balancing.eplb.migration import Migration
-from sglang_ep.balancing.mover import Mover
+from sglang_ep.balancing.eplb.migration import MoveOrder
+from sglang_ep.balancing.sender import WeightSender
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import BY_RANK
-from sglang_ep.layers.moe.expert_tensors import expert_tensors
-from sglang_ep.layers.moe.layout import live_placements
+from sglang_ep.layers.moe.layout import expert_tensors, live_placements
 from sglang_ep.runtime import EpRuntime
-from sglang_ep.runtime.maps import switch_layer
+from sglang_ep.runtime.sglang_eplb import switch_layer
 from support.checkpoints import RELEASED_V3_KEYS, VOCABULARY, deepseek_v3_config
 from support.dense_moe import EXPERTS, HIDDEN, SCALE, TOP_K, WIDTH, DenseMoE, random_tokens
 from support.draft import building_a_draft
@@ -173,9 +172,9 @@ class Block:
         layer, rank = self.model.layer, self.runtime.rank
         old, tensors = live_placements()[layer], expert_tensors(self.experts)
         taken = [tensor for name, tensor in tensors.items() if name != leave_out]
-        mover = Mover(Transport(get_parallel().moe_ep_group.device_group), lambda _: taken, 0, rank.rows.placed)
+        mover = WeightSender(Transport(get_parallel().moe_ep_group.device_group), lambda _: taken, 0, rank.rows.placed)
         mover.reserve([layer])
-        migration = Migration(old[None], old[None, ::-1], 2, 2, budget=3)
+        migration = MoveOrder(old[None], old[None, ::-1], 2, 2, budget=3)
         while not migration.done:
             mover.stage(migration.advance()[0])
         with rank.writing_homes():
@@ -240,7 +239,7 @@ class Block:
             self.runtime.weights_changed()
             self.load(seed=1)
             steps["reloaded"] = self.step(8, (100, 100))
-        self.runtime.rank.rank_sum.afterwards(int).result()
+        self.runtime.rank.collectives.afterwards(int).result()
         observer, in_one_kernel = self.runtime.observer, get_moe_a2a_backend().is_megamoe()
         found = {"prefetched": observer.slots.prefetched_routes, "time": observer.times.parts}
         return found | {"steps": steps, "in one kernel": in_one_kernel}

@@ -9,16 +9,15 @@ import torch.distributed as dist
 
 from devtools.layer import CPU, RankLayer, new_group
 from sglang_ep.balancing.balancer import StepCounts
-from sglang_ep.balancing.costs import CostFitter
+from sglang_ep.balancing.collectives import GlooMessages, HostCollectives
+from sglang_ep.balancing.controller import CostFitter
 from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.observer import Observer
 from sglang_ep.balancing.planner import COSTS, Planner
-from sglang_ep.balancing.ranks import GlooRanks, RankSum
-from sglang_ep.balancing.telemetry.observer import Observer
-from sglang_ep.balancing.timing.timer import StepTimer
-from sglang_ep.balancing.timing.times import RankTimes
+from sglang_ep.balancing.timers import RankTimes, StepTimer
 from sglang_ep.config import EpConfig
-from sglang_ep.distributed.host_transport import HostTransport
-from sglang_ep.kernels.clock import clock_for
+from sglang_ep.distributed.transport import HostTransport
+from sglang_ep.kernels.choice import clock_for
 from sglang_ep.layers.moe.all_to_all import Routes
 from sglang_ep.planning.cost.crossings import Links
 from sglang_ep.planning.cost.model import CPU_COSTS
@@ -34,13 +33,13 @@ def timing_cost():
 
 
 def _timing(phase):
-    from sglang_ep.runtime.timing_hooks import time_layer
+    from sglang_ep.runtime.layer_hooks import time_layer
 
-    observer, rank_sum, stamp = Observer(), RankSum(new_group("counts"), CPU), clock_for(CPU)
+    observer, collectives, stamp = Observer(), HostCollectives(new_group("counts"), CPU), clock_for(CPU)
     deployment = Deployment(EpConfig(), 2, 1, CPU_COSTS, links=Links(1))
-    timer = StepTimer(deployment, (LAYERS, range(LAYERS)), dist.get_rank(), stamp, rank_sum, CPU)
-    times = RankTimes(timer, stamp, rank_sum, CPU, observer.times)
-    planner = Planner(GlooRanks(new_group, [COSTS]), observer, 2, LAYERS)
+    timer = StepTimer(deployment, (LAYERS, range(LAYERS)), dist.get_rank(), stamp, collectives, CPU)
+    times = RankTimes(timer, stamp, collectives, CPU, observer.times)
+    planner = Planner(GlooMessages(new_group, [COSTS]), observer, 2, LAYERS)
     fitter, calls = CostFitter(planner, times), []
     for index in range(LAYERS):
         layer = SimpleNamespace(layer_id=index, run_moe_core=int, dispatcher=SimpleNamespace(dispatch=int, combine=int))
@@ -59,8 +58,8 @@ def _timing(phase):
         fitter.after_step()
         times.after_step(counts)
         # A real step is longer than a sum or a fit.
-        if rank_sum._asked_at:
-            rank_sum._last[1].result()
+        if collectives._asked_at:
+            collectives._last[1].result()
         for plan in planner._running:
             plan.shares.result()
     assert observer.times.parts[phase]["steps"] == 16

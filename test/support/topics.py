@@ -3,7 +3,7 @@
 import numpy as np
 
 from sglang_ep import route_tokens
-from sglang_ep.formats.routes import count_routes
+from sglang_ep.formats.trace import count_routes
 from sglang_ep.planning.cost.crossings import busiest_link, sent_to_units, unit_of
 
 EXPERTS, TOP_K = 32, 4

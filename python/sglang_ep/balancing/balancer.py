@@ -9,20 +9,126 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sglang_ep.balancing.holdings import Holdings, SlotUse
-from sglang_ep.balancing.plain_dispatch import PlainDispatch
+from sglang_ep.balancing.collectives import to_device, write_layers
+from sglang_ep.balancing.holdings import Holdings, SlotUse, rows_in_turn
 from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, RowIds, Rows
-from sglang_ep.balancing.sampling import Sampler, sample_rows
-from sglang_ep.balancing.tables import to_device, write_layers
-from sglang_ep.kernels.balance import BY_RANK, LayerTables, Source, Tokens
+from sglang_ep.kernels.balance import BY_RANK, LayerTables, Source, Tokens, step_word
 from sglang_ep.kernels.choice import kernels_for
 from sglang_ep.planning.cost.crossings import NO_LINKS, Links
+from sglang_ep.planning.cost.measured import rank_shares
 from sglang_ep.planning.cost.model import Costs
-from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.dispatch import joint_choice
 from sglang_ep.planning.dispatch.local_split import first_rows
-from sglang_ep.planning.dispatch.nearer_turns import nearer_turns
-from sglang_ep.planning.dispatch.replica_table import TURNS
+from sglang_ep.planning.dispatch.plain import replica_numbers, slots_of_experts, static_targets
+from sglang_ep.planning.dispatch.replica_table import TURNS, nearer_turns
+from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
+
+# Where SGLang's own dispatch would send this rank's routes under a placement.
+
+
+# Dividing a count by this gives 0.
+_NO_SHARE = 2**30
+
+
+class PlainDispatch:
+    """Its tables are on the device, and are empty until `place` is called.
+
+    slots: [layers, experts] the one that each expert's routes go to. Under `dynamic` it stands for all its replicas.
+    """
+
+    def __init__(
+        self, placements: np.ndarray, ranks: int, nodes: int, rank: int, static: bool, device: torch.device
+    ) -> None:
+        """placements: [layers, slots], for the sizes. static: the dispatch is that, and otherwise `dynamic`."""
+        self._ranks, self._nodes, self._rank, self._static = ranks, nodes, rank, static
+        self._experts = torch.zeros(placements.shape, dtype=torch.int64, device=device)
+        # A slot gets (its expert's routes + offset) // divisor.
+        self._offsets, self._divisors = torch.zeros((2, *placements.shape), dtype=torch.int32, device=device)
+        self.slots = self._offsets.new_zeros((len(placements), placements.max() + 1))
+
+    def place(self, layers: np.ndarray, placements: np.ndarray) -> None:
+        each = [np.stack(values) for values in zip(*map(self._tables, placements), strict=True)]
+        targets = self._experts, self._offsets, self._divisors, self.slots
+        for target, values in zip(targets, (placements, *each), strict=True):
+            write_layers(target, layers, values)
+
+    def routes(self, by_expert: torch.Tensor) -> torch.Tensor:
+        """by_expert: [layers, experts]. Returns [layers, slots]. Under `dynamic`, replicas get even shares."""
+        return (by_expert.gather(1, self._experts) + self._offsets) // self._divisors
+
+    def turns(self, placement: np.ndarray) -> np.ndarray:
+        """Make one layer's table of placed slots, [experts, turns]."""
+        return self._tables(placement)[2][:, None].repeat(TURNS, axis=1) if self._static else rows_in_turn(placement)
+
+    def _tables(self, placement: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One layer's offsets, divisors and slots."""
+        if not self._static:
+            replicas = np.bincount(placement)
+            slots = slots_of_experts(placement, len(replicas))[np.arange(len(replicas)), self._rank % replicas]
+            return replica_numbers(placement), replicas[placement], slots
+        slots = static_targets(placement, self._ranks, self._nodes)[self._rank]
+        divisors = np.full_like(placement, _NO_SHARE)
+        divisors[slots] = 1
+        return np.zeros_like(placement), divisors, slots
+
+
+# Keep a sample of the routers' choices on the device. The balancer's kernels write it as they go.
+#
+# Routes can give away a prompt, above all where a layer routes by the token's id. So a token's row is not its place in
+# the batch, each layer takes other tokens, and a sample is sorted before it leaves the server.
+
+
+_LEAST_ROWS = 64
+# A row is expected to be replaced within this many of a rank's tokens, however long ago the sample was last taken.
+_LONGEST_PERIOD = 2**22
+
+
+def sample_rows(ranks: int) -> int:
+    """Return the tokens that each rank keeps of a layer."""
+    return max(_power_of_two(-(-SAMPLED_TOKENS // ranks)), _LEAST_ROWS)
+
+
+class Sampler:
+    """Says at each step how sparsely to sample, so that all tokens since `restart` are about as likely to be kept.
+
+    tokens: int16 [layers, rows, top_k], -1 for none. step: the kernels' `LayerTables.step`.
+    """
+
+    def __init__(self, tokens: torch.Tensor) -> None:
+        self.tokens, self.step = tokens, tokens.new_zeros(1, dtype=torch.int64)
+        self._position = self._seen = 0
+
+    def before_step(self, own: int, share: float, ranks: int) -> None:
+        """own: the tokens that this rank will route. share: their part of all ranks'."""
+        self._seen += own
+        period = _power_of_two(max(min(self._seen, _LONGEST_PERIOD), own, self.tokens.shape[1], 1))
+        local_share = round(256 * min(max(share * ranks - 1, 0) / max(ranks - 1, 1), 1))
+        self.step.fill_(step_word(self._position, period, local_share))
+        self._position += own
+
+    def clear(self) -> None:
+        self.tokens.fill_(-1)
+        self.step.zero_()
+        self._position = self._seen = 0
+
+    def restart(self) -> None:
+        """Let the next tokens replace the sample, which stays until they have."""
+        self._seen = 0
+
+
+def without_order(tokens: np.ndarray) -> np.ndarray:
+    """Sort each token's experts, and then each layer's tokens. tokens: [layers, rows, top_k]."""
+    tokens = np.sort(tokens, axis=2)
+    for layer in tokens:
+        layer[:] = layer[np.lexsort(layer.T)]
+    return tokens
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+# The balancer: it rewrites the router's expert ids into physical rows, from small tables on the device.
 
 
 class StepCounts(NamedTuple):
@@ -94,14 +200,14 @@ class Balancer(Holdings):
         self._expert_of_row = zeros(rows.total, dtype=torch.int64)
         self.place(np.arange(layers), placements)
 
-    def rewrite(self, layer: int, ids: torch.Tensor, tokens: Tokens, *, split: bool) -> torch.Tensor:
+    def rewrite(self, layer: int, ids: torch.Tensor, tokens: Tokens, *, prefill: bool) -> torch.Tensor:
         """Turn a router's experts into rows, and count them.
 
-        ids: [tokens, top_k] logical experts. split: it is a prefill batch, which is balanced for its own routes.
+        ids: [tokens, top_k] logical experts. prefill: it is a prefill batch, which is balanced for its own routes.
         Returns their rows. Any other batch takes them from the table.
         """
         # A graph keeps the kernel that it is captured with, and must balance once the pause has ended.
-        balances = split and not (self.paused and not (ids.is_cuda and torch.cuda.is_current_stream_capturing()))
+        balances = prefill and not (self.paused and not (ids.is_cuda and torch.cuda.is_current_stream_capturing()))
         kernel, tables, links = self._kernels.look_up, self._layers[layer], self._links
         if balances and self.chooses_jointly:
             kernel = self._kernels.choose
@@ -109,7 +215,7 @@ class Balancer(Holdings):
             kernel = self._kernels.split
         if len(tables.sample) and ids.shape[1] != tables.sample.shape[1]:
             tables = tables._replace(sample=tables.sample[:0])
-        source = self.source._replace(unit=links.unit, once=links.once_in_prefill if split else links.once_in_decode)
+        source = self.source._replace(unit=links.unit, once=links.once_in_prefill if prefill else links.once_in_decode)
         rows, self._with_shared[layer] = kernel(ids, tables, tokens, source)
         return rows
 
@@ -190,8 +296,8 @@ class Balancer(Holdings):
         ids = self._plain.slots.new_zeros((1, top_k))
         # A launch that starts as the baseline needs the balancing kernels too, once its mode changes.
         paused, self.paused = self.paused, False
-        for live, split in itertools.product((None, ids.new_ones(())), (False, True)):
-            self.rewrite(0, ids, tokens._replace(live=live), split=split)
+        for live, prefill in itertools.product((None, ids.new_ones(())), (False, True)):
+            self.rewrite(0, ids, tokens._replace(live=live), prefill=prefill)
         self.paused = paused
 
     def _write_replicas(self, layers: np.ndarray) -> None:

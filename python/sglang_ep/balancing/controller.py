@@ -4,25 +4,26 @@ It imports neither torch nor SGLang. A server drives one on each rank, and `simu
 replayed routes. Its decisions depend only on the windows, the costs, and the step at which each plan is ready.
 """
 
+import logging
 from functools import partial
 
 import numpy as np
 
-from sglang_ep.balancing.costs import CostFitter
 from sglang_ep.balancing.decode_tables import DecodeTables
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.schedule import EplbSchedule
 from sglang_ep.balancing.holdings import Holdings
-from sglang_ep.balancing.interfaces import Device, LaggedVote, PlanBaseline, Ranks, Times
+from sglang_ep.balancing.interfaces import Device, LaggedVote, Messages, PlanBaseline, Requests, Times, TrialRequest
 from sglang_ep.balancing.moonep.ahead import SlotsAhead
-from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, Planner
-from sglang_ep.balancing.requests import Requests, TrialRequest
+from sglang_ep.balancing.observer import Observer
+from sglang_ep.balancing.planner import COSTS, PLACEMENT, SLOTS, TABLE, PendingPlan, Planner
 from sglang_ep.balancing.rows import LogicalIds
-from sglang_ep.balancing.telemetry.observer import Observer
-from sglang_ep.balancing.trial.schedule import Trial
+from sglang_ep.balancing.trial import Trial
 from sglang_ep.balancing.windows import DECODE, FIRST_WINDOW, LONGEST_WINDOW, PHASES, PREFILL, WINDOW_FOR_SLOTS, Window
 from sglang_ep.config import BASELINE, OFF, ON, TRIAL
 from sglang_ep.planning.cost.measured import Measured
+
+logger = logging.getLogger(__name__)
 
 
 class Controller:
@@ -40,7 +41,7 @@ class Controller:
         deployment: Deployment,
         holdings: Holdings,
         device: Device,
-        ranks: Ranks,
+        ranks: Messages,
         observer: Observer,
         plan_baseline: PlanBaseline | None = None,
         times: Times | None = None,
@@ -260,3 +261,27 @@ class Controller:
             self._device.weights_updated()
         elif self._mixed_weights:
             self.empty_slots()
+
+
+# Have the first rank fit the costs, so that all take up the same figures at the same step.
+
+
+class CostFitter:
+    """With no all-to-all, ranks that had other figures would choose other replicas, and lose or repeat routes."""
+
+    def __init__(self, planner: Planner, times: Times) -> None:
+        self._planner, self._times, self.measured = planner, times, Measured()
+        self._pending: PendingPlan | None = None
+
+    def after_step(self) -> bool:
+        """Returns whether `measured` has changed."""
+        old, plan = self.measured, self._pending
+        if not plan and (fit := self._times.take_fit()):
+            self._pending = self._planner.start_whole(COSTS, lambda: fit(old).arrays())
+        elif plan and plan.ready:
+            self._pending = None
+            if plan.fault:
+                logger.error("The costs stay as they are: %s", plan.fault)
+            else:
+                self.measured = Measured.of(*plan.arrays)
+        return self.measured != old

@@ -10,13 +10,12 @@ from sglang_ep.balancing.moonep.batch_planner import BatchPlanner
 from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, WATCH
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.config import HIERARCHICAL, EpConfig
-from sglang_ep.planning.cost.backends import links_of
-from sglang_ep.planning.cost.crossings import NO_LINKS, Links
+from sglang_ep.planning.cost.crossings import NO_LINKS, Links, links_of
 from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import CPU_COSTS, Costs, gpu_costs, sglang_stall_seconds
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
-from sglang_ep.planning.slots.policy import SlotPolicy
+from sglang_ep.planning.slots.plan import SlotPolicy
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
 
 

@@ -1,13 +1,18 @@
-"""What the controller drives. A server implements these with torch, and a replay with NumPy."""
+"""What the controller drives and is asked for: its device, its messages, and an operator's requests."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import Costs
+
+# What the controller drives. A server implements these with torch, and a replay with NumPy.
+
 
 # By layer, a list of copies as `planning/transfers.py` has them.
 Transfers = dict[int, np.ndarray]
@@ -88,7 +93,7 @@ class Shares(Protocol):
     def result(self) -> Sequence[Share]: ...
 
 
-class Ranks(Protocol):
+class Messages(Protocol):
     """How the ranks' controllers talk to one another. Every rank makes the same calls, and none of them waits."""
 
     def vote(self, values: Sequence[int]) -> Callable[[], Sequence[int]]:
@@ -102,7 +107,7 @@ class LaggedVote:
     """A vote that is posted in one step and read in the next, so that no rank waits for it."""
 
     def __init__(self, post: Callable[[Sequence[int]], Callable[[], Sequence[int]]]) -> None:
-        """post: as `Ranks.vote`."""
+        """post: as `Messages.vote`."""
         self._post = post
         self._read: Callable[[], Sequence[int]] | None = None
 
@@ -112,3 +117,57 @@ class LaggedVote:
     def result(self) -> Sequence[int]:
         """Return the highest of each value that was last posted, over the ranks; or nothing before the first."""
         return self._read() if self._read else ()
+
+
+# An operator's requests, which every rank obeys at the same step.
+
+
+@dataclass
+class TrialRequest:
+    """number: counted from 1. deadline: by this rank's own clock. ended: or this rank has been told to end it."""
+
+    number: int
+    deadline: float
+    ended: bool = False
+
+    @property
+    def running(self) -> bool:
+        """An idle server has no step in which to end it, so this goes by the clock too."""
+        return not self.ended and time.monotonic() < self.deadline
+
+
+class Requests:
+    """They reach all ranks in the same order, though not always between the same two steps.
+
+    mode, trial: the last that this rank has heard of. heard: how many requests it has.
+    """
+
+    def __init__(self, mode: str) -> None:
+        self.mode, self.heard = mode, 0
+        self.trial: TrialRequest | None = None
+        self._waiting: list[str | TrialRequest] = []
+
+    def ask_mode(self, mode: str) -> None:
+        self.end_trial()
+        self.mode = mode
+        self._add(mode)
+
+    def ask_trial(self, seconds: float) -> None:
+        self.end_trial()
+        self.trial = TrialRequest(self.trial.number + 1 if self.trial else 1, time.monotonic() + seconds)
+        self._add(self.trial)
+
+    def end_trial(self) -> None:
+        if self.trial:
+            self.trial.ended = True
+
+    def take(self, heard_by_all: int) -> tuple[str | None, TrialRequest | None]:
+        """Return the last mode among the new requests that every rank has, and the trial if one came after it."""
+        count = heard_by_all - (self.heard - len(self._waiting))
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        modes = [request for request in taken if isinstance(request, str)]
+        return modes[-1] if modes else None, taken[-1] if taken and isinstance(taken[-1], TrialRequest) else None
+
+    def _add(self, request: str | TrialRequest) -> None:
+        self._waiting.append(request)
+        self.heard += 1

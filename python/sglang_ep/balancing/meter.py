@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from sglang_ep.balancing.balancer import StepCounts
-from sglang_ep.balancing.ranks import RankSum
+from sglang_ep.balancing.collectives import HostCollectives
+from sglang_ep.balancing.observer import Balance, Observer
 from sglang_ep.balancing.rows import Rows
-from sglang_ep.balancing.telemetry.observer import Balance, Observer
 from sglang_ep.balancing.windows import DECODE, LONGEST_WINDOW, PHASES, PREFILL
 from sglang_ep.kernels.balance import AS_COMPUTED, AS_ROUTED, BY_RANK
 
@@ -24,7 +24,7 @@ class BalanceMeter:
         shape: tuple[int, int],
         rows: Rows,
         device: torch.device,
-        rank_sum: RankSum,
+        collectives: HostCollectives,
         observer: Observer,
         *,
         home: int | None = None,
@@ -36,7 +36,7 @@ class BalanceMeter:
         home: this rank, if the shared expert is part of the load. crosses: the kernels count crossings.
         """
         self._home, self._crosses = home, crosses
-        self._rows, self._rank_sum, self._observer = rows, rank_sum, observer
+        self._rows, self._collectives, self._observer = rows, collectives, observer
         zeros = partial(torch.zeros, dtype=torch.int32, device=device)
         # Each step's loads are kept apart, since every layer of every step waits for its own busiest rank.
         # A step has the ranks' loads as routed, as computed, as the baseline, and in each prefetch slot.
@@ -69,7 +69,7 @@ class BalanceMeter:
     def close(self, phase: str) -> Future[np.ndarray]:
         """Start summing a phase's window. The result is all ranks' routes, [layers, experts]."""
         tensors = self._loads[phase][: self._steps[phase]], self._by_expert[phase], self._crossings[phase]
-        routes = self._rank_sum.submit(tensors, partial(self._summed, phase))
+        routes = self._collectives.submit(tensors, partial(self._summed, phase))
         self._by_expert[phase].zero_()
         self._crossings[phase].zero_()
         self._steps[phase] = 0

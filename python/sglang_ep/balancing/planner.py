@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from sglang_ep.balancing.interfaces import LaggedVote, Ranks, Share, Shares
-from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.interfaces import LaggedVote, Messages, Share, Shares
+from sglang_ep.balancing.observer import Observer
 from sglang_ep.balancing.windows import Window
 
 SLOTS, TABLE, PLACEMENT, WATCH, SGLANGS, COSTS = "slots", "table", "placement", "watch", "baseline", "costs"
@@ -37,7 +37,7 @@ class PendingPlan:
 class Planner:
     """Runs every kind of plan, off the serving thread. The n-th of R ranks plans every R-th layer from n."""
 
-    def __init__(self, ranks: Ranks, observer: Observer, size: int, layers: int) -> None:
+    def __init__(self, ranks: Messages, observer: Observer, size: int, layers: int) -> None:
         """Deal out the layers. size: the number of ranks."""
         self._ranks, self._observer = ranks, observer
         self._layers = [np.arange(first, layers, size) for first in range(min(size, layers))]

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sglang_ep.balancing.audit.audit import Audit
-from sglang_ep.balancing.audit.weights import Audited
-from sglang_ep.balancing.balancer import Balancer, StepCounts
+from sglang_ep.balancing.audit import Audit, Audited
+from sglang_ep.balancing.balancer import Balancer, PlainDispatch, StepCounts
+from sglang_ep.balancing.collectives import GlooMessages, HostCollectives, NewGroup
 from sglang_ep.balancing.controller import Controller
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.migration import staging_rows
@@ -20,31 +20,25 @@ from sglang_ep.balancing.holdings import Holdings, slot_use_of
 from sglang_ep.balancing.interfaces import PlanBaseline, Sample, Transfers
 from sglang_ep.balancing.meter import BalanceMeter
 from sglang_ep.balancing.moonep.exact import ExactSlots
-from sglang_ep.balancing.moonep.paged_weights import PagedWeights
-from sglang_ep.balancing.moonep.peer_copies import PeerCopier
-from sglang_ep.balancing.moonep.peer_weights import PeerWeights
-from sglang_ep.balancing.moonep.shared_slots import SharedSlots
-from sglang_ep.balancing.mover import Mover, TensorsOf
-from sglang_ep.balancing.plain_dispatch import PlainDispatch
+from sglang_ep.balancing.moonep.peer_slots import PagedWeights, PeerCopier, PeerWeights, SharedSlots
+from sglang_ep.balancing.observer import Observer
 from sglang_ep.balancing.planner import COSTS, SGLANGS
-from sglang_ep.balancing.ranks import GlooRanks, NewGroup, RankSum
 from sglang_ep.balancing.rows import Rows
-from sglang_ep.balancing.telemetry.observer import Observer
-from sglang_ep.balancing.timing.timer import StepTimer
-from sglang_ep.balancing.timing.times import RankTimes
+from sglang_ep.balancing.sender import TensorsOf, WeightSender
+from sglang_ep.balancing.timers import RankTimes, StepTimer
 from sglang_ep.balancing.windows import PREFILL
 from sglang_ep.config import ON
 from sglang_ep.distributed.pages import pages_for
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Source
-from sglang_ep.kernels.clock import clock_for
+from sglang_ep.kernels.choice import clock_for
 from sglang_ep.planning.cost.crossings import NO_LINKS
 from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.dispatch.joint_choice import crossing_price
 
 
-class Experts(NamedTuple):
+class RankExperts(NamedTuple):
     """A rank's part of a model's experts.
 
     placements: [layers, slots] at the start. layers: those whose tensors this rank has, in order.
@@ -72,7 +66,7 @@ class Rank:
     def __init__(
         self,
         deployment: Deployment,
-        experts: Experts,
+        experts: RankExperts,
         transport: Transport,
         new_group: NewGroup,
         observer: Observer,
@@ -103,7 +97,7 @@ class Rank:
             )
         self.holdings = holdings = self.balancer or Holdings.of(placements, rows, deployment.node_size)
 
-        self.rank_sum = RankSum(new_group("counts"), device, observer.late)
+        self.collectives = HostCollectives(new_group("counts"), device, observer.late)
         self._crosses = bool(self.balancer and links.unit)
         self._baseline: PlainDispatch | None = None
         if plan_baseline:
@@ -111,16 +105,16 @@ class Rank:
             self.baseline_changed(placements)
         self.times: RankTimes | None = None
         if timed is not None and (stamp := clock_for(device)):
-            steps = StepTimer(deployment, (len(placements), timed), transport.rank, stamp, self.rank_sum, device)
-            self.times = RankTimes(steps, stamp, self.rank_sum, device, observer.times)
+            steps = StepTimer(deployment, (len(placements), timed), transport.rank, stamp, self.collectives, device)
+            self.times = RankTimes(steps, stamp, self.collectives, device, observer.times)
             observer.times.fitted(Measured(), rows.ranks)
         others = [job for job, wanted in ((SGLANGS, plan_baseline), (COSTS, self.times)) if wanted]
-        self.ranks = GlooRanks(new_group, deployment.jobs(holdings.has_replicas) + others)
+        self.ranks = GlooMessages(new_group, deployment.jobs(holdings.has_replicas) + others)
 
         staged = staging_rows(rows.placed, config.eplb_max_moves_per_step) * config.plan.incremental
-        self.mover = Mover(transport, tensors_of, rows.placed, staged)
+        self.sender = WeightSender(transport, tensors_of, rows.placed, staged)
         if config.sends_experts:
-            self.mover.reserve(layers)
+            self.sender.reserve(layers)
             observer.takes("transport", transport.warm_up(device))
 
         self.peers: PeerWeights | None = None
@@ -139,7 +133,7 @@ class Rank:
 
         self.audit: Audit | None = None
         if audited:
-            parts = audited, holdings, layers, transport.rank, device, self.rank_sum
+            parts = audited, holdings, layers, transport.rank, device, self.collectives
             self.audit = Audit(*parts, shared=deployment.shared, slots_in_step=config.reads_peers)
         self._start_controller(plan_baseline)
 
@@ -147,7 +141,7 @@ class Rank:
         """Build the parts that remember earlier steps, and enter the launch's mode."""
         deployment, holdings, observer = self.deployment, self.holdings, self.observer
         self._meter = BalanceMeter(
-            *((len(holdings.held), holdings.experts), self.rows, self.experts.device, self.rank_sum, observer),
+            *((len(holdings.held), holdings.experts), self.rows, self.experts.device, self.collectives, observer),
             home=self._transport.rank if deployment.shared else None,
             crosses=self._crosses,
         )
@@ -200,8 +194,8 @@ class Rank:
         if self._shared_slots and self.controller.fills_shared_slots:
             self._shared_slots.begin()
 
-    def splits(self, batch_has_prefill: bool) -> bool:
-        """Whether a router's batch takes the local split. Outside a step, as for a capture, the batch decides."""
+    def balances_batch(self, batch_has_prefill: bool) -> bool:
+        """Whether a router's batch is balanced for its own routes. Outside a step, the batch's kind decides."""
         phase = self.controller.phase
         return (phase == PREFILL if phase else batch_has_prefill) and not self.exact
 
@@ -285,27 +279,27 @@ class Rank:
         assert self.balancer
         if restart:
             self.balancer.sampler.restart()
-        return self.rank_sum.deal(self.balancer.sampler.tokens)
+        return self.collectives.deal(self.balancer.sampler.tokens)
 
     def fill_slots(self, copies: Transfers) -> None:
-        self.mover.fill_slots(copies)
+        self.sender.fill_slots(copies)
 
     def stage(self, moves: Transfers) -> None:
         with self.times.steps.moving(moves) if self.times else nullcontext():
-            self.mover.stage(moves)
+            self.sender.stage(moves)
 
     def switch(self, layers: np.ndarray, placements: np.ndarray) -> None:
         with self.writing_homes():
             for layer, placement in zip(layers.tolist(), placements, strict=True):
-                self.mover.commit(layer)
+                self.sender.commit(layer)
                 self.experts.switched(layer, placement)
 
     def discard_staged(self) -> None:
-        self.mover.discard_staged()
+        self.sender.discard_staged()
 
     def mode_changed(self, mode: str) -> None:
         # After the sums under way, which belong to the mode before.
-        self.rank_sum.afterwards(partial(self.observer.mode_changed, mode))
+        self.collectives.afterwards(partial(self.observer.mode_changed, mode))
         if self.times:
             self.times.steps.restart()
 
@@ -326,7 +320,7 @@ class Rank:
         if self.peers:
             self.peers.connect(self.experts.device)
         if self.deployment.config.sends_experts:
-            self.mover.reserve(self.experts.layers)
+            self.sender.reserve(self.experts.layers)
         if self.audit:
             self.audit.weights_loaded()
         self._report_memory()
@@ -340,4 +334,4 @@ class Rank:
                 "slots", config.prefetch_slots * row - (self.peers.paged.saved_bytes if self.peers else 0)
             )
         if config.plan.incremental:
-            self.observer.takes("staging", self.mover.nbytes)
+            self.observer.takes("staging", self.sender.nbytes)

@@ -6,12 +6,11 @@ from sglang_ep.balancing.moonep.batch_planner import warm_up_batches
 from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE
 from sglang_ep.planning.dispatch.expected_routes import warm_up_expected_routes
 from sglang_ep.planning.dispatch.local_split import split_routes
-from sglang_ep.planning.dispatch.nearer_turns import warm_up_nearer
-from sglang_ep.planning.dispatch.replica_table import warm_up_table
+from sglang_ep.planning.dispatch.replica_table import warm_up_nearer, warm_up_table
 from sglang_ep.planning.dispatch.route_tokens import warm_up_routing
 from sglang_ep.planning.exact.step import plan_step
 from sglang_ep.planning.placement.plan import warm_up_placement
-from sglang_ep.planning.slots.policy import warm_up_slots
+from sglang_ep.planning.slots.plan import warm_up_slots
 from sglang_ep.planning.traffic.layer_traffic import warm_up_traffic
 from sglang_ep.planning.transfers import warm_up_transfers
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from sglang_ep.check import manifest
-from sglang_ep.check.shell import LAUNCHER, LONGEST, UNKNOWN, Launch, Shell, Word, cannot_follow
+from sglang_ep.check.shell import LAUNCHER, LONGEST, UNKNOWN, FoundLaunch, Shell, Word, cannot_follow
 from sglang_ep.formats.faults import naming
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.settings import Flags, as_text
@@ -135,7 +135,7 @@ class Command:
         return None
 
     def _edits(
-        self, launch: Launch, flags: list[Flag], changes: Flags, on_a_new_line: bool
+        self, launch: FoundLaunch, flags: list[Flag], changes: Flags, on_a_new_line: bool
     ) -> Iterator[tuple[int, int, str]]:
         """List where to put what: a start, an end and the new text."""
         added = Flags()
@@ -167,7 +167,7 @@ class Command:
     def _spelling(self, word: Word) -> str:
         return self._text[word.start : word.end]
 
-    def _find_launches(self) -> list[Launch]:
+    def _find_launches(self) -> list[FoundLaunch]:
         text, shell = self._text, Shell(self._text, self._from_environment)
         try:
             if not (launches := manifest.launches_in(text, self._from_environment)):

@@ -6,14 +6,13 @@ from dataclasses import replace
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.check.resolved import Resolved
 from sglang_ep.config import BALANCED
-from sglang_ep.simulator.compare import compare
+from sglang_ep.simulator.compare import Limits, compare
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
 from sglang_ep.simulator.prompts import open_prompts
 from sglang_ep.simulator.settings import Result, Setting
-from sglang_ep.simulator.sweep import Limits
 from sglang_ep.simulator.traffic import Traffic
-from sglang_ep.simulator.whole_step import Side, WholeStep, forecast_result
+from sglang_ep.simulator.whole_step import Contender, WholeStep, forecast_result
 
 
 def forecast(
@@ -68,7 +67,7 @@ def whole_step(given: Resolved, edited: Resolved, prompts: str | None, simulated
     return forecast_result(opened, given.whole, "your launch", bool(simulated), phases)
 
 
-def _side(launch: Resolved, layout: Result | None, row: Result | None = None) -> Side:
+def _side(launch: Resolved, layout: Result | None, row: Result | None = None) -> Contender:
     """Describe a launch, with a row of the layout's in place of its own balancing of the experts if one is given."""
     args, setting = launch.args, Setting.of_row(row) if row else launch.setting
     method = BALANCED if launch.plan.requests else args.load_balance_method
@@ -76,11 +75,11 @@ def _side(launch: Resolved, layout: Result | None, row: Result | None = None) ->
     interval = args.eplb_rebalance_num_iterations if stalls else None
     kv_tokens = min(launch.memory(setting)["kv_tokens_per_rank"], args.max_total_tokens or 2**62)
     if not layout:
-        return Side(method, setting, kv_tokens, interval=interval)
+        return Contender(method, setting, kv_tokens, interval=interval)
     # A setting that was not scored counts as the launch that was given.
     alike = [each for each in layout["sweep"] if _placing(Setting.of_row(each)) == _placing(setting)]
     row = max(alike, key=lambda each: Setting.of_row(each) == setting, default=layout["advice"]["present"])
-    side = Side.of(method, row, layout, bool(args.enable_two_batch_overlap), interval)
+    side = Contender.of(method, row, layout, bool(args.enable_two_batch_overlap), interval)
     return side._replace(setting=setting, kv_tokens=kv_tokens)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import yaml
 
-from sglang_ep.check.shell import LAUNCHER, OTHERS, Launch, Shell, Variable, Word, cannot_follow, unknown, unset
+from sglang_ep.check.shell import LAUNCHER, OTHERS, FoundLaunch, Shell, Variable, Word, cannot_follow, unknown, unset
 
 Fields = dict[str, yaml.Node]
 
@@ -19,7 +19,7 @@ _COMPOSE_VARIABLE = re.compile(
 )
 
 
-def launches_in(text: str, from_environment: dict[str, str]) -> list[Launch]:
+def launches_in(text: str, from_environment: dict[str, str]) -> list[FoundLaunch]:
     """Returns none if the text is not YAML. from_environment: as for `Shell`."""
     try:
         documents = [each for each in yaml.compose_all(text) if each]
@@ -67,7 +67,7 @@ class _Container:
         for name, value in self._declared():
             self._known[name] = self._word(value).text if value else self._ours(name, unset(name))
 
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[FoundLaunch]:
         words = [word for part in self._parts for word in self._words(part)]
         alone = words and words[0].text.startswith("--") and not LAUNCHER.search(self._text)
         named = any(word.text.startswith(("--model", "--config")) for word in words)

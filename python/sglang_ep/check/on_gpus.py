@@ -24,7 +24,7 @@ import torch
 
 from sglang_ep.config import EpConfig
 from sglang_ep.patches import series
-from sglang_ep.planning.cost.cards import CARDS
+from sglang_ep.planning.cost.model_shape import CARDS
 
 
 class _NeedsADriver(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -106,8 +106,8 @@ def _parsers_refusal(printed: str) -> str:
 def describe(args: Any) -> dict[str, Any]:
     if isinstance(args, str):
         return {"refused": args}
-    from sglang_ep.launch.request import Launch
-    from sglang_ep.launch.runners import runner_fault
+    from sglang_ep.launch.gpu import runner_fault
+    from sglang_ep.launch.rule import Launch
 
     launch = Launch(args, EpConfig.of(args))
     # Our rules refuse such a launch of ours. One of plain SGLang's fails only later.

@@ -10,8 +10,7 @@ from sglang_ep.config import BALANCED, MOONEP, OPTIONS, TRIVIAL_LOCATION, EpConf
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.hardware import Hardware
-from sglang_ep.simulator.memory import memory_of
-from sglang_ep.simulator.settings import LP, Result, Server, Setting
+from sglang_ep.simulator.settings import LP, Result, Server, Setting, memory_of
 
 
 @dataclass(frozen=True)

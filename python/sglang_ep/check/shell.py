@@ -54,7 +54,7 @@ class Word(NamedTuple):
     end: int
 
 
-class Launch(NamedTuple):
+class FoundLaunch(NamedTuple):
     """words: the launcher's arguments. variables: those that the text sets for the server.
 
     item: the format of one more word, if the words are the items of a manifest's list.
@@ -111,7 +111,7 @@ class Shell:
 
     def __init__(self, pasted: str, from_environment: dict[str, str], in_container: bool = False) -> None:
         self.variables: dict[str, Variable] = {}
-        self.launches: list[Launch] = []
+        self.launches: list[FoundLaunch] = []
         self._pasted, self._from_environment, self.in_container = pasted, from_environment, in_container
         self._script = Word("", [], 0, 0)
         self._functions: dict[str, list[tuple[Word, Node]]] = {}
@@ -138,7 +138,7 @@ class Shell:
             if self.launches:
                 self.launches[-1].words.extend(words)
             elif texts[0].startswith("--"):
-                self.launches.append(Launch(list(words), _exported(self.variables), self.in_container))
+                self.launches.append(FoundLaunch(list(words), _exported(self.variables), self.in_container))
             return
         if re.match(r"[-\u2010-\u2015]|\w+:$", texts[0]):
             raise cannot_follow(f"{line}, which begins with no command; the line before it may lack its backslash")
@@ -164,7 +164,7 @@ class Shell:
                 inner, arguments = self._started_by(texts[:index]), words[index + 1 :]
                 if serves and arguments and not arguments[0].text.startswith("-"):
                     arguments.insert(0, Word("--model-path", [], arguments[0].start, arguments[0].start))
-                self.launches.append(Launch(arguments, _exported(inner.variables), inner.in_container))
+                self.launches.append(FoundLaunch(arguments, _exported(inner.variables), inner.in_container))
                 return
         if LAUNCHER.search(" ".join(texts)):
             raise cannot_follow(f"the program on {line}, which may change the launch that it is given")

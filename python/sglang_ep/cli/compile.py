@@ -7,7 +7,7 @@ from operator import call
 
 from sglang_ep.balancing.warm_up import GROUPS
 from sglang_ep.cli.terminal import CommandError, Lines, Result, progress
-from sglang_ep.jit.cache import cache_folder
+from sglang_ep.jit import cache_folder
 from sglang_ep.planning.dispatch.local_split import share_out
 
 

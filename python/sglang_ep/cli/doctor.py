@@ -9,7 +9,7 @@ from importlib import metadata, util
 
 from sglang_ep import host
 from sglang_ep.cli.terminal import Lines, Result, progress, table
-from sglang_ep.jit.cache import cache_folder
+from sglang_ep.jit import cache_folder
 from sglang_ep.patches import series
 from sglang_ep.planning.dispatch.local_split import share_out
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from sglang_ep.cli.pages import STYLE, WIDTH, as_url
 from sglang_ep.cli.simulate_text import frontier
 from sglang_ep.cli.terminal import Result
-from sglang_ep.simulator.scoring import Score
+from sglang_ep.simulator.planned import Score
 
 _MOST_POINTS, _MOST_LABELLED = 1000, 8
 # The colours run from 1/n to n times the mean, for the least of these that covers nearly all cells.

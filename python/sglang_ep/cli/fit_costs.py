@@ -61,7 +61,7 @@ def run(*, tables: tuple[Path, ...], device: str | None, memory_gb: float, outpu
                 f"no table has a row of `op_name` {name} for DeepSeek-V3 in FP8 on {device or 'any GPU'}"
             )
 
-    measured = {kind: timings_fit.Measured(*map(np.array, zip(*found, strict=True))) for kind, found in rows.items()}
+    measured = {kind: timings_fit.TimedCases(*map(np.array, zip(*found, strict=True))) for kind, found in rows.items()}
     by_part = ({phase: measured[phase, part] for phase in _SHOWN} for part in ("experts", "links"))
     with naming("the tables"):
         timings, cases = timings_fit.fit(device or min(devices), memory_gb, *by_part)

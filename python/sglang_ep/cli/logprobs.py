@@ -1,12 +1,18 @@
 """Ask a server for its log-probabilities, and compare two servers' for one prompt."""
 
+import json
+import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sglang_ep.cli.client import Client
 from sglang_ep.cli.terminal import CommandError, Result
+from sglang_ep.formats.faults import naming, require_size
+from sglang_ep.formats.writing import replacing
 
 # The highest few are compared in order. More are asked for, to find tokens that several replies have.
 _HIGHEST, _CANDIDATES = 5, 20
@@ -137,3 +143,93 @@ def _differences(first: Reply, second: Reply, positions: slice) -> np.ndarray:
 
 def _finite(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(values, nan=_FARTHEST, posinf=_FARTHEST, neginf=-_FARTHEST)
+
+
+# What `verify` asks. The subjects differ so that the tokens reach many experts.
+
+
+PROMPTS = (
+    "The lighthouse keeper counted the steps twice, since there had been one more on the way down than on the way up.",
+    "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    if len(ordered) % 2:",
+    "A tank holds 480 litres and drains at 12 litres a minute. After a quarter of an hour it holds 480 - 12 * 15 =",
+    "Le marché ouvre à l'aube, et les pêcheurs y apportent ce que la nuit leur a laissé. Ce matin-là, pourtant,",
+    "山里的小村子只有一条路通向外面。每到冬天，大雪封住路口，村民们就",  # noqa: RUF001
+    "SELECT region, COUNT(*) AS orders FROM sales WHERE shipped_at IS NULL AND total > 250 GROUP BY",
+    "The tenant shall return the premises in the condition in which they were received, fair wear excepted, unless",
+    "Enzymes lower the activation energy of a reaction without being used up. When the temperature rises too far,",
+    "Der Zug hatte vierzig Minuten Verspätung, und als er endlich einfuhr, stand auf dem Bahnsteig nur noch",
+    '{"sensor": "boiler-7", "readings": [71.5, 72.0, 74.25], "unit": "celsius", "alarm": false, "history": [{',
+    "Para hacer una buena tortilla, corta las patatas en láminas finas y fríelas despacio. Mientras tanto,",
+    "Let f be continuous on [0, 1], with f(0) < 0 < f(1). To show that f has a root, take the set of all x such that",
+    "Customer: my parcel says delivered but there's nothing here!! Agent: Sorry about that. Let me check",
+    "Поезд остановился посреди степи, и проводник объявил, что дальше придётся",
+    "Revenue rose 4.2% in the third quarter, while operating margin narrowed to 11% as freight and wages",
+    "#include <stdio.h>\n\nint main(void) {\n    for (unsigned mask = 1u; mask != 0; mask <<= 1) {\n        printf(",
+)
+# Low enough for any vocabulary, which a server does not report.
+_IDS, _LENGTH = range(3, 128), 48
+
+
+def token_prompts() -> list[list[int]]:
+    """For a server with no tokenizer."""
+    generator = random.Random(0)
+    return [generator.choices(_IDS, k=_LENGTH) for _ in PROMPTS]
+
+
+def read_prompts(path: Path) -> list[str]:
+    with naming(path):
+        require_size(path.stat().st_size, "the file", 16 * 2**20)
+        content = path.read_bytes()
+        if not (
+            prompts := [line for line in content.decode(json.detect_encoding(content)).splitlines() if line.strip()]
+        ):
+            raise ValueError("it is empty")
+        return prompts
+
+
+# What `verify` takes from server A, and the file that keeps it for after a restart.
+
+
+_FORMAT, _VERSION = "sglang-ep verify", 1
+# `/server_info` has much else, the server's API keys among it.
+_INFO = ("model_path", "dtype", "quantization", "kv_cache_dtype", "startup_time", "random_seed", "port")
+
+
+@dataclass(frozen=True)
+class Answers:
+    """replies: for each prompt, the answer, the server's prefill of that, and its prefill of the `nudged` answer."""
+
+    url: str
+    info: dict[str, Any]
+    new_tokens: int
+    replies: list[tuple[Reply, Reply, Reply]]
+
+    @classmethod
+    def ask(cls, client: Client, info: dict[str, Any], prompts: list[str] | list[list[int]], tokens: int) -> "Answers":
+        answers = ask(client, prompts, tokens)
+        replies = zip(answers, *read_back(client, answers), strict=True)
+        return cls(client.url, {key: info.get(key) for key in _INFO}, tokens, list(replies))
+
+    @classmethod
+    def read(cls, path: Path) -> "Answers":
+        with naming(path):
+            require_size(path.stat().st_size, "the file")
+            try:
+                saved = json.loads(path.read_bytes())
+                if (saved["format"], saved["version"]) != (_FORMAT, _VERSION) or not saved["replies"]:
+                    raise KeyError
+                replies = [(parse(answer), parse(read), parse(nudged)) for answer, read, nudged in saved["replies"]]
+                return cls(saved["url"], {key: saved["info"][key] for key in _INFO}, int(saved["new_tokens"]), replies)
+            except (KeyError, TypeError, ValueError, IndexError):
+                raise ValueError(
+                    "it is not a whole file of `sglang-ep verify --save`, in a version that we know"
+                ) from None
+
+    def write(self, path: Path) -> None:
+        replies = [[reply.source for reply in three] for three in self.replies]
+        with replacing(path) as file:
+            file.write(json.dumps({"format": _FORMAT, "version": _VERSION, **vars(self), "replies": replies}).encode())
+
+    def are_from(self, info: dict[str, Any]) -> bool:
+        """Whether that is the same running server, under whatever name. No two take equally long to start."""
+        return bool(self.info["startup_time"]) and self.info == {key: info.get(key) for key in _INFO}

@@ -13,7 +13,7 @@ import click
 from sglang_ep.cli.terminal import CommandError, show
 from sglang_ep.config import CHOICES, LONGEST_TRIAL, MODES
 from sglang_ep.formats.faults import MOST_LAYERS, MOST_SLOTS, FileError, printable
-from sglang_ep.planning.cost.cards import CARDS
+from sglang_ep.planning.cost.model_shape import CARDS
 from sglang_ep.simulator.errors import REPLAYED_LAYERS, InputError
 
 _REFUSED, _INTERRUPTED = 2, 130

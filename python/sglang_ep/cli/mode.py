@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from sglang_ep.cli.client import Client
-from sglang_ep.cli.fleet import Fleet, one_by_one
+from sglang_ep.cli.client import Client, Fleet, one_by_one
 from sglang_ep.cli.terminal import CommandError, Lines, Result
 from sglang_ep.config import BASELINE, MODE_NUMBERS, OFF
 

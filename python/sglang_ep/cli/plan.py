@@ -7,18 +7,17 @@ from statistics import fmean
 
 import numpy as np
 
-from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.simulate_text import TRANSFERS
+from sglang_ep.cli.simulating import describe_load, open_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress, table
 from sglang_ep.config import BALANCED
 from sglang_ep.formats.faults import naming
 from sglang_ep.formats.placement import checked_placement, in_order
 from sglang_ep.formats.writing import PLACEMENT_SUFFIXES, check_output, write_placement
-from sglang_ep.planning.metrics import arrivals
+from sglang_ep.planning.loads import arrivals
 from sglang_ep.simulator.crossings import STATIC
 from sglang_ep.simulator.hardware import Hardware
-from sglang_ep.simulator.planned import plan_load, plans_crossings, sample_layers, sent_under
-from sglang_ep.simulator.scoring import Score
+from sglang_ep.simulator.planned import Score, plan_load, plans_crossings, sample_layers, sent_under
 from sglang_ep.simulator.settings import Setting, Setup
 from sglang_ep.simulator.tokens import guess_note, has_tokens
 

@@ -17,16 +17,13 @@ import numpy as np
 from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.balancing.windows import PHASES, PREFILL
 from sglang_ep.check.released import CHECKPOINTS, CONFIGS
-from sglang_ep.cli.client import Client
-from sglang_ep.cli.fleet import Fleet, one_by_one
-from sglang_ep.cli.loads import describe_load
+from sglang_ep.cli.client import Client, Fleet, one_by_one
+from sglang_ep.cli.simulating import describe_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
 from sglang_ep.config import INCREMENTAL_ALGORITHMS, LOAD_ROUTE, EpConfig
-from sglang_ep.formats.costs import FIGURES, RecordedCosts, RecordedLaunch
-from sglang_ep.formats.dumps import BY_RANK_MODES, PATTERN, DumpError, Dumps, MissingDumpError
 from sglang_ep.formats.faults import naming
-from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
-from sglang_ep.formats.trace import Trace, checked
+from sglang_ep.formats.load import BY_RANK_MODES, LOAD_KEY, PATTERN, SAMPLE_KEY, DumpError, Dumps, MissingDumpError
+from sglang_ep.formats.trace import FIGURES, RecordedCosts, RecordedLaunch, Trace, checked
 from sglang_ep.formats.writing import LOAD_SUFFIXES, check_output, write_load
 from sglang_ep.simulator.inputs import Load
 

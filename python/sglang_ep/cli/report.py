@@ -8,22 +8,19 @@ import numpy as np
 
 from sglang_ep.balancing.windows import PREFILL
 from sglang_ep.cli import figures, simulate_text
-from sglang_ep.cli.loads import describe_load, open_load
 from sglang_ep.cli.pages import write_html
-from sglang_ep.cli.simulating import simulating
+from sglang_ep.cli.simulating import describe_load, open_load, simulating
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
 from sglang_ep.config import BALANCED, MOONEP
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import check_output
-from sglang_ep.simulator.compare import check_size, compare, setup_of, usual_ranks
+from sglang_ep.simulator.compare import Limits, check_size, compare, setup_of, usual_ranks
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
-from sglang_ep.simulator.planned import placement_of, plan_load, sample_layers, sent_under
-from sglang_ep.simulator.scoring import Score
+from sglang_ep.simulator.planned import Score, placement_of, plan_load, sample_layers, sent_under
 from sglang_ep.simulator.settings import Setting
-from sglang_ep.simulator.sweep import Limits
 from sglang_ep.simulator.tokens import guess_note, has_tokens
 from sglang_ep.simulator.traffic import Traffic
 

@@ -4,17 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from sglang_ep.balancing.windows import PHASES
-from sglang_ep.cli.loads import open_load
 from sglang_ep.cli.simulate_text import describe
-from sglang_ep.cli.simulating import simulating
+from sglang_ep.cli.simulating import open_load, simulating
 from sglang_ep.cli.terminal import CommandError, Result
 from sglang_ep.config import BALANCED
-from sglang_ep.simulator.compare import compare
+from sglang_ep.simulator.compare import Limits, compare
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.prompts import Prompts, open_prompts
-from sglang_ep.simulator.sweep import Limits
 from sglang_ep.simulator.traffic import Traffic
-from sglang_ep.simulator.whole_step import SGLANGS_METHODS, Side, WholeStep, forecast_result
+from sglang_ep.simulator.whole_step import SGLANGS_METHODS, Contender, WholeStep, forecast_result
 
 __all__ = ["describe", "run"]
 
@@ -58,7 +56,7 @@ def _whole_step(result: Result, prompts: Prompts, hardware: Hardware, traffic: T
         for phase in (phase for phase in PHASES if phase in layout["phase"] and advice["fits"]):
             methods = SGLANGS_METHODS[phase][0], "", BALANCED
             sides = (
-                Side.of(*own, layout, bool(result["batch_overlap"]), interval)
+                Contender.of(*own, layout, bool(result["batch_overlap"]), interval)
                 for own in zip(methods, rows, strict=True)
             )
             server = WholeStep(hardware, phase, ranks, layout["nodes"], ranks, traffic.tokens_a_rank[phase])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.table import Table
 
 from sglang_ep.balancing.windows import PREFILL
-from sglang_ep.cli.loads import describe_load
+from sglang_ep.cli.simulating import describe_load
 from sglang_ep.cli.terminal import Lines, Result, table
 from sglang_ep.config import MOONEP
 from sglang_ep.simulator.advice import LEAST_GAIN, MARGIN, OVERLAPPED_TIME, PLAIN_TIME

@@ -1,13 +1,18 @@
-"""What the commands that simulate do meanwhile: show progress, and on first use compile on the other cores too."""
+"""What the commands that read a load share: opening it, and showing progress."""
 
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from sglang_ep.balancing.warm_up import NEEDED_LATE
 from sglang_ep.cli.terminal import announcing_compilation, progress
+from sglang_ep.simulator.inputs import Load
+
+# What the commands that simulate do meanwhile: show progress, and on first use compile on the other cores too.
+
 
 _HELPER = "from sglang_ep.balancing.warm_up import NEEDED_LATE\nfor warm_up in NEEDED_LATE[{}::{}]: warm_up()"
 
@@ -26,3 +31,17 @@ def simulating() -> Iterator[Callable[..., None]]:
 
         with progress("Simulating", 1) as advance, announcing_compilation(start_helpers):
             yield advance
+
+
+# Open a command's load, and describe it.
+
+
+def open_load(path: Path, dense_layers: int | None, experts: int | None) -> Load:
+    with progress(f"Reading {path}"):
+        return Load.open(path, dense_layers, experts)
+
+
+def describe_load(summary: dict) -> str:
+    steps = f"{summary['steps']:,} steps" if summary["steps"] > 1 else "totals"
+    layers = f"{summary['moe_layers']} MoE layers of {summary['layers']}"
+    return f"{summary['path']}: {steps}, {layers}, {summary['experts']} experts, {summary['routes']:,} routes"

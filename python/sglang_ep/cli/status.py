@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from sglang_ep.cli.client import Client
-from sglang_ep.cli.fleet import Fleet, answered, failures
+from sglang_ep.cli.client import Client, Fleet, answered, failures
 from sglang_ep.cli.terminal import Lined, Lines, Result, table
 from sglang_ep.cli.time_text import baseline_of, describe_costs, in_short, slow_ranks, time_table, verdicts
 from sglang_ep.config import flag

@@ -10,8 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from sglang_ep.balancing.windows import PHASES
-from sglang_ep.cli.client import Client
-from sglang_ep.cli.fleet import Fleet, one_by_one
+from sglang_ep.cli.client import Client, Fleet, one_by_one
 from sglang_ep.cli.mode import set_mode
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
 from sglang_ep.cli.time_text import (

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from sglang_ep.cli import logprobs
-from sglang_ep.cli.answers import Answers
 from sglang_ep.cli.client import Client
-from sglang_ep.cli.prompts import PROMPTS, read_prompts, token_prompts
+from sglang_ep.cli.logprobs import PROMPTS, Answers, read_prompts, token_prompts
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
 from sglang_ep.formats.writing import check_output, keep_copy
 

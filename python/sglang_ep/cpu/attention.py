@@ -11,8 +11,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
 from sglang_ep import compat
-from sglang_ep.kernels.cpu.decode_attention import decode_attention
-from sglang_ep.kernels.cpu.extend_attention import Bucket, extend_attention, plan_buckets
+from sglang_ep.kernels.cpu.attention import Bucket, decode_attention, extend_attention, plan_buckets
 from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time, warm_up_attention
 
 if TYPE_CHECKING:
@@ -88,3 +87,34 @@ class CpuAttention(TorchNativeAttnBackend):
 
 def _is_plain_causal(layer: RadixAttention) -> bool:
     return layer.sliding_window_size < 0 and not layer.is_cross_attention and layer.attn_type == AttentionType.DECODER
+
+
+# The attention backends of the passes in which a draft adds one token to each chain.
+
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+
+class DraftStepAttention(CpuAttention):
+    """Decodes with the extend kernel, the only one that allows for the padding that SGLang adds after planning."""
+
+    forward_decode = CpuAttention.forward_extend
+
+    def __init__(self, model_runner: "ModelRunner", step: int) -> None:
+        super().__init__(model_runner)
+        self._step = step
+
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
+        self._plan_runs(forward_batch, forward_batch.seq_lens + self._step, 1)
+
+
+class DraftAttention:
+    """One backend for each draft pass. The first token comes from the pass before, so there are `steps` - 1."""
+
+    def __init__(self, model_runner: "ModelRunner", steps: int) -> None:
+        self.attn_backends = [DraftStepAttention(model_runner, step) for step in range(steps - 1)]
+
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
+        for backend in self.attn_backends:
+            backend.init_forward_metadata(forward_batch)

@@ -11,16 +11,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from sglang_ep.formats import costs
-from sglang_ep.formats.arrays import require_fit
+from sglang_ep.formats import trace
+from sglang_ep.formats.arrays import parse_json, require_fit
 from sglang_ep.formats.faults import require_size
-from sglang_ep.formats.json_text import parse_json
 from sglang_ep.formats.table import read_table
 
 _MOST_YAML_BYTES = 16 * 2**20
 # An archive's other arrays are only named.
 _ARRAYS_READ = {"logical_count", "counts", "topk_ids", "token_sample", "num_experts", "physical_to_logical_map"}
-_ARRAYS_READ |= set(costs.KEYS)
+_ARRAYS_READ |= set(trace.KEYS)
 _TORCH_SUFFIXES, _TABLE_SUFFIXES = (".pt", ".pth"), (".csv", ".tsv", ".tab", ".txt")
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from sglang_ep.formats.arrays import as_array, first
 from sglang_ep.formats.containers import read_content
 from sglang_ep.formats.faults import MOST_SLOTS, naming, quoted
-from sglang_ep.formats.table import Table
-from sglang_ep.formats.table_layout import placement_layout
+from sglang_ep.formats.table import Table, placement_layout
 
 SGLANG_KEY, ASCEND_KEY, TENSORRT_KEY = PLACEMENT_KEYS = (
     "physical_to_logical_map",

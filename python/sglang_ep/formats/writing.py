@@ -14,10 +14,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from sglang_ep.formats.containers import import_torch
-from sglang_ep.formats.costs import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.faults import naming
 from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
 from sglang_ep.formats.placement import ASCEND_KEY, SGLANG_KEY, TENSORRT_KEY
+from sglang_ep.formats.trace import RecordedCosts, RecordedLaunch
 
 LOAD_SUFFIXES = (".pt", ".json", ".npz")
 # The file types that each engine reads.

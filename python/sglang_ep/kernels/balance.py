@@ -22,7 +22,7 @@ class LayerTables(NamedTuple):
     any other, n + the rank that holds it.
     replicas: [n, ranks] the row in which each rank has the k-th such expert, or -1.
     offers: int16, from `offer_rows`. shares: float32, from `rank_shares`.
-    state: [3] PAUSED or the joint choice's `Setting.state`, the layer's number, and `Setting.crossing`.
+    state: [3] PAUSED or the joint choice's `ChoiceSetting.state`, the layer's number, and `ChoiceSetting.crossing`.
     plain: [experts] the rank that the baseline would send a route to.
     counts: [rows] the routes sent to each row. The kernels add to it.
     traffic: [3 + ranks] likewise the tokens, their crossings by `plain` and as computed, and each one's shared experts.

@@ -8,7 +8,7 @@ from sglang.srt.lora.utils import get_normalized_target_modules
 from sglang_ep import compat
 from sglang_ep.config import TRIVIAL_LOCATION
 from sglang_ep.launch.initial_location import is_first_boot, read_initial_location
-from sglang_ep.launch.request import Launch
+from sglang_ep.launch.rule import Launch
 from sglang_ep.models.loading.formats import QUANT_METHODS
 from sglang_ep.planning.cost.model_shape import expert_precision
 

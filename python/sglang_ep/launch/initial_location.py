@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from sglang_ep.config import EpConfig, LaunchError
-from sglang_ep.formats.arrays import as_array
+from sglang_ep.formats.arrays import as_array, parse_json
 from sglang_ep.formats.containers import read_content
 from sglang_ep.formats.faults import FileError, naming
-from sglang_ep.formats.json_text import parse_json
 from sglang_ep.formats.load import LOAD_KEY, to_trace
 from sglang_ep.formats.placement import SGLANG_KEY, checked_placement
 

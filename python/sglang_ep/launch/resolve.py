@@ -9,11 +9,11 @@ from sglang.srt.server_args import ServerArgs
 from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_STEPS, MOONEP, EpConfig, Plan, flag
 from sglang_ep.cpu.defaults import cpu_defaults
-from sglang_ep.launch import checks, gpu, runners
-from sglang_ep.launch.request import Launch
+from sglang_ep.launch import checks, gpu
+from sglang_ep.launch.rule import Launch
 from sglang_ep.launch.rules import BALANCER, REQUESTS
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
-from sglang_ep.models.deepseek_common.v2_config import routing_of
+from sglang_ep.models.deepseek_common.config import routing_of
 
 logger = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ def _declare_cpu(launch: Launch) -> Declared:
 
 
 def _declare_deepep(launch: Launch) -> Declared:
-    runner, declared = runners.deepep_runner(launch), Declared()
+    runner, declared = gpu.deepep_runner(launch), Declared()
     # For FP8, SGLang's own choice is the same, and SGLANG_DSV4_FP4_DEQUANT insists on it.
     if runner == "humming" or not launch.model_config.quantization:
         declared["moe_runner_backend"] = runner

@@ -5,14 +5,25 @@ from sglang.srt.eplb.eplb_algorithms import EplbAlgorithm
 from sglang_ep.config import BALANCED, HIERARCHICAL, INCREMENTAL_ALGORITHMS, MOONEP, WATERFILL_RANKS, LaunchError
 from sglang_ep.cpu.platform import ATTENTION_BACKEND
 from sglang_ep.host import ALLOW_UNTESTED, allows_untested
-from sglang_ep.launch import checks, gpu, runners
+from sglang_ep.launch import checks, gpu
 from sglang_ep.launch.disaggregation import TCP
-from sglang_ep.launch.request import Launch
-from sglang_ep.launch.rule import Rule, Scope, Stage, config_key, divides, only, set_to, switched_on, untested, when
+from sglang_ep.launch.rule import (
+    Launch,
+    Rule,
+    Scope,
+    Stage,
+    config_key,
+    divides,
+    only,
+    set_to,
+    switched_on,
+    untested,
+    when,
+)
 from sglang_ep.layers.compressed import HEAVY_RATIO, SPARSE_RATIO
 from sglang_ep.models import MODEL_FILES, deepseek_v4
-from sglang_ep.models.deepseek_common.rotary import rope_type
-from sglang_ep.models.deepseek_common.v2_config import SCORING_FUNCTIONS, TOPK_METHODS, rope_of, routing_of
+from sglang_ep.models.deepseek_common.attention import rope_type
+from sglang_ep.models.deepseek_common.config import SCORING_FUNCTIONS, TOPK_METHODS, rope_of, routing_of
 
 _ATTENTION_RANKS = "--tp-size over --attn-dp-size"
 _ROPES = ("default", "yarn")
@@ -333,7 +344,7 @@ TABLE = (
     ]),
     Scope("Any launch that needs sglang-ep, on an NVIDIA GPU", Stage.RESOLVED, lambda x: x.nvidia and x.layout, [
         Rule("A runner, of the model or its MTP layer, that [cannot compute the experts](platforms.md#runners) on this "
-             "GPU and behind this all-to-all backend", runners.wrong_runner),
+             "GPU and behind this all-to-all backend", gpu.wrong_runner),
     ]),
 )
 # fmt: on

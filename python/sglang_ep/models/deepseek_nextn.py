@@ -11,8 +11,7 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from sglang_ep.models.common.decoder import lm_head, token_embedding
-from sglang_ep.models.deepseek_common.draft_fp8 import draft_expert_quantisation
-from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin
+from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin, draft_expert_quantisation
 from sglang_ep.models.deepseek_v2 import DeepseekV2ForCausalLM, DeepseekV2Layer
 from sglang_ep.models.loading.loader import Tensors
 

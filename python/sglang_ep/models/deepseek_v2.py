@@ -11,13 +11,12 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import nn
 from transformers import PretrainedConfig
 
+from sglang_ep.layers.communicator import PreNorm
 from sglang_ep.layers.linear import AbsorbedProjection, FusedReplicatedLinear
-from sglang_ep.layers.residual import PreNorm
 from sglang_ep.models.common.decoder import CausalLM, DecoderLayer, DecoderStack, layer_communicator
-from sglang_ep.models.deepseek_common.latent_cache import LatentCacheAttention
+from sglang_ep.models.deepseek_common.attention import LatentCacheAttention, Rotary, yarn_gain
+from sglang_ep.models.deepseek_common.config import rope_of, routing_of, sparse_layers
 from sglang_ep.models.deepseek_common.mlp import DeepseekMoE, Gate, GatedMLP
-from sglang_ep.models.deepseek_common.rotary import Rotary, yarn_gain
-from sglang_ep.models.deepseek_common.v2_config import rope_of, routing_of, sparse_layers
 from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin
 from sglang_ep.models.loading.loader import Tensors
 

@@ -16,13 +16,12 @@ from transformers import PretrainedConfig
 
 from sglang_ep import compat
 from sglang_ep.layers.compressed import SPARSE_RATIO
-from sglang_ep.layers.compressed.inputs import blocks_pooled
+from sglang_ep.layers.compressed.pool import blocks_pooled
 from sglang_ep.layers.linear import FusedReplicatedLinear, GroupedLinear
 from sglang_ep.models.common.decoder import CausalLM, DecoderLayer, DecoderStack, layer_communicator
-from sglang_ep.models.deepseek_common.compressor import Compressor, Indexer
+from sglang_ep.models.deepseek_common.attention import Compressor, Indexer, Rotary
 from sglang_ep.models.deepseek_common.hyper_connection import HyperConnection, HyperMixer, StreamMixer
 from sglang_ep.models.deepseek_common.mlp import DeepseekMoE, Gate
-from sglang_ep.models.deepseek_common.rotary import Rotary
 from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin
 from sglang_ep.models.loading.loader import Tensors
 

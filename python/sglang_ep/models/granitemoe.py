@@ -9,12 +9,17 @@ from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from transformers import PretrainedConfig
 
-from sglang_ep.layers.residual import PreNorm
-from sglang_ep.models.common.attention import GroupedQueryAttention
-from sglang_ep.models.common.decoder import CausalLM, DecoderLayer, DecoderStack, layer_communicator
-from sglang_ep.models.common.sparse import SparseBlock
+from sglang_ep.layers.communicator import PreNorm
+from sglang_ep.models.common.decoder import (
+    CausalLM,
+    DecoderLayer,
+    DecoderStack,
+    GroupedQueryAttention,
+    SparseBlock,
+    layer_communicator,
+)
 from sglang_ep.models.loading.loader import Tensors, WeightLoaderMixin
-from sglang_ep.models.loading.spellings import GRANITE
+from sglang_ep.models.loading.names import GRANITE
 
 
 class GraniteMoeLayer(DecoderLayer):

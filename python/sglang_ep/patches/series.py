@@ -49,7 +49,7 @@ CPU_PLATFORM = _CPU_DP_CONTROLLER + _in(
 )
 
 
-class Arguments(Protocol):
+class GivenArguments(Protocol):
     """Those of SGLang's that can ask for us, as the user gave them."""
 
     moe_a2a_backend: str
@@ -83,7 +83,7 @@ def install() -> None:
         logger.warning("%s. This launch has none of its flags, and goes on as plain SGLang.", error)
 
 
-def needs_us(server_args: Arguments) -> bool:
+def needs_us(server_args: GivenArguments) -> bool:
     config = EpConfig.of(server_args)
     return (
         host.needs_cpu_platform()
@@ -93,7 +93,7 @@ def needs_us(server_args: Arguments) -> bool:
     )
 
 
-def apply_for(server_args: Arguments, *, runs_model: bool = True) -> None:
+def apply_for(server_args: GivenArguments, *, runs_model: bool = True) -> None:
     """Apply what this launch needs. The launcher does so too, so that a failure stops it before any rank starts."""
     if host.needs_cpu_platform():
         apply_patches(CPU_PLATFORM if runs_model else _CPU_DP_CONTROLLER)

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sglang_ep.jit.cache import cached
+from sglang_ep.jit import cached
 from sglang_ep.planning.split import Ints
 
 # Sums over a million such values still fit in int64.

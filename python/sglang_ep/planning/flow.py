@@ -6,8 +6,7 @@ With no `expert_cost` the result is exact. With one, routes move only between ro
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.jit.compiled import lean
+from sglang_ep.jit import cached, lean
 from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes
 
 

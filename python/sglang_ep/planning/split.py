@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.jit.compiled import inlined, lean
+from sglang_ep.jit import cached, inlined, lean
 
 Ints = NDArray[np.int64]
 EMPTY = -1

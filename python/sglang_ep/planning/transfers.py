@@ -5,8 +5,7 @@ A list of copies is an array [copies, 4]: the source rank and its row, and the t
 
 import numpy as np
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.jit.compiled import lean
+from sglang_ep.jit import cached, lean
 from sglang_ep.planning.split import EMPTY, Ints
 
 SOURCE, SOURCE_ROW, TARGET, TARGET_ROW = range(4)

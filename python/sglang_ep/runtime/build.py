@@ -17,27 +17,23 @@ from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
-from sglang_ep.balancing.audit.weights import Audited
+from sglang_ep.balancing.audit import Audited
 from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.balancing.holdings import SlotUse
 from sglang_ep.balancing.interfaces import PlanBaseline
-from sglang_ep.balancing.mover import TensorsOf
-from sglang_ep.balancing.rank import Experts, Rank
-from sglang_ep.balancing.telemetry.metrics import Metrics
-from sglang_ep.balancing.telemetry.observer import Observer
-from sglang_ep.balancing.telemetry.placement_file import PlacementFile
+from sglang_ep.balancing.observer import Observer, PlacementFile
+from sglang_ep.balancing.rank import Rank, RankExperts
+from sglang_ep.balancing.sender import TensorsOf
+from sglang_ep.balancing.telemetry import Metrics
 from sglang_ep.config import TRIVIAL_LOCATION, EpConfig, LaunchError
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.formats.containers import read_content
 from sglang_ep.formats.faults import FileError, naming
 from sglang_ep.formats.placement import SGLANG_KEY
-from sglang_ep.layers.moe.expert_tensors import expert_tensors, shape_of
-from sglang_ep.layers.moe.layout import follow_slots, live_placements
+from sglang_ep.layers.moe.layout import expert_tensors, follow_slots, live_placements, shape_of
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
-from sglang_ep.runtime.baseline import baseline_dispatch
-from sglang_ep.runtime.dispatch_hooks import hook_dispatcher
-from sglang_ep.runtime.maps import switch_layer
-from sglang_ep.runtime.timing_hooks import time_layer
+from sglang_ep.runtime.layer_hooks import hook_dispatcher, time_layer
+from sglang_ep.runtime.sglang_eplb import baseline_dispatch, switch_layer
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +79,7 @@ def build_rank(
     audits = _audits(config, deployment.ranks)
     rank = Rank(
         deployment,
-        Experts(
+        RankExperts(
             live_placements(),
             sorted(layers),
             tensors_of,

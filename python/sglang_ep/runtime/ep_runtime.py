@@ -9,22 +9,20 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.utils import is_moe_input_scattered_across_dp_ranks
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
-from sglang_ep.balancing.audit.audit import AuditError
+from sglang_ep.balancing.audit import AuditError
 from sglang_ep.balancing.balancer import StepCounts
 from sglang_ep.balancing.controller import Controller
-from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.observer import Observer
 from sglang_ep.balancing.warm_up import warm_up_for
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.config import EpConfig
 from sglang_ep.kernels.balance import Tokens
 from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time
-from sglang_ep.layers.moe.expert_tensors import expert_tensors
-from sglang_ep.layers.moe.layout import placed_layers, placed_rows
+from sglang_ep.layers.moe.layout import expert_tensors, placed_layers, placed_rows
 from sglang_ep.models import MODEL_FILES
-from sglang_ep.runtime.baseline import SglangsPlanner
 from sglang_ep.runtime.build import build_rank, log_once
-from sglang_ep.runtime.maps import logical_counts
-from sglang_ep.runtime.startup.check import StartupCheck
+from sglang_ep.runtime.sglang_eplb import SglangsPlanner, logical_counts
+from sglang_ep.runtime.startup_check import StartupCheck
 
 _LISTED = "routed_experts_weights_of_layer"
 
@@ -97,7 +95,7 @@ class EpRuntime:
             log_once("sglang-ep's trial has %s at step %d", "ended" if trial else "begun", controller.steps - 1)
         if trial and not controller.trial:
             # After the sums under way, which may hold its last pair of blocks.
-            self.rank.rank_sum.afterwards(self.observer.times.log_trial)
+            self.rank.collectives.afterwards(self.observer.times.log_trial)
         if controller.mode != mode:
             log_once("sglang-ep's mode is %s from step %d", controller.mode, controller.since)
         if self._own_tokens is not None:

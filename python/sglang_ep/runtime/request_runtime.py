@@ -13,8 +13,7 @@ from sglang_ep.config import ON, EpConfig
 from sglang_ep.requests.choose import RankState
 from sglang_ep.requests.cost import first_guess
 from sglang_ep.requests.cut import Budget, Span, uncut_batch
-from sglang_ep.requests.exchange import Batch, Exchange
-from sglang_ep.requests.reports import Reports
+from sglang_ep.requests.exchange import Batch, Exchange, Reports
 from sglang_ep.runtime.ep_runtime import EpRuntime
 
 _GAUGES = {

@@ -5,9 +5,9 @@ from importlib.metadata import version
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 from sglang_ep.config import BALANCED, MOONEP
-from sglang_ep.runtime.baseline import baseline_dispatch
 from sglang_ep.runtime.ep_runtime import EpRuntime
 from sglang_ep.runtime.request_runtime import RequestRuntime
+from sglang_ep.runtime.sglang_eplb import baseline_dispatch
 
 
 def status_of(runtime: EpRuntime) -> dict[str, object]:

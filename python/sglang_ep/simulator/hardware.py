@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from sglang_ep.formats.containers import read_content
-from sglang_ep.formats.costs import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.faults import naming
+from sglang_ep.formats.trace import RecordedCosts, RecordedLaunch
 from sglang_ep.planning.cost import timings
-from sglang_ep.planning.cost.attention import SIZES, Attention, Sizes, attention_of
-from sglang_ep.planning.cost.cards import CARDS
+from sglang_ep.planning.cost.attention import SIZES, Attention, AttentionSizes, attention_of
 from sglang_ep.planning.cost.model import CostModel, cpu_cost_model
-from sglang_ep.planning.cost.model_shape import MODELS, ModelShape, from_config
+from sglang_ep.planning.cost.model_shape import CARDS, MODELS, ModelShape, from_config
 from sglang_ep.planning.cost.timings import GPUS, Timings
 from sglang_ep.requests.cost import first_guess
 from sglang_ep.simulator.errors import InputError
@@ -44,7 +43,7 @@ class Hardware:
     gpu: Timings | None
     known: bool
     mem_fraction: float
-    sizes: Sizes
+    sizes: AttentionSizes
     recorded: RecordedCosts | None = None
     launch: RecordedLaunch | None = None
 
@@ -169,7 +168,7 @@ class Hardware:
         return notes
 
 
-def _model(name: str) -> tuple[ModelShape, Sizes]:
+def _model(name: str) -> tuple[ModelShape, AttentionSizes]:
     if name.lower() in MODELS:
         return MODELS[name.lower()], SIZES[name.lower()]
     if not (path := Path(name)).exists():
@@ -184,13 +183,13 @@ def _model(name: str) -> tuple[ModelShape, Sizes]:
         return _configured(name, config)
 
 
-def _configured(name: str, config: dict[str, Any]) -> tuple[ModelShape, Sizes]:
+def _configured(name: str, config: dict[str, Any]) -> tuple[ModelShape, AttentionSizes]:
     shape = from_config(name, config)
     try:
         guess = first_guess(config.get("text_config") or config)
     except (KeyError, TypeError) as error:
         raise ValueError(f"the size of its attention cannot be read: {error}") from None
-    return shape, Sizes(guess.token / shape.layers, guess.pair / shape.layers)
+    return shape, AttentionSizes(guess.token / shape.layers, guess.pair / shape.layers)
 
 
 def _gpu(name: str) -> Timings:

@@ -10,8 +10,7 @@ from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.formats.faults import MOST_SLOTS, naming, require_room
 from sglang_ep.formats.load import read_trace
 from sglang_ep.formats.placement import Placement, read_placement
-from sglang_ep.formats.routes import count_routes
-from sglang_ep.formats.trace import Trace
+from sglang_ep.formats.trace import Trace, count_routes
 from sglang_ep.simulator.errors import InputError
 
 # In a step of a load that has none of its own.

@@ -1,26 +1,91 @@
 """Replay one way of balancing as a server would run it, and estimate its time and its memory."""
 
-from dataclasses import replace
+from bisect import bisect_right
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.planner import TABLE
-from sglang_ep.balancing.replay.replay import Replay, Work
+from sglang_ep.balancing.replay import Replay, StepWork
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.config import BALANCED, MOE_SHARE, MOONEP
-from sglang_ep.planning.cost.model import CostModel, as_measured
-from sglang_ep.planning.cost.planning_time import planning_seconds
+from sglang_ep.planning.cost.model import CostModel, as_measured, planning_seconds
 from sglang_ep.planning.dispatch.plain import replica_numbers
-from sglang_ep.planning.exact.moonep_rule import moonep_rule
-from sglang_ep.planning.metrics import balancedness
+from sglang_ep.planning.exact.copies import moonep_rule
+from sglang_ep.planning.loads import arrivals, balancedness
+from sglang_ep.planning.transfers import layer_moves, link_time
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC, PlainRouter, Sent, filled
-from sglang_ep.simulator.memory import memory_of
 from sglang_ep.simulator.planned import by_sglangs_rule, placement_of, plans_crossings
-from sglang_ep.simulator.rebalances import Placements, by_controller, by_sglang
-from sglang_ep.simulator.settings import LP, Result, Setting, Setup
+from sglang_ep.simulator.settings import LP, Result, Setting, Setup, memory_of
 from sglang_ep.simulator.traffic import Timeline, Traffic
+
+# The placements that a timeline is served with, step by step, and the moves that lead from each to the next.
+
+
+class Moved(NamedTuple):
+    """The moves that follow one step. began: the step after which their plan was started.
+
+    link_time: how long they hold serving up, in copies within a node. placement: [layers, slots] after them.
+    """
+
+    step: int
+    began: int
+    moves: int
+    link_time: float
+    placement: np.ndarray
+
+
+@dataclass
+class Placements:
+    """first: [layers, slots] the one that the server starts from."""
+
+    first: np.ndarray
+    moved: list[Moved] = field(default_factory=list)
+
+    def at(self, step: int) -> np.ndarray:
+        """Return the one that serves a step, which is counted from 0."""
+        done = bisect_right(self.moved, step - 1, key=lambda each: each.step)
+        return self.moved[done - 1].placement if done else self.first
+
+
+def by_sglang(deployment: Deployment, first: np.ndarray, timeline: Timeline) -> Placements:
+    """Rebalance as SGLang's EPLB does: from scratch, and one layer after another between the same two steps."""
+    ranks, node_size, interval, found = deployment.ranks, deployment.node_size, deployment.interval, Placements(first)
+    for end in range(interval, timeline.length + 1, interval):
+        load, old = timeline.routes(end - interval, end), found.at(end)
+        new = by_sglangs_rule(load, first.shape[1] - load.shape[1], deployment, deployment.groups)
+        moves = [layer_moves(*rows, ranks, node_size) for rows in zip(old, new, strict=True)]
+        time = sum(link_time(own, node_size, deployment.costs.far) for own in moves)
+        found.moved.append(Moved(end - 1, end - 1, int(arrivals(old, new, ranks).sum()), time, new))
+    return found
+
+
+def by_controller(replay: Replay, timeline: Timeline) -> Placements:
+    """Serve the timeline with the server's own controller, until the last rebalance that it has begun has ended.
+
+    Once the load's own steps have run out, those in which nothing is planned or moved are passed over.
+    """
+    controller, found, began = replay.controller, Placements(replay.holdings.placements.copy()), 0
+    assert controller.eplb
+    while (busy := controller.eplb.planning or not controller.eplb.settled) or controller.steps < timeline.length:
+        passed = min(timeline.stride, timeline.length - controller.steps) - 1
+        if passed > 0 and not busy and controller.steps >= timeline.followed:
+            routes = timeline.routes(controller.steps, controller.steps + passed)
+            replay.pass_over(routes, passed, timeline.phase_of(routes / passed))
+        step, moves = controller.steps, replay.observer.moves
+        began, counts = began if busy else step, timeline.step(step)
+        work = replay.step(counts[None], timeline.phase_of(counts), scored=False, tokens=timeline.own_tokens(step))
+        if work.after or replay.observer.moves > moves:
+            placement = replay.holdings.placements.copy()
+            found.moved.append(Moved(step, began, replay.observer.moves - moves, float(work.after), placement))
+    return found
+
+
+# Replay one way of balancing as a server would run it, and estimate its time and its memory.
+
 
 # So that the routes of the steps that are left out fit in int64.
 _MOST_SKIPPED = 2**12
@@ -33,7 +98,7 @@ LP_US = 100
 
 
 class _Scored(NamedTuple):
-    """`Work`'s first fields, and [layers] a token's crossings: its mean, and on the busiest link. 0 with no tokens."""
+    """`StepWork`'s first fields, and [layers] a token's crossings: its mean, and on the busiest link. 0 with no tokens."""
 
     routes: np.ndarray
     active: np.ndarray
@@ -215,7 +280,7 @@ class Comparison:
     def _with_links(
         self,
         setting: Setting,
-        work: Work,
+        work: StepWork,
         step: np.ndarray,
         tokens: np.ndarray | None,
         placement: np.ndarray,
@@ -242,7 +307,7 @@ class Comparison:
         return 1 + bool(self.setup.hardware.gpu) + int(seconds * 1e3 / max(self._step_ms, 1e-3 * self.layers))
 
 
-def _by_moonep_rule(step: np.ndarray, placements: np.ndarray, ranks: int) -> Work:
+def _by_moonep_rule(step: np.ndarray, placements: np.ndarray, ranks: int) -> StepWork:
     homes, done = np.arange(placements.shape[1]) // (placements.shape[1] // ranks), []
     for counts, placement in zip(step, placements, strict=True):
         replicas, at_home = np.bincount(placement)[placement], np.zeros((len(counts), ranks), np.int64)
@@ -254,4 +319,4 @@ def _by_moonep_rule(step: np.ndarray, placements: np.ndarray, ranks: int) -> Wor
         sent = np.bincount(homes, active.sum(axis=1)[placement] / replicas)
         done.append((routes.sum(axis=0), experts, active.sum(axis=0), max(active.sum(axis=0).max(), sent.max())))
     routes, experts, copies, within = map(np.array, zip(*done, strict=True))
-    return Work(routes, experts, copies, within, np.zeros(()))
+    return StepWork(routes, experts, copies, within, np.zeros(()))

@@ -1,5 +1,6 @@
 """A load's placement. `plan` writes it, `report` draws it, and `simulate` and `check` replay from it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.windows import PREFILL
 from sglang_ep.formats.placement import in_order
 from sglang_ep.planning.cost.model_shape import ModelShape
-from sglang_ep.planning.placement.eplb_rule import eplb_rule
+from sglang_ep.planning.loads import rank_loads
 from sglang_ep.planning.placement.plan import plan_placement
+from sglang_ep.planning.placement.simple import eplb_rule
 from sglang_ep.planning.split import Ints
 from sglang_ep.simulator.crossings import Sent, send
 from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
@@ -66,3 +68,42 @@ def sent_under(
 ) -> list[Sent]:
     layout = deployment.ranks, deployment.nodes, dispatch, deployment.costs.crossing, fills
     return [send(own, placement[layer], *layout) for layer, own in tokens.items()]
+
+
+# How a placement fares on a load, step by step, in little memory.
+
+
+_COUNTS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Score:
+    """The ranks' loads under one placement.
+
+    mean, peak: [steps, layers] the mean and the busiest rank's routes. by_rank: [layers, ranks] over all steps.
+    """
+
+    mean: np.ndarray
+    peak: np.ndarray
+    by_rank: np.ndarray
+
+    @classmethod
+    def of(cls, steps: np.ndarray, placement: np.ndarray, ranks: int) -> "Score":
+        """Score a placement on some steps. steps: [steps, layers, experts]; placement: [layers, slots]."""
+        means, peaks, by_rank = [], [], np.zeros((len(placement), ranks))
+        size = max(_COUNTS_AT_ONCE // placement.size, 1)
+        for start in range(0, len(steps), size):
+            loads = rank_loads(steps[start : start + size], placement, ranks)
+            means.append(loads.mean(axis=2))
+            peaks.append(loads.max(axis=2))
+            by_rank += loads.sum(axis=0)
+        return cls(np.concatenate(means), np.concatenate(peaks), by_rank)
+
+    @property
+    def balancedness(self) -> float:
+        return float(self.mean.sum() / self.peak.sum())
+
+    def along(self, axis: str) -> np.ndarray:
+        """The balancedness of each "step" or of each "layer"; 1 where there is no load."""
+        mean, peak = (part.sum(axis=int(axis == "step")) for part in (self.mean, self.peak))
+        return np.divide(mean, peak, out=np.ones_like(mean), where=peak > 0)

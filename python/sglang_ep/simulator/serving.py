@@ -13,11 +13,9 @@ from itertools import islice
 import numpy as np
 
 from sglang_ep.config import BALANCED
-from sglang_ep.requests.choose import RankChooser, RankState, Request
-from sglang_ep.requests.cost import StepCost
+from sglang_ep.requests.choose import PrefixIndex, RankChooser, RankState, Request
+from sglang_ep.requests.cost import CostFit, StepCost
 from sglang_ep.requests.cut import Budget, Span, time_limit, uncut_batch
-from sglang_ep.requests.fit import CostFit
-from sglang_ep.requests.prefixes import PrefixIndex
 from sglang_ep.simulator.prompts import BLOCK, Prompt
 
 # SGLang's router, where it names the rank. The other methods have the names of `--load-balance-method`.

@@ -30,7 +30,7 @@ _LAUNCH_SECONDS = 0.06
 _LEAST_TURNS, _USUAL_STEPS = 6, 2000
 
 
-class Side(NamedTuple):
+class Contender(NamedTuple):
     """One way to launch a server. method: for choosing a rank. kv_tokens: a rank's cache; None if it is not known.
 
     moe: its MoE layers' time over that with even routes. interval: the steps between SGLang's rebalances, if any.
@@ -43,7 +43,7 @@ class Side(NamedTuple):
     interval: int | None = None
 
     @classmethod
-    def of(cls, method: str, row: Result, layout: Result, overlaps: bool, interval: int | None) -> "Side":
+    def of(cls, method: str, row: Result, layout: Result, overlaps: bool, interval: int | None) -> "Contender":
         """Take it from a row of one of `simulate`'s layouts. A rebalance of SGLang's is counted apart, as a stall."""
         interval = interval if row["method"] == "eplb" else None
         moving_ms = row["estimated_ms_per_rebalance"] / interval if interval else 0
@@ -65,7 +65,7 @@ class WholeStep:
     dp_ranks: int
     batch: int
 
-    def compare(self, prompts: Prompts, launch: Side, best: Side, ours: Side) -> Result:
+    def compare(self, prompts: Prompts, launch: Contender, best: Contender, ours: Contender) -> Result:
         """best: SGLang's best balancing of the experts, which is tried with each of its methods for the requests."""
         theirs = [best._replace(method=method) for method in SGLANGS_METHODS[self.phase][1:]]
         if launch.setting.plain and launch.method != BALANCED:
@@ -85,11 +85,11 @@ class WholeStep:
             "launch_stall_seconds_an_hour": 3600 * self._stalled(launch, served[launch]) / seconds[launch],
         }
 
-    def _stalled(self, side: Side, outcome: Outcome) -> float:
+    def _stalled(self, side: Contender, outcome: Outcome) -> float:
         stall = sglang_stall_seconds(self.hardware.model, self.gpus, self.nodes, side.setting.redundant)
         return outcome.steps / side.interval * stall if side.interval else 0.0
 
-    def _serve(self, prompts: list[Prompt], side: Side) -> Outcome:
+    def _serve(self, prompts: list[Prompt], side: Contender) -> Outcome:
         capacity, (token, pair) = max(side.kv_tokens or 0, 1), self.hardware.sizes
         length, output = np.mean([(each.length, each.output) for each in prompts], axis=0)
         if self.phase == DECODE:
@@ -106,7 +106,7 @@ class WholeStep:
 class _Clock:
     """Gives a step's seconds. Every layer waits for the slowest rank's own work, and then runs its experts."""
 
-    def __init__(self, server: WholeStep, side: Side) -> None:
+    def __init__(self, server: WholeStep, side: Contender) -> None:
         hardware, self._server, self._moe = server.hardware, server, side.moe
         self._costs, self._attention = hardware.costs(server.phase, server.nodes), hardware.attention(server.phase)
         self._dense_us = hardware.dense_us(server.phase, 0)

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from devtools.ranks import run_ranks
-from sglang_ep.layers.communicator import LayerCommunicator, LayerScatterModes, ScatterMode
-from sglang_ep.layers.residual import PreNorm
+from sglang_ep.layers.communicator import LayerCommunicator, LayerScatterModes, PreNorm, ScatterMode
 from support import communicator_cases
 
 LAYOUTS = {

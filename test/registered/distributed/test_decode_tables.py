@@ -13,8 +13,8 @@ from devtools.ranks import run_ranks
 from sglang_ep.balancing import decode_tables
 from sglang_ep.balancing.balancer import StepCounts
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.rank import Experts, Rank
-from sglang_ep.balancing.telemetry.observer import Balance, Observer
+from sglang_ep.balancing.observer import Balance, Observer
+from sglang_ep.balancing.rank import Rank, RankExperts
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Tokens
@@ -25,7 +25,7 @@ from support.planners import finish_plans
 
 def build(placements, balanced, **options):
     deployment = Deployment(EpConfig(plan=Plan(balanced=balanced)), 2, 1, Costs(150, 0, 0))
-    experts = Experts(np.array(placements), [], None, CPU)
+    experts = RankExperts(np.array(placements), [], None, CPU)
     return Rank(deployment, experts, Transport(dist.group.WORLD), new_group, Observer(), **options)
 
 
@@ -44,7 +44,7 @@ class Decoder:
             self.plans.append(self.tables.plans)
             ranks = []
             for layer, placement in enumerate(self.balancer.placements):
-                slots = self.balancer.rewrite(layer, experts, Tokens(), split=False).numpy()
+                slots = self.balancer.rewrite(layer, experts, Tokens(), prefill=False).numpy()
                 assert np.array_equal(placement[slots], experts), "a route went to another expert's slot"
                 ranks.append(set((slots[:, 0] // 2).tolist()))
             self.rank.after_step()
@@ -55,7 +55,7 @@ class Decoder:
 
 def follow_the_load():
     decoder, results, plan = Decoder(), {}, decode_tables.plan_table
-    with mock.patch.object(decoder.rank.rank_sum, "submit", wraps=decoder.rank.rank_sum.submit) as sums:
+    with mock.patch.object(decoder.rank.collectives, "submit", wraps=decoder.rank.collectives.submit) as sums:
         results["followed"] = [decoder.run(3), decoder.run(8), decoder.run(130, busy=2)]
     results["windows"] = [len(call.args[0][0]) for call in sums.call_args_list]
 
@@ -93,7 +93,7 @@ def measure():
             rank.before_step(phase)
             rank.recorded(StepCounts(routed, routed, routed if phase == "decode" else (routed + routed.flip(1)) // 2))
             rank.after_step()
-        rank.rank_sum.afterwards(int).result()
+        rank.collectives.afterwards(int).result()
     return [call.args for call in reports.call_args_list], rank.observer.totals
 
 

@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 
 from devtools.ranks import run_ranks
-from sglang_ep.distributed.host_transport import HostTransport
-from sglang_ep.distributed.transport import Transport
+from sglang_ep.distributed.transport import HostTransport, Transport
 
 RANKS = 3
 

@@ -50,8 +50,7 @@ def run_all():
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-    from sglang_ep.balancing.audit.audit import Audit
-    from sglang_ep.balancing.audit.weights import Audited
+    from sglang_ep.balancing.audit import Audit, Audited
     from sglang_ep.balancing.balancer import Balancer
     from sglang_ep.kernels.balance import Source
     from sglang_ep.planning.cost.crossings import Links

@@ -13,15 +13,15 @@ import torch.distributed as dist
 from sglang.srt.layers.moe.topk import TopK
 
 from devtools.runtime import on_ranks
-from sglang_ep.balancing.audit.audit import AuditError
+from sglang_ep.balancing.audit import AuditError
 from sglang_ep.balancing.balancer import Balancer
 from sglang_ep.balancing.controller import Controller
-from sglang_ep.balancing.mover import Mover
 from sglang_ep.balancing.rank import Rank
+from sglang_ep.balancing.sender import WeightSender
 from sglang_ep.config import LaunchError
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe import all_to_all, cpu_method
-from sglang_ep.models.common.sparse import SparseBlock
+from sglang_ep.models.common.decoder import SparseBlock
 from sglang_ep.runtime import EpRuntime
 from support.checkpoints import deepseek_v3_config, random_prompts, write_checkpoint
 from support.oracle import COPY_EAGERLY, EXACT, INCREMENTAL, KEEP_MOVING, SHARED, SMALL_MODEL
@@ -90,7 +90,7 @@ def leaving_w2_out_of(method):
         with mock.patch.object(mover, "_tensors_of", lambda layer: tensors_of(layer)[:1]):
             real(mover, given)
 
-    return wrapping(Mover, method, without)
+    return wrapping(WeightSender, method, without)
 
 
 def filling_a_slot_only_once(runtime):
@@ -101,7 +101,7 @@ def filling_a_slot_only_once(runtime):
         filled.update((layer, *copy[2:]) for layer, own in copies.items() for copy in own.tolist())
         real(mover, new)
 
-    return wrapping(Mover, "fill_slots", fill)(runtime)
+    return wrapping(WeightSender, "fill_slots", fill)(runtime)
 
 
 def keeping_a_table_through_a_move(real, balancer, layers, placements):
@@ -240,7 +240,7 @@ def serve(runner, runtime):
                 tokens, _ = decode(tokens, batch, runner)
         if stopped := next(filter(None, from_both(runtime.stop_on_mismatch)), None):
             return stopped
-    runtime.rank.rank_sum.afterwards(int).result()
+    runtime.rank.collectives.afterwards(int).result()
     return runtime.observer.audit | {"moves": runtime.observer.moves}
 
 

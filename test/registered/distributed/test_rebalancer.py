@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from devtools.ranks import run_ranks
-from sglang_ep.planning.metrics import arrivals
+from sglang_ep.planning.loads import arrivals
 from support import rebalancer_cases
 from support.rebalancer_cases import MOVES_A_STEP, RANKS, shuffled
 

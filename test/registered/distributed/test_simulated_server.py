@@ -11,12 +11,12 @@ from transformers import DeepseekV3Config
 from devtools.layer import CPU, new_group
 from devtools.ranks import run_ranks
 from sglang_ep.balancing.deployment import Arguments, Deployment
-from sglang_ep.balancing.rank import Experts, Rank
-from sglang_ep.balancing.telemetry.observer import Observer
+from sglang_ep.balancing.observer import Observer
+from sglang_ep.balancing.rank import Rank, RankExperts
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Tokens
-from sglang_ep.planning.placement.eplb_rule import eplb_rule
+from sglang_ep.planning.placement.simple import eplb_rule
 from support.command import result_of
 from support.planners import finish_plans
 
@@ -36,7 +36,7 @@ def serve(placement, steps, waterfill):
     weights = {layer: [torch.zeros(placement.shape[1] // RANKS, 2)] for layer in range(LAYERS)}
     rank = Rank(
         Deployment.of(arguments, config, on_cpu=True),
-        Experts(placement, range(LAYERS), weights.get, CPU, top_k=TOP_K),
+        RankExperts(placement, range(LAYERS), weights.get, CPU, top_k=TOP_K),
         Transport(dist.group.WORLD),
         new_group,
         observer := Observer(),
@@ -45,11 +45,11 @@ def serve(placement, steps, waterfill):
     for batch in torch.from_numpy(steps[:, dist.get_rank()]):
         rank.before_step("prefill", BATCH, 1 / RANKS)
         for layer in range(LAYERS):
-            rank.balancer.rewrite(layer, batch[:, layer], Tokens(), split=True)
+            rank.balancer.rewrite(layer, batch[:, layer], Tokens(), prefill=True)
         rank.after_step()
         # As with a real model, whose step takes longer than these plans do.
         finish_plans(rank)
-    rank.rank_sum.afterwards(int).result()
+    rank.collectives.afterwards(int).result()
     return observer.moves, observer.totals["prefill"]
 
 

@@ -11,7 +11,7 @@ import torch
 
 from sglang_ep.config import LaunchError
 from sglang_ep.distributed.transport import Transport
-from sglang_ep.layers.moe.expert_tensors import expert_tensors
+from sglang_ep.layers.moe.layout import expert_tensors
 from support import fake_deepep, fake_gemms, fake_gpu, fake_routers
 from support.fake_gpu import Backend
 from support.installed import stands_in

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from sglang_ep.balancing.moonep import paged_weights
-from sglang_ep.kernels.clock import clock_for
+from sglang_ep.balancing.moonep import peer_slots
+from sglang_ep.kernels.choice import clock_for
 from sglang_ep.kernels.cpu import audit as audit_twins
 from support import audit_cases, kernel_cases, one_device
 from support.kernel_cases import CASES, JOINT_CASES, Case
@@ -46,10 +46,10 @@ def test_a_kernel_equals_its_numba_twin(case, split):
 @pytest.mark.parametrize("split", [False, True], ids=["table", "split"])
 def test_a_captured_rewrite_follows_the_batch_the_padding_and_the_placement(split):
     (balancer, ids, tokens), (twin, *_) = (kernel_cases.build(FULL_SIZE[0], device) for device in ("cuda", "cpu"))
-    balancer.rewrite(1, ids, tokens, split=split)
+    balancer.rewrite(1, ids, tokens, prefill=split)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        rows = balancer.rewrite(1, ids, tokens, split=split)
+        rows = balancer.rewrite(1, ids, tokens, prefill=split)
 
     ids.copy_(ids.flip(0))
     tokens.live.fill_(1234)
@@ -57,7 +57,7 @@ def test_a_captured_rewrite_follows_the_batch_the_padding_and_the_placement(spli
         each.place(np.array([1]), twin.placements[:1])
         each.clear_counts()
     graph.replay()
-    assert torch.equal(rows.cpu(), twin.rewrite(1, ids.cpu(), tokens._replace(live=tokens.live.cpu()), split=split))
+    assert torch.equal(rows.cpu(), twin.rewrite(1, ids.cpu(), tokens._replace(live=tokens.live.cpu()), prefill=split))
     torch.testing.assert_close(balancer.step_counts(), twin.step_counts(), check_device=False)
 
 
@@ -113,7 +113,7 @@ def test_and_time_the_clock_in_a_graph_whose_replays_are_queued_ahead():
 
 
 def test_two_sets_of_pages_are_needed(monkeypatch):
-    monkeypatch.setattr(paged_weights, "SETS", 1)
+    monkeypatch.setattr(peer_slots, "SETS", 1)
     rows, shapes = LAYOUT
     assert one_device.Ranks((type(rows)(2, 3, rows.prefetch), shapes), DEVICE).step(0, late="experts") > 0
 

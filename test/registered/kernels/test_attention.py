@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from sglang_ep.kernels.cpu.decode_attention import decode_attention
-from sglang_ep.kernels.cpu.extend_attention import extend_attention, plan_buckets
+from sglang_ep.kernels.cpu.attention import decode_attention, extend_attention, plan_buckets
 
 HEADS, DIM, SCALE, CONTEXT = 4, 24, 0.3, 320
 

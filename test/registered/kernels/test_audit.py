@@ -5,7 +5,7 @@ import torch
 
 from devtools.h100 import compiling_only
 from devtools.interpreter import interpreted
-from sglang_ep.balancing.audit.weights import as_words
+from sglang_ep.balancing.audit import as_words
 from sglang_ep.kernels.audit import WrongRoute
 from sglang_ep.kernels.cpu import audit as on_cpu
 from sglang_ep.kernels.triton import audit as on_gpu

@@ -24,7 +24,7 @@ def live_routes(case, ids):
 def test_a_route_goes_to_a_row_of_its_expert_and_is_counted_there(name, split):
     case = (CASES | JOINT_CASES)[name]
     balancer, ids, tokens = build(case)
-    given, rows = ids.clone(), balancer.rewrite(1, ids, tokens, split=split)
+    given, rows = ids.clone(), balancer.rewrite(1, ids, tokens, prefill=split)
     assert torch.equal(ids, given)
     assert (rows.shape, rows.dtype) == (ids.shape, ids.dtype)
     live, real = live_routes(case, ids), case.tokens if case.live is None else case.live
@@ -43,7 +43,7 @@ def test_a_route_goes_to_a_row_of_its_expert_and_is_counted_there(name, split):
 def test_split_routes_states_what_the_kernel_does(name):
     case = CASES[name]
     balancer, ids, tokens = build(case)
-    rows, live = balancer.rewrite(1, ids, tokens, split=True), live_routes(case, ids)
+    rows, live = balancer.rewrite(1, ids, tokens, prefill=True), live_routes(case, ids)
     done = np.zeros((case.experts, case.ranks), np.int64)
     np.add.at(done, (ids[live].numpy(), rows[live].numpy() // balancer.rows.width), 1)
     stated = split_routes(
@@ -57,7 +57,7 @@ def test_split_routes_states_what_the_kernel_does(name):
 def test_the_crossings_and_the_shared_experts_are_counted_where_they_go(name, split):
     case = (CASES | JOINT_CASES)[name]
     balancer, ids, tokens = build(case)
-    rows, live, width = balancer.rewrite(1, ids, tokens, split=split), live_routes(case, ids), balancer.rows.width
+    rows, live, width = balancer.rewrite(1, ids, tokens, prefill=split), live_routes(case, ids), balancer.rows.width
     static = static_targets(balancer.placements[1], case.ranks, case.nodes)[case.rank] // balancer.rows.placed
     if case.dynamic:
         replicas = (np.flatnonzero(balancer.placements[1] == expert) for expert in range(case.experts))
@@ -89,7 +89,7 @@ def test_route_tokens_states_what_the_balancer_does(nodes, cost, shared):
     case = Case(700, 4, 24, 6, 12, rank=4, nodes=nodes, prefetch=1, crossing=cost, shared=shared)
     balancer, ids, tokens = build(case)
     ids[ids == case.experts] = -1
-    rows = balancer.rewrite(1, ids, tokens, split=True)
+    rows = balancer.rewrite(1, ids, tokens, prefill=True)
     done = (balancer.with_shared(1) if shared else rows) // (balancer.rows.width + shared)
     stated = route_tokens(ids, balancer.held[1], rank=4, nodes=nodes, shared=bool(shared), crossing_cost=cost)
     assert np.array_equal(done, stated)
@@ -118,7 +118,7 @@ def test_as_routed_is_what_static_or_dynamic_dispatch_would_have_done():
     for name in ("odd sizes", "the same tokens on every rank"):
         case = CASES[name]
         balancer, ids, tokens = build(case)
-        balancer.rewrite(1, ids, tokens, split=True)
+        balancer.rewrite(1, ids, tokens, prefill=True)
         by_expert, routed, *_ = (part[1].numpy() for part in balancer.step_counts())
         placement = balancer.placements[1]
         assert np.array_equal(np.bincount(placement, routed), by_expert)
@@ -135,10 +135,10 @@ def test_a_move_and_a_new_table_are_written_where_a_graph_reads():
     balancer.place(np.array([1]), moved[None])
     live = live_routes(CASES["padding"], ids)
     for split in (True, False):
-        assert moved[balancer.rewrite(1, ids, tokens, split=split)[live]].tolist() == ids[live].tolist()
+        assert moved[balancer.rewrite(1, ids, tokens, prefill=split)[live]].tolist() == ids[live].tolist()
     first_slots = np.unique(moved, return_index=True)[1]
     balancer.set_turns(np.array([1]), first_slots[None, :, None].repeat(TURNS, axis=2))
-    assert balancer.rewrite(1, ids, tokens, split=False)[live].tolist() == first_slots[ids[live]].tolist()
+    assert balancer.rewrite(1, ids, tokens, prefill=False)[live].tolist() == first_slots[ids[live]].tolist()
     assert addresses == [tensor.data_ptr() for tensor in balancer._layers[1]]
 
 

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from sglang_ep.kernels.cpu.matmul import grouped_matmul, linear
-from sglang_ep.kernels.cpu.precision import fits, require_fit, storage_dtype
+from sglang_ep.kernels.cpu.matmul import LANES, grouped_matmul, linear
+from sglang_ep.kernels.cpu.storage import fits, require_fit, storage_dtype
 from sglang_ep.kernels.cpu.threads import use_threads
-from sglang_ep.kernels.cpu.tile import LANES
 
 # Only the tile is misled. LLVM still compiles for this host, and splits any vector that is too wide for it.
 WITH_FEATURES = """
@@ -18,7 +17,7 @@ from unittest import mock
 import pytest
 features, lanes, test = sys.argv[1:]
 with mock.patch("numba.core.config.CPU_FEATURES", features):
-    from sglang_ep.kernels.cpu.tile import LANES
+    from sglang_ep.kernels.cpu.matmul import LANES
 assert LANES == int(lanes)
 sys.exit(pytest.main(["--noconftest", "-p", "no:cacheprovider", test]))
 """

@@ -50,7 +50,7 @@ def test_every_kernel_compiles_for_an_h100_once_for_all_batches_and_layers(compi
     for tokens, layer in ((4096, 0), (1, 1), (17, 1), (70000, 0)):
         balancer, _, which = kernel_cases.build(case, kernels=balance)
         for split in (False, True):
-            balancer.rewrite(layer, torch.zeros(tokens, case.top_k, dtype=torch.int32), which, split=split)
+            balancer.rewrite(layer, torch.zeros(tokens, case.top_k, dtype=torch.int32), which, prefill=split)
     binaries = {binary.hash: binary for binary in compiled}.values()
     expected = ["_look_up", *(["choose_jointly"] if case.crossing else ["count_routes", "split_routes"])]
     assert sorted(binary.name for binary in binaries if binary.asm["cubin"]) == expected

@@ -62,7 +62,7 @@ def load_as_on_a_gpu(checkpoints):
     from sglang.srt.models import deepseek_v2 as stock
 
     from sglang_ep.models.deepseek_v2 import DeepseekV3ForCausalLM
-    from sglang_ep.models.loading.shards import list_tensors
+    from sglang_ep.models.loading.stored import list_tensors
 
     torch.set_default_dtype(torch.float16)
     results = {}

@@ -89,7 +89,7 @@ def run_draft(prompt, target_states):
     from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 
     from sglang_ep.cpu.tuning import tune_model
-    from sglang_ep.runtime.maps import switch_layer
+    from sglang_ep.runtime.sglang_eplb import switch_layer
 
     runner, recorder = model_runner(), get_global_expert_distribution_recorder()
     recorder.start_record()

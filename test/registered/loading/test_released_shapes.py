@@ -26,7 +26,7 @@ def claims(spellings):
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.model_loader.loader import _initialize_model
 
-    from sglang_ep.models.loading.matching import Matcher
+    from sglang_ep.models.loading.loader import Matcher
     from sglang_ep.models.loading.stored import HeldTensor
 
     with torch.device("meta"):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from sglang_ep.planning.change import windows_since_change
+from sglang_ep.planning.loads import windows_since_change
 
 RNG = np.random.default_rng(0)
 FIRST, SECOND = RNG.dirichlet(np.ones(64), 2)

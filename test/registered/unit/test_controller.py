@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.eplb.migration import Migration, staging_rows
+from sglang_ep.balancing.eplb.migration import MoveOrder, staging_rows
 from sglang_ep.balancing.moonep.ahead import COPIES_A_STEP
-from sglang_ep.balancing.replay.replay import Replay
+from sglang_ep.balancing.replay import Replay
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.planning.cost.model import Costs
-from sglang_ep.planning.metrics import arrivals, balancedness
+from sglang_ep.planning.loads import arrivals, balancedness
 from support.planners import plan_in_one_step
 
 MOONEP, INCREMENTAL, EVERYTHING = Plan(True, True), Plan(incremental=True), Plan(True, True, True)
@@ -128,7 +128,7 @@ def test_a_migration_keeps_to_its_budget_and_its_staging_and_brings_every_expert
     rng, slots = np.random.default_rng(random.getrandbits(32)), ranks * width
     experts = rng.integers(1, slots + 1)
     old, new = rng.permuted(np.tile(np.arange(slots) % experts, (2, 5, 1)), axis=2)
-    migration, held, staged = Migration(old, new, ranks, max(ranks // 2, 1), budget, most), old.copy(), {}
+    migration, held, staged = MoveOrder(old, new, ranks, max(ranks // 2, 1), budget, most), old.copy(), {}
     while not migration.done:
         batch, layers = migration.advance()
         moves = np.concatenate(list(batch.values()))
@@ -151,7 +151,7 @@ def test_thousands_of_moves_take_under_a_hundred_steps(ranks, share):
     for layer in new:
         changed = rng.random(288) < share
         layer[changed] = rng.permutation(layer[changed])
-    migration, steps = Migration(old, new, ranks, 8, EpConfig.eplb_max_moves_per_step), 0
+    migration, steps = MoveOrder(old, new, ranks, 8, EpConfig.eplb_max_moves_per_step), 0
     while not migration.done:
         migration.advance()
         steps += 1

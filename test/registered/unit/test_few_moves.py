@@ -5,7 +5,7 @@ import pytest
 from scipy.optimize import linprog
 
 from sglang_ep import plan_placement, plan_step
-from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
+from sglang_ep.planning.loads import arrivals, balancedness, rank_loads
 from sglang_ep.planning.placement import from_current
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 

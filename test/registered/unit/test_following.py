@@ -7,11 +7,11 @@ import pytest
 
 from sglang_ep import plan_placement
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.replay.replay import Replay
+from sglang_ep.balancing.replay import Replay
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.planning.cost.model import Costs
-from sglang_ep.planning.metrics import balancedness, rank_loads
-from sglang_ep.planning.placement.eplb_rule import eplb_rule
+from sglang_ep.planning.loads import balancedness, rank_loads
+from sglang_ep.planning.placement.simple import eplb_rule
 from support.planners import plan_in_one_step
 
 RANKS, LAYERS, EXPERTS, ROUTES = 4, 3, 32, 16384

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_ep.cpu import forking
+from sglang_ep.cpu import processes
 
 # A forked child sees what its parent added to `inherited`, and a spawned one imports the file anew.
 PARENT = """
 import ctypes, json, multiprocessing, os, signal, threading
-from sglang_ep.cpu.forking import ForkedIfSafe
+from sglang_ep.cpu.processes import ForkedIfSafe
 
 inherited = []
 
@@ -23,7 +23,7 @@ def report(name):
     if inherited:
         signal.alarm(120)
         state["sum"] = torch.ones(2**20).sum().item()
-        from sglang_ep.cpu.cores import pin
+        from sglang_ep.cpu.sharing import pin
         pin(os.sched_getaffinity(0), threads=2)
         state["openmp_levels"] = ctypes.CDLL(None).omp_get_max_active_levels()
     print(json.dumps({name: state}), flush=True)
@@ -81,4 +81,4 @@ def test_a_pinned_rank_nests_no_threads(children):
 def test_only_sglangs_own_commands_fork(monkeypatch, module, file, expected):
     main = SimpleNamespace(__spec__=module and ModuleSpec(module, None), __file__=file)
     monkeypatch.setitem(sys.modules, "__main__", main)
-    assert forking.is_launcher() == expected
+    assert processes.is_launcher() == expected

@@ -12,22 +12,21 @@ import torch
 from sglang_ep.balancing.balancer import Balancer, StepCounts
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.rows import Rows
-from sglang_ep.balancing.timing.step_times import SPANS, divide, parts_of
-from sglang_ep.balancing.timing.timer import StepTimer
+from sglang_ep.balancing.telemetry import SPANS, divide, parts_of
+from sglang_ep.balancing.timers import StepTimer
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.formats.costs import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.load import read_trace
+from sglang_ep.formats.trace import RecordedCosts, RecordedLaunch
 from sglang_ep.formats.writing import write_load
 from sglang_ep.kernels.balance import Source, Tokens
-from sglang_ep.layers.moe.expert_tensors import shape_of
+from sglang_ep.layers.moe.layout import shape_of
 from sglang_ep.planning.cost.crossings import Links
-from sglang_ep.planning.cost.measured import Measured, Work, fit_costs
+from sglang_ep.planning.cost.measured import Measured, Work, fit_costs, rank_shares
 from sglang_ep.planning.cost.model import Costs, gpu_costs
 from sglang_ep.planning.cost.model_shape import MODELS
-from sglang_ep.planning.cost.speeds import rank_shares
 from sglang_ep.planning.dispatch.joint_choice import crossing_price
 from sglang_ep.planning.dispatch.replica_table import plan_table
-from sglang_ep.planning.metrics import rank_loads
+from sglang_ep.planning.loads import rank_loads
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
 from support.command import refusal, result_of
@@ -110,14 +109,14 @@ def test_a_decode_server_names_a_slow_rank_too_and_has_no_price_for_a_crossing()
 
 def test_a_rank_with_all_the_prompts_is_not_slow_for_its_fused_shared_expert():
     deployment, sent = Deployment(EpConfig(), 2, 1, Costs(0, 0, 0), shared_at_home=1), []
-    rank_sum = SimpleNamespace(ranks=2, submit=lambda tensors, then: sent.append((tensors, then)))
+    collectives = SimpleNamespace(ranks=2, submit=lambda tensors, then: sent.append((tensors, then)))
     ticks, steps = itertools.count(), []
 
     def stamp(times, index, sign):
         times[index] += sign * next(ticks)
 
     for rank, tokens in enumerate((400, 0)):
-        timer = StepTimer(deployment, (1, [0]), rank, stamp, rank_sum, torch.device("cpu"))
+        timer = StepTimer(deployment, (1, [0]), rank, stamp, collectives, torch.device("cpu"))
         for _ in range(3):
             timer.before_step("prefill", tokens)
         for span in SPANS:
@@ -156,7 +155,7 @@ def test_the_kernels_give_a_slow_rank_fewer_routes(crossing):
         source = Source(rank, 2, crossing=crossing_price(crossing))
         balancer = Balancer(placement, Rows(2, 10), source, rank, ids.device, links=Links(1))
         balancer.set_costs(Costs(0, 0, 0, crossing=crossing, slowness=(1, 1.3)))
-        loads += (balancer.rewrite(0, ids[rank::2], Tokens(), split=True) // 10).flatten().bincount()
+        loads += (balancer.rewrite(0, ids[rank::2], Tokens(), prefill=True) // 10).flatten().bincount()
     assert float(loads[0] / loads[1]) == pytest.approx(1.3, abs=0.06)
 
 

@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from sglang_ep import plan_placement, read_load
-from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
+from sglang_ep.planning.loads import arrivals, balancedness, rank_loads
 from support.command import EXAMPLE, refusal, result_of, run_apart
 
 INPUTS = Path(__file__).parents[2] / "inputs"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sglang_ep import read_load
-from sglang_ep.formats import dumps
+from sglang_ep.formats import load
 from support.command import refusal, result_of, run
 
 STEPS = torch.arange(1, 25).reshape(3, 2, 4)
@@ -58,7 +58,7 @@ def test_plain_sglangs_eplb_is_reset_only_on_request_and_never_stopped(recording
 
 
 def test_a_dump_on_another_host(recording, tmp_path, monkeypatch):
-    monkeypatch.setattr(dumps, "_WAIT_SECONDS", 0)
+    monkeypatch.setattr(load, "_WAIT_SECONDS", 0)
     (elsewhere := tmp_path / "elsewhere").mkdir()
     line = refusal(*recording()[0], "--dump-dir", elsewhere)
     assert "copy it here" in line

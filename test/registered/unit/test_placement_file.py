@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from sglang_ep.balancing import jobs
-from sglang_ep.balancing.telemetry.placement_file import PlacementFile
-from sglang_ep.planning.placement.resize import resized
+from sglang_ep.balancing.observer import PlacementFile
+from sglang_ep.planning.placement.simple import resized
 
 FIRST, SECOND = np.array([[0, 1, 2, 3]]), np.array([[3, 2, 1, 0]])
 

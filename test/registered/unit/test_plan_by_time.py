@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_ep import plan_placement
-from sglang_ep.formats.routes import count_routes
+from sglang_ep.formats.trace import count_routes
 from sglang_ep.planning.cost.crossings import unit_of
-from sglang_ep.planning.metrics import arrivals
+from sglang_ep.planning.loads import arrivals
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
-from sglang_ep.planning.slots.policy import SlotPolicy
-from sglang_ep.planning.traffic.drawn import Router, draw_tokens
+from sglang_ep.planning.slots.plan import SlotPolicy
 from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel
-from sglang_ep.planning.traffic.slots import slots_by_time
+from sglang_ep.planning.traffic.rebalance import slots_by_time
+from sglang_ep.simulator.tokens import Router, draw_tokens
 from support.topics import EXPERTS, load_of, served, topic_tokens
 
 FITTED, LATER = topic_tokens(4000), topic_tokens(8000, seed=1)[:, 0]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_ep import plan_placement, plan_step
-from sglang_ep.planning.metrics import arrivals, balancedness, rank_loads
+from sglang_ep.planning.loads import arrivals, balancedness, rank_loads
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from numba import njit
 
 from sglang_ep import plan_slots, split_routes
-from sglang_ep.planning.metrics import balancedness
+from sglang_ep.planning.loads import balancedness
 from sglang_ep.planning.slots.links import make_links, strain, strain_change, toggle
-from sglang_ep.planning.slots.policy import SlotPolicy
+from sglang_ep.planning.slots.plan import SlotPolicy
 from sglang_ep.planning.transfers import copy_sources, link_time
 
 RESIDENT, EMPTY = np.arange(128).reshape(8, 16), np.full((8, 2), -1)

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 from sglang_ep import plan_step
-from sglang_ep.planning.exact.copies import _exact_slots
-from sglang_ep.planning.exact.moonep_rule import moonep_rule
-from sglang_ep.planning.metrics import balancedness
+from sglang_ep.planning.exact.copies import _exact_slots, moonep_rule
+from sglang_ep.planning.loads import balancedness
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 

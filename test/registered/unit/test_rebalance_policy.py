@@ -10,7 +10,7 @@ from sglang.srt.eplb import expert_location
 from sglang_ep.balancing.eplb.history import MEMORY_STEPS, LoadHistory, steps_of
 from sglang_ep.balancing.windows import Window, summed
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
-from sglang_ep.planning.metrics import balancedness, rank_loads
+from sglang_ep.planning.loads import balancedness, rank_loads
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 from sglang_ep.planning.transfers import layer_moves, link_time
 

@@ -7,12 +7,10 @@ import pytest
 
 from benchmark.estimate_requests import H100, Prompt, server
 from sglang_ep.check.released import CONFIGS
-from sglang_ep.requests.choose import RankChooser, RankState, Request
-from sglang_ep.requests.cost import first_guess
+from sglang_ep.requests.choose import PrefixIndex, RankChooser, RankState, Request
+from sglang_ep.requests.cost import CostFit, first_guess
 from sglang_ep.requests.cut import SPANS, Budget, time_limit, uncut_batch
 from sglang_ep.requests.exchange import Batch, Exchange
-from sglang_ep.requests.fit import CostFit
-from sglang_ep.requests.prefixes import PrefixIndex
 
 V3, CHUNK = H100["v3"], 4096
 GQA = {"hidden_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 32, "num_key_value_heads": 8}

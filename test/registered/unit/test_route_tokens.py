@@ -6,10 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_ep import route_tokens, split_routes
-from sglang_ep.planning.cost.backends import links_of
-from sglang_ep.planning.cost.crossings import busiest_link, even_crossings, sent_to_units
-from sglang_ep.planning.dispatch.nearer_turns import nearer_turns
-from sglang_ep.planning.dispatch.replica_table import TURNS
+from sglang_ep.planning.cost.crossings import busiest_link, even_crossings, links_of, sent_to_units
+from sglang_ep.planning.dispatch.replica_table import TURNS, nearer_turns
 from support.topics import EXPERTS, served, topic_tokens
 
 

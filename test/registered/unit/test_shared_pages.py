@@ -9,7 +9,7 @@ import pytest
 import torch
 from cuda.bindings import driver
 
-from sglang_ep.balancing.moonep.paged_weights import PagedWeights
+from sglang_ep.balancing.moonep.peer_slots import PagedWeights
 from sglang_ep.balancing.rows import Rows
 from sglang_ep.distributed.pages import CudaPages, HostPages
 

@@ -10,8 +10,8 @@ from sglang.srt.eplb.eplb_algorithms import deepseek
 from sglang_ep import plan_placement
 from sglang_ep.planning.cost.timings import GPUS, POWERS, Experts, Link, Timings, to_json
 from sglang_ep.planning.dispatch.plain import static_rank_loads
-from sglang_ep.planning.metrics import balancedness, rank_loads
-from sglang_ep.planning.placement.eplb_rule import eplb_rule
+from sglang_ep.planning.loads import balancedness, rank_loads
+from sglang_ep.planning.placement.simple import eplb_rule
 from support.command import result_of, run
 
 RNG = np.random.default_rng(0)

@@ -15,23 +15,22 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sglang_ep.balancing import balancer, rank
-from sglang_ep.balancing.audit import audit, weights
-from sglang_ep.balancing.audit.weights import Audited
+from sglang_ep.balancing import audit, balancer, rank
+from sglang_ep.balancing.audit import Audited
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.moonep.peer_copies import PeerCopier
-from sglang_ep.balancing.mover import Mover
-from sglang_ep.balancing.rank import Experts, Rank
-from sglang_ep.balancing.replay.local_ranks import LocalRanks
-from sglang_ep.balancing.telemetry.observer import Observer
-from sglang_ep.balancing.timing.timer import StepTimer
+from sglang_ep.balancing.moonep.peer_slots import PeerCopier
+from sglang_ep.balancing.observer import Observer
+from sglang_ep.balancing.rank import Rank, RankExperts
+from sglang_ep.balancing.replay import LocalMessages
+from sglang_ep.balancing.sender import WeightSender
+from sglang_ep.balancing.timers import StepTimer
 from sglang_ep.balancing.windows import summed
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.dispatch.plain import slots_of_experts
 from sglang_ep.planning.transfers import copy_sources
-from sglang_ep.runtime.maps import switch_layer
+from sglang_ep.runtime.sglang_eplb import switch_layer
 from support.planners import plan_in_one_step
 
 META, LAYERS = torch.device("meta"), 3
@@ -92,18 +91,22 @@ def build(gpu, monkeypatch, **options):
     """The first of two ranks. Its peer's counts, votes and plans are played here."""
     config = EpConfig(**options, moonep_prefetch_slots=1, plan=Plan(True, True, True))
     tensors = [[torch.empty(5, 6, 7, device=META).mT, torch.empty(5, device=META)] for _ in range(LAYERS)]
-    placements, ranks = np.tile(np.arange(8), (LAYERS, 1)), LocalRanks(plan_in_one_step)
+    placements, ranks = np.tile(np.arange(8), (LAYERS, 1)), LocalMessages(plan_in_one_step)
     ranks.group = None
     pages = SimpleNamespace(copy=lambda *_: gpu.queue("copy engine"))
     peers = mock.Mock(addresses=dict.fromkeys(np.ndindex(2, LAYERS), (0, 0)))
     sums = mock.Mock(submit=lambda *_: summed(ROUTES), is_first=False, fetch=lambda _: lambda: None)
-    for name, stand_in in {"GlooRanks": ranks, "RankSum": sums, "pages_for": pages, "PeerWeights": peers}.items():
+    for name, stand_in in {
+        "GlooMessages": ranks,
+        "HostCollectives": sums,
+        "pages_for": pages,
+        "PeerWeights": peers,
+    }.items():
         monkeypatch.setattr(rank, name, lambda *_, stand_in=stand_in: stand_in)
     peers.paged.saved_bytes = 0
     monkeypatch.setattr(balancer, "kernels_for", lambda _: None)
-    for module in (audit, weights):
-        kernels = mock.Mock(add_checksums=lambda *_: gpu.queue("checksum"))
-        monkeypatch.setattr(module, "audit_kernels_for", lambda _, kernels=kernels: kernels)
+    kernels = mock.Mock(add_checksums=lambda *_: gpu.queue("checksum"))
+    monkeypatch.setattr(audit, "audit_kernels_for", lambda _: kernels)
     monkeypatch.setattr(rank, "clock_for", lambda _: lambda *_: gpu.queue("stamp"))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(StepTimer, "take_fit", lambda _: None)
@@ -120,7 +123,7 @@ def build(gpu, monkeypatch, **options):
         **{"num_logical_experts": 8, "ep_size": 2, "_refresh_mega_gate_maps": lambda: None},
     )
     transport = Transport(mock.Mock(dist.ProcessGroup, rank=lambda: 0, size=lambda: 2), timedelta(seconds=120))
-    experts = Experts(
+    experts = RankExperts(
         placements, range(LAYERS), tensors.__getitem__, META, lambda *new: switch_layer(metadata, *new, rank=0, nodes=1)
     )
     experts = experts._replace(timed=range(LAYERS), audited=Audited(lambda layer: dict(enumerate(tensors[layer]))))
@@ -176,7 +179,7 @@ def test_timing_and_a_trial_read_nothing_back_and_never_wait(monkeypatch):
             time_layers(parts.times.steps)
             parts.after_step()
     assert (gpu.beside_the_forward_pass(), gpu.waits) == ([], [])
-    assert parts.rank_sum.gather.call_args.args[0].shape == (16, 3)
+    assert parts.collectives.gather.call_args.args[0].shape == (16, 3)
     assert sum(what == "stamp" for what, *_ in gpu.log) > 8 * 6 * LAYERS
 
 
@@ -190,8 +193,8 @@ def test_a_graph_has_the_stamps_of_a_few_layers_and_a_step_that_is_not_timed_has
 
 
 def test_no_peer_reads_an_expert_while_it_is_written(monkeypatch):
-    commit = Mover.commit
-    monkeypatch.setattr(Mover, "commit", lambda *args: (marks.append("write"), commit(*args)))
+    commit = WeightSender.commit
+    monkeypatch.setattr(WeightSender, "commit", lambda *args: (marks.append("write"), commit(*args)))
     monkeypatch.setattr(Transport, "fence", lambda *_: marks.append("|"))
     marks = []
     serve(monkeypatch, moonep_slot_memory="shared")
@@ -215,8 +218,8 @@ def test_a_transfer_that_the_next_step_does_not_wait_for_would_be_caught(monkeyp
     ("target", "name", "fault"),
     [
         (Transport, "_exchange", lambda *_: dist.batch_isend_irecv([])[0].wait(timedelta(seconds=1))),
-        (Mover, "stage", lambda *_: torch.empty(1, device=META).copy_(torch.zeros(1))),
-        (Mover, "stage", lambda *_: dist.all_reduce(torch.zeros(1))),
+        (WeightSender, "stage", lambda *_: torch.empty(1, device=META).copy_(torch.zeros(1))),
+        (WeightSender, "stage", lambda *_: dist.all_reduce(torch.zeros(1))),
     ],
     ids=["a timeout", "an upload from pageable memory", "a vote"],
 )

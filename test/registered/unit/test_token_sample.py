@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import DeepseekV3Config
 
-from sglang_ep.balancing.sampling import without_order
+from sglang_ep.balancing.balancer import without_order
 from sglang_ep.formats.load import read_trace
 from sglang_ep.formats.writing import write_load
 from sglang_ep.kernels.balance import Tokens
@@ -29,7 +29,7 @@ def sample_of(steps, size, restart_at=None):
         balancer.sampler.before_step(size, 1 / 32, 32)
         numbers = torch.arange(step * size, (step + 1) * size, dtype=torch.int32)
         for layer in (0, 1):
-            balancer.rewrite(layer, torch.stack((numbers // 256, numbers % 256), dim=1), Tokens(), split=True)
+            balancer.rewrite(layer, torch.stack((numbers // 256, numbers % 256), dim=1), Tokens(), prefill=True)
     return [layer[layer[:, 0] >= 0] @ [256, 1] for layer in balancer.sampler.tokens.numpy().astype(int)]
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.replay.replay import Replay
-from sglang_ep.balancing.requests import Requests
-from sglang_ep.balancing.trial.results import BINS, Step, TrialResults, add_latency
+from sglang_ep.balancing.interfaces import Requests
+from sglang_ep.balancing.replay import Replay
+from sglang_ep.balancing.trial import BINS, Step, TrialResults, add_latency
 from sglang_ep.cli import trial
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.planning.cost.model import Costs
-from sglang_ep.planning.placement.eplb_rule import eplb_rule
+from sglang_ep.planning.placement.simple import eplb_rule
 from support.planners import plan_in_one_step
 
 LAYERS, RANKS = 6, 4

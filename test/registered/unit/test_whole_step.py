@@ -20,7 +20,7 @@ from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.prompts import Prompt, Prompts, open_prompts
 from sglang_ep.simulator.settings import Setting
-from sglang_ep.simulator.whole_step import Side, WholeStep
+from sglang_ep.simulator.whole_step import Contender, WholeStep
 from support.command import refusal, result_of
 
 # From aiconfigurator's tables: the requests, each one's context and new tokens, and a layer's microseconds on an H100.
@@ -32,7 +32,7 @@ MEASURED = {
     ("v4-flash", "decode"): [(128, 2048, 1, 192), (32, 8192, 1, 196)],
 }
 LINES = '{"input_length": 900, "output_length": 7, "hash_ids": [3, 4]}\n{"input_length": 20}\n'
-PLAIN = Side("follow_bootstrap_room", Setting("none", 0), 10**6)
+PLAIN = Contender("follow_bootstrap_room", Setting("none", 0), 10**6)
 
 
 @pytest.mark.parametrize(("model", "phase"), MEASURED)

@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 from types import ModuleType
 
-from sglang_ep.kernels import clock
+from sglang_ep.kernels import choice
 from sglang_ep.kernels.cpu import audit as cpu_audit
 from sglang_ep.kernels.cpu import balance as cpu_balance
 from sglang_ep.kernels.triton import audit, balance
@@ -55,4 +55,4 @@ def install():
     for module, twins, names in _OURS:
         for name in names:
             setattr(module, name, functools.partial(launch, getattr(twins, name)))
-    gpu_clock.stamp = functools.partial(launch, clock._stamp_on_cpu)
+    gpu_clock.stamp = functools.partial(launch, choice._stamp_on_cpu)

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from sglang_ep.config import BASELINE, OFF, ON
-from sglang_ep.layers.moe.expert_tensors import expert_tensors
-from sglang_ep.layers.moe.layout import live_placements
+from sglang_ep.layers.moe.layout import expert_tensors, live_placements
 from sglang_ep.runtime import EpRuntime
 from support.pretend_gpu.checkpoints import VOCABULARY
 from support.pretend_gpu.findings import Round, Served

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_ep.balancing.windows import LENGTHS, Window
-from sglang_ep.planning.steps import judging, with_totals
+from sglang_ep.planning.loads import judging, with_totals
 
 _MOST_PARTS = 32
 # A load that did not repay a rebalance is remembered for this many steps, in case it lasts.

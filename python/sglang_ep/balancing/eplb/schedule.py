@@ -3,14 +3,13 @@
 import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.eplb.baseline import Baseline
 from sglang_ep.balancing.eplb.history import LoadHistory
-from sglang_ep.balancing.eplb.migrator import Migrator
-from sglang_ep.balancing.eplb.rebalancer import Rebalancer, Side
+from sglang_ep.balancing.eplb.migration import Migrator
+from sglang_ep.balancing.eplb.sides import Baseline, Rebalancer, Side
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.interfaces import Device, PlanBaseline
+from sglang_ep.balancing.observer import Observer, Rebalance
 from sglang_ep.balancing.planner import Planner
-from sglang_ep.balancing.telemetry.observer import Observer, Rebalance
 from sglang_ep.balancing.windows import Window
 from sglang_ep.config import BASELINE, OFF, ON
 

@@ -13,10 +13,10 @@ from sglang_ep.balancing.interfaces import Sample, Transfers
 from sglang_ep.balancing.planner import SLOTS, PendingPlan, Planner
 from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.windows import DECODE, PREFILL, Window
-from sglang_ep.planning.change import windows_since_change
+from sglang_ep.planning.loads import windows_since_change
 from sglang_ep.planning.slots.plan import TRIAL_STEPS
 from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled
-from sglang_ep.planning.traffic.slots import LEAST_TOKENS, slots_by_time
+from sglang_ep.planning.traffic.rebalance import LEAST_TOKENS, slots_by_time
 from sglang_ep.planning.transfers import TARGET, TARGET_ROW, within_budget
 
 logger = logging.getLogger(__name__)

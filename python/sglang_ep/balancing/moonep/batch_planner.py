@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.jit.compiled import inner
+from sglang_ep.jit import cached, inner
 from sglang_ep.planning.dispatch.local_split import first_rows
-from sglang_ep.planning.exact.shares import source_share
-from sglang_ep.planning.exact.step import plan_checked_step
+from sglang_ep.planning.exact.step import plan_checked_step, source_share
 from sglang_ep.planning.split import EMPTY, Ints
 
 _LONGEST = 32

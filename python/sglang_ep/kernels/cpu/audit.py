@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sglang_ep.jit.cache import cached
+from sglang_ep.jit import cached
 from sglang_ep.kernels.audit import CHECKED, FIELD_BITS, WORD_STRIDE, WRONG
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sglang_ep.jit.cache import cached
+from sglang_ep.jit import cached
 from sglang_ep.kernels.balance import (
     AS_COMPUTED,
     AS_ROUTED,
@@ -16,7 +16,7 @@ from sglang_ep.kernels.balance import (
     Source,
     Tokens,
 )
-from sglang_ep.planning.dispatch.joint_choice import PAUSED, Setting, choose_rows
+from sglang_ep.planning.dispatch.joint_choice import PAUSED, ChoiceSetting, choose_rows
 from sglang_ep.planning.dispatch.local_split import share_out
 
 
@@ -38,7 +38,7 @@ def choose(ids: torch.Tensor, tables: LayerTables, tokens: Tokens, source: Sourc
         return look_up(ids, tables, tokens, source)
     experts, ranks = _live_ids(ids, tokens), tables.replicas.shape[1]
     layout = source.rank, ranks, len(tables.counts) // ranks, source.unit, crossing, source.shared
-    setting = Setting(*layout, state, int(tables.step) >> 24 & 511)
+    setting = ChoiceSetting(*layout, state, int(tables.step) >> 24 & 511)
     chosen = choose_rows(experts, tables.offers.numpy(), tables.shares.numpy(), setting)
     return _finish(ids, experts, chosen, tables, tokens, source)
 

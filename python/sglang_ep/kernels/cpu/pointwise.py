@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sglang_ep.jit.cache import cached
+from sglang_ep.jit import cached
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:

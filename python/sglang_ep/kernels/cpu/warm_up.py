@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import torch
 
-from sglang_ep.kernels.cpu.decode_attention import decode_attention
+from sglang_ep.kernels.cpu.attention import decode_attention
 from sglang_ep.kernels.cpu.matmul import linear
 
 

@@ -1,4 +1,4 @@
-"""Read a GPU's clock. `kernels/clock.py` describes it."""
+"""Read a GPU's clock. `kernels/choice.py` describes it."""
 
 import torch
 import triton

@@ -4,13 +4,49 @@ A token's window row also holds its raw compressor inputs. All state is then in 
 prefill and retraction need nothing further.
 """
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
 from sglang_ep.layers.compressed import SPARSE_RATIO
-from sglang_ep.layers.compressed.inputs import raw_width
+
+# What a model's layer passes to the backend, beside its queries and keys.
+
+
+class Compression(NamedTuple):
+    """raw: [tokens, raw_width] each token's values and gates for the entries that it is part of.
+
+    pool: from raw [entries, pooled_tokens, raw_width] and each entry's first position [entries], to [entries, D].
+    """
+
+    raw: torch.Tensor
+    pool: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Selection(NamedTuple):
+    """The indexer, which picks `kept` entries for each token.
+
+    query: [tokens, heads, D]; head_weights: [tokens, heads].
+    """
+
+    keys: Compression
+    query: torch.Tensor
+    head_weights: torch.Tensor
+    kept: int
+
+
+def blocks_pooled(ratio: int) -> int:
+    """How many blocks of `ratio` tokens go into one entry."""
+    return 2 if ratio == SPARSE_RATIO else 1
+
+
+def raw_width(ratio: int, head_dim: int) -> int:
+    """A value and a gate for each entry that a token is part of."""
+    return 2 * blocks_pooled(ratio) * head_dim if ratio else 0
+
+
+# V4's cache as plain float rows, where SGLang packs FP8 ones.
 
 
 def window_widths(ratio: int, head_dim: int, index_dim: int) -> list[int]:

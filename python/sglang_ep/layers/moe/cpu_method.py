@@ -10,7 +10,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 
 from sglang_ep import compat
-from sglang_ep.kernels.cpu.precision import require_fit
+from sglang_ep.kernels.cpu.storage import require_fit
 from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
 
 

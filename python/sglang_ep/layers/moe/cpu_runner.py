@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch.nn.functional import silu
 
-from sglang_ep.kernels.cpu.matmul import grouped_matmul
-from sglang_ep.kernels.cpu.routes import group_by_row, weighted_sum
+from sglang_ep.kernels.cpu.matmul import group_by_row, grouped_matmul, weighted_sum
 from sglang_ep.kernels.cpu.storage import as_float32
 
 

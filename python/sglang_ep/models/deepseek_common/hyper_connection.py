@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import linear, rms_norm
 
-from sglang_ep.layers.residual import Carried
+from sglang_ep.layers.communicator import Carried
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 from transformers import PretrainedConfig
 
 from sglang_ep.layers.communicator import LayerScatterModes, ScatterMode
-from sglang_ep.models.common.sparse import SparseBlock
+from sglang_ep.models.common.decoder import SparseBlock
 
 
 class GatedMLP(nn.Module):

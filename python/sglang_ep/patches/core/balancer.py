@@ -100,8 +100,8 @@ def _rewrite(ids: torch.Tensor, layer: int, live: torch.Tensor | None) -> torch.
     runtime, batch = EpRuntime.current, current_batch()
     assert runtime
     assert runtime.balancer
-    split = runtime.rank.splits(batch is None or has_prefill(batch))
-    rows = runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), split=split)
+    prefill = runtime.rank.balances_batch(batch is None or has_prefill(batch))
+    rows = runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), prefill=prefill)
     # Under Waterfill, the dispatcher is given the rows with the shared expert's.
     _audited(ids, runtime.balancer.with_shared(layer) if runtime.rank.deployment.shared else rows, layer, live)
     return rows

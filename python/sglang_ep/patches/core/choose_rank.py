@@ -13,10 +13,8 @@ from sglang.srt.runtime_context import get_parallel
 
 from sglang_ep.config import EpConfig
 from sglang_ep.patches import hooks
-from sglang_ep.requests.choose import RankChooser, Request
-from sglang_ep.requests.exchange import settings_in, states_in
-from sglang_ep.requests.prefixes import PrefixIndex
-from sglang_ep.requests.reports import Reports, key_of
+from sglang_ep.requests.choose import PrefixIndex, RankChooser, Request
+from sglang_ep.requests.exchange import Reports, key_of, settings_in, states_in
 
 _CONTROLLER = "sglang.srt.managers.data_parallel_controller.DataParallelController"
 # The control requests after which no rank has its old prefixes, by how their classes' names begin.

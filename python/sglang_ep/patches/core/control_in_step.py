@@ -12,8 +12,8 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
+from sglang_ep.balancing.collectives import post_vote
 from sglang_ep.balancing.interfaces import LaggedVote
-from sglang_ep.balancing.ranks import post_vote
 from sglang_ep.patches import hooks
 
 # By how their classes' names begin. Every rank gets these, in one order.

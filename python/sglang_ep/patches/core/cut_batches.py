@@ -17,8 +17,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from sglang_ep import compat
 from sglang_ep.patches import hooks
-from sglang_ep.requests.exchange import WIDTH
-from sglang_ep.requests.reports import key_of
+from sglang_ep.requests.exchange import WIDTH, key_of
 from sglang_ep.runtime.request_runtime import RequestRuntime
 
 _SCHEDULER, _SYNC = "sglang.srt.managers.scheduler.Scheduler", "sglang.srt.managers.scheduler_components.dp_attn"

@@ -21,7 +21,7 @@ from sglang_ep.config import TRIVIAL_LOCATION, EpConfig
 from sglang_ep.formats.placement import SGLANG_KEY
 from sglang_ep.launch.initial_location import is_first_boot, read_initial_location
 from sglang_ep.patches import hooks
-from sglang_ep.planning.placement.resize import resized
+from sglang_ep.planning.placement.simple import resized
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_serving
 
 from sglang_ep import compat
 from sglang_ep.config import LOAD_ROUTE
-from sglang_ep.formats.dumps import DumpError, Dumps
-from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY
+from sglang_ep.formats.load import LOAD_KEY, SAMPLE_KEY, DumpError, Dumps
 from sglang_ep.patches import hooks
 from sglang_ep.patches.core.token_sample import fetch_sample
 from sglang_ep.patches.http_server import http_app

@@ -21,7 +21,7 @@ from sglang.srt.runtime_context import get_exec, get_server_args
 from sglang_ep.config import LEAST_RECORDED_STEPS, EpConfig
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
-from sglang_ep.runtime.maps import logical_counts
+from sglang_ep.runtime.sglang_eplb import logical_counts
 
 
 def apply() -> None:

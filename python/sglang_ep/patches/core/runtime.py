@@ -23,7 +23,7 @@ from sglang_ep.config import EpConfig
 from sglang_ep.layers.moe.layout import live_placements
 from sglang_ep.patches import hooks
 from sglang_ep.patches.batches import has_prefill
-from sglang_ep.planning.metrics import arrivals
+from sglang_ep.planning.loads import arrivals
 from sglang_ep.runtime import EpRuntime
 
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"

@@ -59,7 +59,7 @@ def _add_state(reply: GetInternalStateReqOutput, *_: object) -> None:
     state["expert_distribution_recorder_dir"] = str(folder.absolute())
     if not (runtime := EpRuntime.current):
         return
-    runtime.rank.rank_sum.catch_up()
+    runtime.rank.collectives.catch_up()
     state[_KEY], state["ep_mode"] = status_of(runtime), runtime.controller.requests.mode
     if runtime.config.measures:
         state["balance"] = {phase: asdict(balance) for phase, balance in runtime.observer.totals.items()}

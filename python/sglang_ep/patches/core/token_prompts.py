@@ -8,7 +8,7 @@ Drop when: SGLang refuses such a request.
 
 from typing import Any
 
-from sglang_ep.models.deepseek_common.v4_config import has_hash_layers
+from sglang_ep.models.deepseek_common.config import has_hash_layers
 from sglang_ep.patches import hooks
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"

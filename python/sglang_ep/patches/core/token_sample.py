@@ -14,7 +14,7 @@ import torch.distributed as dist
 from sglang.srt.managers.io_struct import GetInternalStateReq, GetInternalStateReqOutput
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ep.balancing.sampling import without_order
+from sglang_ep.balancing.balancer import without_order
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ep.balancing.trial.timer import BatchLoad, TrialTimer
+from sglang_ep.balancing.timers import BatchLoad, TrialTimer
 from sglang_ep.patches import hooks
 from sglang_ep.runtime import EpRuntime
 

@@ -8,8 +8,7 @@ Drop when: SGLang has torch fallbacks for them, and asks the platform for the dr
 """
 
 from sglang_ep.cpu import draft_chain
-from sglang_ep.cpu.attention import CpuAttention
-from sglang_ep.cpu.draft_attention import DraftAttention
+from sglang_ep.cpu.attention import CpuAttention, DraftAttention
 from sglang_ep.patches import hooks
 
 _FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"

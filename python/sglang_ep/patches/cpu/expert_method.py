@@ -12,7 +12,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import process_model_config
 
 from sglang_ep.config import LaunchError
-from sglang_ep.kernels.cpu.precision import storage_dtype
+from sglang_ep.kernels.cpu.storage import storage_dtype
 from sglang_ep.layers.moe.cpu_method import CpuExpertMethod
 from sglang_ep.patches import hooks
 

@@ -8,7 +8,7 @@ Drop when: SGLang asks the platform how to start its processes.
 import multiprocessing
 from types import SimpleNamespace
 
-from sglang_ep.cpu.forking import ForkedIfSafe, is_launcher
+from sglang_ep.cpu.processes import ForkedIfSafe, is_launcher
 from sglang_ep.patches import hooks
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ep.cpu.lost_ranks import naming_lost_ranks
+from sglang_ep.cpu.processes import naming_lost_ranks
 from sglang_ep.patches import hooks
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from sglang_ep.cpu.precision import follow_checkpoint_precision
+from sglang_ep.cpu.tuning import follow_checkpoint_precision
 from sglang_ep.launch.model_files import runs_our_file
 from sglang_ep.patches import hooks
 

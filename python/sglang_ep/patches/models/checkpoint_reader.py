@@ -14,7 +14,7 @@ from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.runtime_context import get_model
 
 from sglang_ep.launch.model_files import runs_our_file
-from sglang_ep.models.loading.shards import list_tensors
+from sglang_ep.models.loading.stored import list_tensors
 from sglang_ep.patches import hooks
 
 # A user who tunes SGLang's own reader gets that reader.

@@ -7,7 +7,7 @@ Drop when: SGLang uses transformers' class.
 """
 
 from sglang_ep import compat
-from sglang_ep.models.deepseek_common.v4_config import V4Config
+from sglang_ep.models.deepseek_common.config import V4Config
 
 
 def apply() -> None:

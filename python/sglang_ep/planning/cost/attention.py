@@ -41,7 +41,7 @@ class Attention(NamedTuple):
         return np.maximum(self.fixed_us + requests_us + self.long_us * (deepest > _LONG), self.least_us)
 
 
-class Sizes(NamedTuple):
+class AttentionSizes(NamedTuple):
     """The work of a token and of a pair in a mean layer, in the units of `requests.cost.first_guess`."""
 
     token: float
@@ -50,12 +50,12 @@ class Sizes(NamedTuple):
 
 # Of the released checkpoints.
 SIZES = {
-    "v3": Sizes(4.7e-7, 8.19e-11),
-    "kimi-k2": Sizes(2.94e-7, 4.1e-11),
-    "v4-flash": Sizes(3.14e-7, 2.48e-12),
-    "v4-flash-fp8": Sizes(3.14e-7, 2.48e-12),
-    "v4-pro": Sizes(8.97e-7, 3.06e-12),
-    "granite": Sizes(6.29e-9, 4.1e-12),
+    "v3": AttentionSizes(4.7e-7, 8.19e-11),
+    "kimi-k2": AttentionSizes(2.94e-7, 4.1e-11),
+    "v4-flash": AttentionSizes(3.14e-7, 2.48e-12),
+    "v4-flash-fp8": AttentionSizes(3.14e-7, 2.48e-12),
+    "v4-pro": AttentionSizes(8.97e-7, 3.06e-12),
+    "granite": AttentionSizes(6.29e-9, 4.1e-12),
 }
 # By model, and then by phase.
 FITTED = {
@@ -70,7 +70,7 @@ FITTED = {
 }
 
 
-def attention_of(model: ModelShape, sizes: Sizes, phase: str) -> Attention:
+def attention_of(model: ModelShape, sizes: AttentionSizes, phase: str) -> Attention:
     """Scale the nearer model's times. A pair costs its arithmetic in prefill, and reading the cache in decode."""
     like = MODELS["v4-flash" if model.packed_cache else "v3"]
     times, (token, pair) = FITTED[like.name][phase], np.divide(sizes, SIZES[like.name]).tolist()

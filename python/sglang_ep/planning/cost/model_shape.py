@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 # The bytes of a weight, with its share of the scales.
 _BYTES = {"fp8": 1.0, "fp4": 0.53125, "int4": 0.53125, "16-bit": 2.0}
@@ -134,3 +134,25 @@ def expert_precision(config: Mapping[str, Any], quantisation: Mapping[str, Any])
     if any(word in described for word in ("int4", "'bits': 4", "'num_bits': 4", "w4a")):
         return "int4"
     return "fp8" if quantisation else "16-bit"
+
+
+# The GPUs that a launch can be checked for.
+
+
+class Card(NamedTuple):
+    """capability: CUDA's. memory_gb: in units of 10^9 bytes. timed_as: the nearest GPU that we have times for."""
+
+    capability: tuple[int, int]
+    processors: int
+    memory_gb: float
+    timed_as: str
+
+
+CARDS = {
+    "h100": Card((9, 0), 132, 85.5, "h100"),
+    "h200": Card((9, 0), 132, 150.7, "h200"),
+    "b200": Card((10, 0), 148, 192.2, "h200"),
+    "gb200": Card((10, 0), 152, 198.6, "h200"),
+    "b300": Card((10, 3), 148, 288.4, "h200"),
+    "gb300": Card((10, 3), 152, 298.0, "h200"),
+}

@@ -14,15 +14,15 @@ V3 = MODELS["v3"]
 JUDGED_RANKS = (8, 16, 32)
 
 
-class Measured(NamedTuple):
+class TimedCases(NamedTuple):
     """Each is [rows]: the ranks, the tokens of each, and the microseconds, with even routes."""
 
     ranks: np.ndarray
     tokens: np.ndarray
     time: np.ndarray
 
-    def where(self, chosen: np.ndarray) -> "Measured":
-        return Measured(*(column[chosen] for column in self))
+    def where(self, chosen: np.ndarray) -> "TimedCases":
+        return TimedCases(*(column[chosen] for column in self))
 
 
 class Case(NamedTuple):
@@ -40,13 +40,13 @@ class Case(NamedTuple):
 
 
 def fit(
-    name: str, memory_gb: float, experts: dict[str, Measured], links: dict[str, Measured]
+    name: str, memory_gb: float, experts: dict[str, TimedCases], links: dict[str, TimedCases]
 ) -> tuple[Timings, list[Case]]:
     """experts, links: by phase. Each case is predicted by a fit that had no row of its size, on any number of ranks."""
     cases: list[Case] = []
     for fold in range(2):
 
-        def seen(rows: Measured, fold: int = fold) -> Measured:
+        def seen(rows: TimedCases, fold: int = fold) -> TimedCases:
             return rows.where(np.log2(rows.tokens).astype(int) % 2 == fold)
 
         partial = _fit(name, memory_gb, *({key: seen(rows) for key, rows in by.items()} for by in (experts, links)))
@@ -58,7 +58,7 @@ def fit(
     return replace(_fit(name, memory_gb, experts, links), error=round(error, 3)), sorted(cases)
 
 
-def _fit(name: str, memory_gb: float, experts: dict[str, Measured], links: dict[str, Measured]) -> Timings:
+def _fit(name: str, memory_gb: float, experts: dict[str, TimedCases], links: dict[str, TimedCases]) -> Timings:
     by_nodes = {
         phase: {int(ranks) // NODE_SIZE: _fit_link(rows.where(rows.ranks == ranks)) for ranks in np.unique(rows.ranks)}
         for phase, rows in links.items()
@@ -66,22 +66,22 @@ def _fit(name: str, memory_gb: float, experts: dict[str, Measured], links: dict[
     return Timings(name, memory_gb, 0, {phase: _fit_experts(phase, rows) for phase, rows in experts.items()}, by_nodes)
 
 
-def _expert_time(experts: Experts, phase: str, rows: Measured) -> np.ndarray:
+def _expert_time(experts: Experts, phase: str, rows: TimedCases) -> np.ndarray:
     routes = rows.tokens * V3.top_k
     return experts.time(routes, np.minimum(routes, V3.experts / rows.ranks), rows.tokens * rows.ranks, POWERS[phase])
 
 
-def _fit_experts(phase: str, rows: Measured) -> Experts:
+def _fit_experts(phase: str, rows: TimedCases) -> Experts:
     start = [20, 10, 0.1] + ([0.01, rows.time.min()] if phase == "prefill" else [])
     return Experts(*_least_relative_error(lambda values: _expert_time(Experts(*values), phase, rows), start, rows))
 
 
-def _fit_link(rows: Measured) -> Link:
+def _fit_link(rows: TimedCases) -> Link:
     return Link(*_least_relative_error(lambda link: link[0] + link[1] * V3.top_k * rows.tokens, [50, 0.1], rows))
 
 
 def _least_relative_error(
-    predict: Callable[[np.ndarray], np.ndarray], start: list[float], rows: Measured
+    predict: Callable[[np.ndarray], np.ndarray], start: list[float], rows: TimedCases
 ) -> list[float]:
     if len(rows.time) < len(start):
         raise ValueError("it has too few sizes to fit half of them and judge by the rest")
@@ -93,7 +93,7 @@ def _least_relative_error(
     return [float(f"{value:.3g}") for value in found.x.round(6)]
 
 
-def _cases(timings: Timings, phase: str, experts: Measured, links: Measured) -> Iterator[Case]:
+def _cases(timings: Timings, phase: str, experts: TimedCases, links: TimedCases) -> Iterator[Case]:
     for ranks, tokens in sorted(set(zip(experts.ranks.tolist(), experts.tokens.tolist(), strict=True))):
         own, carried = (rows.where((rows.ranks == ranks) & (rows.tokens == tokens)) for rows in (experts, links))
         if ranks in JUDGED_RANKS and len(carried.time):

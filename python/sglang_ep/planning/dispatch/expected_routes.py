@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.jit.compiled import entry, next_random
-from sglang_ep.planning.cost.speeds import rank_shares
+from sglang_ep.jit import cached, entry, next_random
+from sglang_ep.planning.cost.measured import rank_shares
 from sglang_ep.planning.dispatch.local_split import first_rows, share_out
 from sglang_ep.planning.dispatch.plain import static_targets
 from sglang_ep.planning.split import Ints

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.jit.compiled import inlined, lean
+from sglang_ep.jit import cached, inlined, lean
 from sglang_ep.planning.dispatch.local_split import first_rows
 from sglang_ep.planning.split import Ints
 
@@ -40,7 +39,7 @@ MIX = (0x1E3779B1, 0x05EBCA6B, 0x2545F491, 0x2C1B3C6D)
 _WORD = 2**32 - 1
 
 
-class Setting(NamedTuple):
+class ChoiceSetting(NamedTuple):
     """What the choice needs besides the routes.
 
     width: the rows of a rank. unit: the ranks in one. crossing: its price, in parts of a route.
@@ -60,7 +59,7 @@ class Setting(NamedTuple):
 
 
 def crossing_price(cost: float) -> int:
-    """Turn a cost in routes into `Setting.crossing`."""
+    """Turn a cost in routes into `ChoiceSetting.crossing`."""
     return round(min(cost, DEAREST_CROSSING) * ROUTE)
 
 
@@ -95,7 +94,7 @@ def offer_rows(held: Ints, experts: int, source: int, node_size: int) -> np.ndar
 
 
 @cached(nogil=True, error_model="numpy")
-def choose_rows(ids: np.ndarray, offers: np.ndarray, shares: np.ndarray, setting: Setting) -> np.ndarray:
+def choose_rows(ids: np.ndarray, offers: np.ndarray, shares: np.ndarray, setting: ChoiceSetting) -> np.ndarray:
     """Choose a row for each of one rank's routes. ids: int32 [tokens, top_k]. shares: from `rank_shares`.
 
     Returns int32 [tokens, top_k + 1]. The last column has the shared expert's rank. It is -1 for a token that has no
@@ -142,7 +141,7 @@ def choose_rows(ids: np.ndarray, offers: np.ndarray, shares: np.ndarray, setting
 
 
 @lean
-def _reset(prices: Ints, setting: Setting) -> None:
+def _reset(prices: Ints, setting: ChoiceSetting) -> None:
     for index in range(len(prices)):
         prices[index] = 0 if index < setting.ranks else setting.crossing
 
@@ -163,7 +162,7 @@ def _blur(seed: int, rank: int) -> int:
 def _choose_span(
     ids: np.ndarray,
     offers: np.ndarray,
-    setting: Setting,
+    setting: ChoiceSetting,
     prices: Ints,
     program: int,
     programs: int,

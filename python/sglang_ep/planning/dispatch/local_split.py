@@ -9,9 +9,9 @@ does not matter, and every float32 operation is a single one that IEEE 754 defin
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sglang_ep.jit.cache import cached
+from sglang_ep.jit import cached
 from sglang_ep.planning.checks import checked_nodes, whole_matrix, whole_number
-from sglang_ep.planning.cost.speeds import rank_shares
+from sglang_ep.planning.cost.measured import rank_shares
 from sglang_ep.planning.split import EMPTY, Ints
 
 ROUNDS = 20

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sglang_ep.jit.cache import cached
+from sglang_ep.jit import cached
 from sglang_ep.planning.split import Ints
 
 

@@ -5,9 +5,9 @@ from numpy.typing import ArrayLike
 
 from sglang_ep.planning.checks import non_negative, whole_matrix, whole_number
 from sglang_ep.planning.cost.crossings import unit_of
+from sglang_ep.planning.cost.measured import rank_shares
 from sglang_ep.planning.cost.model import gpu_costs
-from sglang_ep.planning.cost.speeds import rank_shares
-from sglang_ep.planning.dispatch.joint_choice import Setting, choose_rows, crossing_price, offer_rows, state_of
+from sglang_ep.planning.dispatch.joint_choice import ChoiceSetting, choose_rows, crossing_price, offer_rows, state_of
 from sglang_ep.planning.dispatch.local_split import checked_resident, first_rows, split_over
 from sglang_ep.planning.split import EMPTY, Ints
 
@@ -59,7 +59,7 @@ def route_tokens(
         return to.reshape(ids.shape)
     offers, width = offer_rows(held, experts, source, node_size), max(width, 1)
     unit, price = unit_of(ranks, int(nodes)), crossing_price(cost)
-    setting = Setting(source, ranks, width, unit, price, int(bool(shared)), state_of(offers))
+    setting = ChoiceSetting(source, ranks, width, unit, price, int(bool(shared)), state_of(offers))
     to = choose_rows(ids.astype(np.int32), offers, rank_shares(ranks), setting).astype(np.int64)
     to[:, :-1] //= width
     return to if shared else to[:, :-1].copy()

@@ -5,8 +5,7 @@ That problem is NP-hard, so this is a local search from two starts: the given sp
 
 import numpy as np
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.jit.compiled import lean
+from sglang_ep.jit import cached, lean
 from sglang_ep.planning.flow import level
 from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes, clone, is_replicated
 

@@ -6,14 +6,99 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sglang_ep.jit.cache import cached
+from sglang_ep.jit import cached, lean
 from sglang_ep.planning.checks import checked_nodes, non_negative, whole_matrix, whole_number
 from sglang_ep.planning.exact.active_experts import balance
 from sglang_ep.planning.exact.copies import choose_copies
-from sglang_ep.planning.exact.locality import stay_near
-from sglang_ep.planning.exact.shares import source_share
-from sglang_ep.planning.flow import lower_peak
-from sglang_ep.planning.split import EMPTY, Ints, column_sums, nearest_split, route_table
+from sglang_ep.planning.flow import drain, lower_peak
+from sglang_ep.planning.split import EMPTY, Ints, Split, column_sums, is_replicated, nearest_split, route_table
+
+# Among the splits with the same peak, one that keeps routes on their own rank, and then in their own node.
+
+
+@cached()
+def stay_near(counts: Ints, balanced: Split, node_size: int) -> Split:
+    """Split again, moving only enough routes to match `balanced`'s peak: evening out lighter ranks saves no time."""
+    ranks, width, peak = len(counts), balanced.width, balanced.cost.max()
+    held, reading = balanced.expert.copy(), np.zeros(ranks, np.int64)
+    if balanced.expert_cost:
+        # Use only the rows that have routes in `balanced`, and charge for reading each up front.
+        for row in range(len(held)):
+            if balanced.routes[row]:
+                reading[balanced.rank[row]] += balanced.expert_cost
+            else:
+                held[row] = EMPTY
+    split = nearest_split(counts, held.reshape(ranks, width), node_size, 0)
+    split.cost[:] += reading
+
+    # The first pass leaves out routes that are on their source rank, so that they are the last to be moved.
+    for sign in (-1, 1):
+        _add_own_routes(split, counts, sign)
+        _drain_near(split, peak, node_size)
+    return split
+
+
+@lean
+def _add_own_routes(split: Split, counts: Ints, sign: int) -> None:
+    """Add (sign 1) or remove (-1) each replica's routes from its own rank, without changing the ranks' costs."""
+    for row in range(len(split.expert)):
+        if split.expert[row] != EMPTY and is_replicated(split, split.expert[row]):
+            split.routes[row] += sign * counts[split.rank[row], split.expert[row]]
+
+
+@cached()
+def _drain_near(split: Split, ceiling: int, node_size: int) -> None:
+    ranks = len(split.cost)
+    if node_size < ranks:
+        for node in range(ranks // node_size):
+            drain(split, ceiling, np.arange(ranks) // node_size != node)
+    drain(split, ceiling, np.zeros(ranks, np.bool_))
+
+
+# Divide a step's plan between the ranks that the routes come from.
+
+
+@cached()
+def source_share(counts: Ints, routes: Ints, source: int, node_size: int) -> Ints:
+    """Where one source sends its routes: to itself first, then within its node, then anywhere.
+
+    counts: [ranks, experts]; routes: [experts, ranks]. Returns [experts, ranks].
+    Every source computes the same matching, so their shares add up to `routes`.
+    """
+    ranks, experts = counts.shape
+    share = np.zeros((experts, ranks), np.int64)
+    supply = np.empty(ranks, np.int64)
+    demand = np.empty(ranks, np.int64)
+    for expert in range(experts):
+        if counts[source, expert] == 0:
+            continue
+        # Most experts are computed on one rank, and need no matching.
+        takers = 0
+        for rank in range(ranks):
+            takers += routes[expert, rank] > 0
+        if takers == 1:
+            for rank in range(ranks):
+                share[expert, rank] = counts[source, expert] * (routes[expert, rank] > 0)
+            continue
+        for rank in range(ranks):
+            supply[rank], demand[rank] = counts[rank, expert], routes[expert, rank]
+        for span in (1, node_size, ranks):
+            for start in range(0, ranks, span):
+                sender, receiver = start, start
+                while sender < start + span and receiver < start + span:
+                    moved = min(supply[sender], demand[receiver])
+                    supply[sender] -= moved
+                    demand[receiver] -= moved
+                    if sender == source:
+                        share[expert, receiver] += moved
+                    if supply[sender] == 0:
+                        sender += 1
+                    else:
+                        receiver += 1
+    return share
+
+
+# `plan_step`: who computes which routes of one batch in one layer, and which experts to copy for it.
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.jit.cache import cached
+from sglang_ep.jit import cached
 from sglang_ep.planning.placement.layout import Floats
 from sglang_ep.planning.split import Ints
 

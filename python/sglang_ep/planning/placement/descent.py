@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.jit.compiled import copy_into, highest, inlined, lean
-from sglang_ep.planning.placement.layout import Floats, Layout, Problem, change, peak_of
-from sglang_ep.planning.placement.options import Options, offer
+from sglang_ep.jit import copy_into, highest, inlined, lean
+from sglang_ep.planning.placement.layout import Floats, Layout, Options, Problem, change, offer, peak_of
 from sglang_ep.planning.split import EMPTY
 
 # A change that adds no move still counts as this many, or the search would keep picking such changes for tiny gains.

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.jit.cache import cached
-from sglang_ep.jit.compiled import copy_into, highest, lean
+from sglang_ep.jit import cached, copy_into, highest, lean
 from sglang_ep.planning.flow import drain_with, lower_peak
 from sglang_ep.planning.placement.descent import LEAST_COST
-from sglang_ep.planning.placement.layout import NONE, Floats, Problem
-from sglang_ep.planning.placement.options import Options
+from sglang_ep.planning.placement.layout import NONE, Floats, Options, Problem
 from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes, empty_split, occupy, vacate
 
 # Loads are scaled to this many routes a rank, so that the max-flow can work in whole numbers.

@@ -4,13 +4,28 @@ import bisect
 
 import numpy as np
 
-from sglang_ep.jit.compiled import entry
+from sglang_ep.jit import entry
 from sglang_ep.planning.placement.descent import NARROW, descend
 from sglang_ep.planning.placement.for_split import search_for_split
-from sglang_ep.planning.placement.fresh import CLOSE_ENOUGH, fresh_layout, lower_bounds, nearest_order
-from sglang_ep.planning.placement.layout import Floats, Layout, Problem, Scratch, lay_out, new_layout
-from sglang_ep.planning.placement.options import Options, no_options, offer
-from sglang_ep.planning.placement.packing import add_replicas, pack
+from sglang_ep.planning.placement.fresh import (
+    CLOSE_ENOUGH,
+    add_replicas,
+    fresh_layout,
+    lower_bounds,
+    nearest_order,
+    pack,
+)
+from sglang_ep.planning.placement.layout import (
+    Floats,
+    Layout,
+    Options,
+    Problem,
+    Scratch,
+    lay_out,
+    new_layout,
+    no_options,
+    offer,
+)
 from sglang_ep.planning.split import EMPTY, Ints
 
 # With a peak within this factor of the mean, the ranks count as level.

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.planning.cost.speeds import rank_shares
+from sglang_ep.planning.cost.measured import rank_shares
 from sglang_ep.planning.dispatch.expected_routes import by_local_split
 from sglang_ep.planning.dispatch.plain import static_rank_loads
-from sglang_ep.planning.metrics import arrivals, rank_loads
+from sglang_ep.planning.loads import LEAST_STEPS, arrivals, judging, rank_loads
 from sglang_ep.planning.placement.plan import plan_placement
-from sglang_ep.planning.steps import LEAST_STEPS, judging
 from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS, SURE
 from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel, shuffled
 from sglang_ep.planning.traffic.moves import keep_rows

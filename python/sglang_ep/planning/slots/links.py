@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.jit.compiled import inlined, inner, lean
+from sglang_ep.jit import inlined, inner, lean
 from sglang_ep.planning.split import Ints
 
 # A link's weight, for an expert whose load is a rank's mean. It is large, since passing routes on is nearly free.

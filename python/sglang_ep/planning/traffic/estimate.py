@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import intrinsic
 
-from sglang_ep.jit.compiled import entry, inlined, lean
+from sglang_ep.jit import entry, inlined, lean
 from sglang_ep.planning.split import Ints
 
 # Later traffic will differ, so a rank or a link that is within about this fraction of the busiest counts too.

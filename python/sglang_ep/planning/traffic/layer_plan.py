@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.planning.loads import LEAST_STEPS, judging, with_totals
 from sglang_ep.planning.split import Ints
-from sglang_ep.planning.steps import LEAST_STEPS, judging, with_totals
 from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel
 from sglang_ep.planning.traffic.moves import holders, keep_rows
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from sglang_ep.planning.metrics import arrivals
+from sglang_ep.planning.loads import arrivals
 from sglang_ep.planning.placement.budget import Choices, choose
 from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS, Evidence, Search, list_options, plan_layer

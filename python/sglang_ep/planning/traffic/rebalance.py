@@ -1,14 +1,20 @@
-"""The part of a rebalance that uses tokens: one layer's placement by its time, and by the cost of its moves."""
+"""A server's plans by time: one layer's placement in a rebalance, and its prefetch slots."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from sglang_ep.planning.slots.plan import SlotPolicy
 from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.layer_plan import Evidence, Option, Search, plan_layer
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
-from sglang_ep.planning.traffic.moves import move_prices, within_groups
+from sglang_ep.planning.traffic.moves import holders, keep_rows, move_prices, price_of, within_groups
 from sglang_ep.planning.transfers import layer_moves, link_time
+
+# The part of a rebalance that uses tokens: one layer's placement by its time, and by the cost of its moves.
+
 
 # Besides its cost on the links, a move must save this part of the layer's time, over the number of slots.
 LEAST_GAIN = 0.05
@@ -73,3 +79,44 @@ def rebalance_by_time(
     gain, cost = (before - quickest.time) * a_rank, costs.of(current, quickest.placement, ranks)
     old, new = (evidence.as_recorded.time(each) * a_rank for each in (current, chosen.placement))
     return TimedLayer(placement, gain, cost, old, old - new)
+
+
+# Choose a layer's prefetch slots by its time.
+
+
+# Slots are planned every few steps, so with few tokens and a short search.
+LEAST_TOKENS, _MOST_TOKENS, _SLOTS_EFFORT = 512, 4096, 0.03
+
+
+def slots_by_time(
+    policy: SlotPolicy,
+    model: TimeModel,
+    load: np.ndarray,
+    tokens: Ints,
+    held: Ints,
+    planned: Ints,
+    horizon: int,
+) -> Ints:
+    """Take the quickest of the slots as they are, those that are planned for the counts, and a search's.
+
+    load: [steps, experts]. tokens: from `shuffled`. held: [ranks, width] with the slots last.
+    planned: [ranks, B]. horizon: as `SlotPolicy.plan` takes it. Returns [ranks, B].
+    """
+    (ranks, width), placed = held.shape, held.shape[1] - planned.shape[1]
+    evidence, experts = Evidence(model, load, tokens[:_MOST_TOKENS]), load.shape[1]
+    top_k = evidence.judged.top_k
+    near = policy.copy_cost / (1 if policy.shared else horizon) / (load.sum(axis=1).mean() / top_k / ranks)
+    homes = np.ascontiguousarray(held[:, :placed])
+    prices = move_prices(homes, ranks, policy.nodes, experts, near, np.inf if policy.within_node else near * policy.far)
+    if not policy.shared:
+        prices[holders(held, ranks, experts)] = 0
+
+    def hurdle(option: Option) -> float:
+        doubt = option.doubt + policy.tolerance * top_k if option.search else 0
+        return price_of(option.placement, prices) + doubt
+
+    offered, movable = np.hstack((homes, planned)).ravel(), np.flatnonzero(np.arange(held.size) % width >= placed)
+    search = Search(offered, prices, effort=_SLOTS_EFFORT, movable=movable)
+    found = plan_layer(evidence, held.ravel(), [offered], [search], hurdle).placement[movable].reshape(planned.shape)
+    # Only a shared slot is worth emptying.
+    return found if policy.shared else keep_rows(held[:, placed:], found, ranks)

@@ -1,1 +1,0 @@
-"""The controller with no device: for `sglang-ep simulate`."""

@@ -17,9 +17,9 @@ from support.slot_faults import delay_copies
 
 # As DeepSeek's released configs have them. SGLang's file has no bias in attention.
 _STOCK_KEYS = {"v2": {"moe_layer_freq": 1, "scoring_func": "softmax", "attention_bias": False}, "v3": RELEASED_V3_KEYS}
-# A chunk is whole pages, and V4's page is 256 tokens. V2's rows have an all-to-all beside attention TP: there SGLang's
-# buffer for the returned routes, which takes one chunk, must also take the padding and the start-up check's batch.
-_CHUNK = {"v2": 256, "v3": 101, "v4": 256}
+# A chunk is whole pages, and V4's page is 256 tokens. V2's rows have an all-to-all beside attention TP. SGLang pads
+# their batches to an even size, and its buffer for the returned routes takes one chunk.
+_CHUNK = {"v2": 202, "v3": 101, "v4": 256}
 
 
 class Checkpoint(NamedTuple):

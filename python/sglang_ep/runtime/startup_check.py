@@ -310,7 +310,8 @@ def _routes_are_made_up() -> bool:
 def _most_tokens(prefill: bool) -> int:
     """Return the most tokens that a rank's block is given here, which is no more than a server's buffers take."""
     most = _MOST_IN_PREFILL if prefill else _MOST_IN_DECODE
-    if prefill and (chunk := get_schedule().chunked_prefill_size or 0) > 0:
+    # In decode too, since the buffer of --enable-return-routed-experts may take no more than a chunk.
+    if (chunk := get_schedule().chunked_prefill_size or 0) > 0:
         most = min(most, max(chunk // get_parallel().attn_tp_size, 1))
     backend = get_moe_a2a_backend()
     if backend.is_deepep() and get_deepep_mode().resolve(prefill).is_low_latency():

@@ -20,7 +20,8 @@ import torch.distributed as dist
 from devtools.layer import RankLayer
 from devtools.ranks import run_ranks
 from sglang_ep.config import EpConfig
-from sglang_ep.cpu.sharing import keep_freed_memory, take_share
+from sglang_ep.cpu.cores import take_share
+from sglang_ep.cpu.memory import keep_freed_memory
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe.all_to_all import Routes
 from sglang_ep.planning.loads import balancedness

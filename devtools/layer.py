@@ -12,7 +12,7 @@ from sglang_ep.balancing.observer import Observer
 from sglang_ep.balancing.rank import Rank, RankExperts
 from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.cpu.sharing import calm_gloo_threads
+from sglang_ep.cpu.cores import calm_gloo_threads
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.kernels.balance import Tokens
 from sglang_ep.layers.moe import all_to_all

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from devtools.forks import CONTEXT
-from sglang_ep.cpu.sharing import calm_gloo_threads
+from sglang_ep.cpu.cores import calm_gloo_threads
 from sglang_ep.kernels.cpu.threads import use_threads
 
 

@@ -32,7 +32,7 @@ PlanSteps = Callable[[str, float], int]
 
 
 class LocalMessages:
-    """The controller's `Messages` in a replay. A plan is made at once, and held back for as long as a server would take.
+    """The controller's `Messages` in a replay. A plan is made at once, and held back as long as a server would take.
 
     steps: those that have run, which the replay keeps up to date.
     """

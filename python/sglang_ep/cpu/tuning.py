@@ -16,7 +16,7 @@ from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ep.cpu.sharing import keep_freed_memory
+from sglang_ep.cpu.memory import keep_freed_memory
 from sglang_ep.kernels.cpu.matmul import grouped_linear, linear
 from sglang_ep.kernels.cpu.pointwise import rms_norm, rotate
 from sglang_ep.kernels.cpu.storage import SUPPORTED_DTYPES, fits, require_fit

@@ -98,7 +98,7 @@ LP_US = 100
 
 
 class _Scored(NamedTuple):
-    """`StepWork`'s first fields, and [layers] a token's crossings: its mean, and the busiest link's. 0 with no tokens."""
+    """`StepWork`'s first fields, and [layers] a token's crossings: mean and busiest link's. 0 with no tokens."""
 
     routes: np.ndarray
     active: np.ndarray

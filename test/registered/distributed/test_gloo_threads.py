@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed as dist
 
 from devtools.ranks import run_ranks
-from sglang_ep.cpu.sharing import calm_gloo_threads, socket_threads
+from sglang_ep.cpu.cores import calm_gloo_threads, socket_threads
 
 PR_GET_TIMERSLACK = 30
 GLOO_TIMEOUT_NANOSECONDS = 10_000_000

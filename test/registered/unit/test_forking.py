@@ -23,7 +23,7 @@ def report(name):
     if inherited:
         signal.alarm(120)
         state["sum"] = torch.ones(2**20).sum().item()
-        from sglang_ep.cpu.sharing import pin
+        from sglang_ep.cpu.cores import pin
         pin(os.sched_getaffinity(0), threads=2)
         state["openmp_levels"] = ctypes.CDLL(None).omp_get_max_active_levels()
     print(json.dumps({name: state}), flush=True)

@@ -1,6 +1,7 @@
 import pytest
 
-from sglang_ep.cpu.sharing import kv_cache_bytes, parse_cores, share_of
+from sglang_ep.cpu.cores import parse_cores, share_of
+from sglang_ep.cpu.memory import kv_cache_bytes
 
 GIB = 2**30
 

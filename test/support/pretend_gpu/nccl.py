@@ -6,7 +6,7 @@ import functools
 import torch.distributed as dist
 from sglang.srt.distributed.device_communicators import pynccl
 
-from sglang_ep.cpu.sharing import calm_gloo_threads
+from sglang_ep.cpu.cores import calm_gloo_threads
 from support.pretend_gpu.streams import nothing
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_device
 
-from sglang_ep.cpu.sharing import calm_gloo_threads, parse_cores, pin, ranks_on_host, take_share
+from sglang_ep.cpu.cores import calm_gloo_threads, parse_cores, pin, take_share
+from sglang_ep.cpu.memory import ranks_on_host
 from sglang_ep.patches import hooks
 
 logger = logging.getLogger(__name__)

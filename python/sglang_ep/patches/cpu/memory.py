@@ -12,7 +12,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_server_args
 
 from sglang_ep import compat
-from sglang_ep.cpu.sharing import kv_cache_bytes, ranks_on_host
+from sglang_ep.cpu.memory import kv_cache_bytes, ranks_on_host
 from sglang_ep.patches import hooks
 
 

@@ -1,4 +1,4 @@
-"""Share this host's cores and memory between its ranks."""
+"""Share this host's cores between its ranks, and their threads."""
 
 import ctypes
 import logging
@@ -7,8 +7,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from sglang.srt.runtime_context import get_parallel
 
 from sglang_ep.kernels.cpu.threads import use_threads
 
@@ -118,34 +116,3 @@ def _forbid_preemption() -> None:
                 os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
     except OSError as error:
         logger.warning("This host does not allow SCHED_BATCH (%s), so messages between ranks may be slow", error)
-
-
-# Share this host's memory between its ranks.
-
-
-# A CPU's memory is shared with everything else on the host, and SGLang writes to the whole cache at start-up.
-_DEFAULT_FRACTION = 0.25
-_DEFAULT_LIMIT = 4 * 2**30
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEPT_BYTES = 2**29
-
-
-def ranks_on_host() -> int:
-    parallel = get_parallel()
-    return int(max(parallel.dp_size * parallel.tp_size * parallel.pp_size // parallel.nnodes, 1))
-
-
-def kv_cache_bytes(host_budget: int, ranks: int, *, sized_by_user: bool) -> int:
-    """One rank's part of what SGLang would give the KV cache if the rank had the host to itself."""
-    share = host_budget // ranks
-    return share if sized_by_user else min(int(share * _DEFAULT_FRACTION), _DEFAULT_LIMIT)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse a prefill's large buffers. By default it unmaps each, and the next layer faults it in anew."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "gnu_get_libc_version"):
-        libc.malloc_trim(0)
-        libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
-        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)

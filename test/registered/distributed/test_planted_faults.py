@@ -49,13 +49,13 @@ def in_row(row, name, change, layer=MIDDLE):
 
 
 def in_rows(wrong, layer=LAST):
-    """wrong: is given the balancer's rows, the balancer and whether it splits. It says which rows become the next."""
+    """wrong: is given the balancer's rows, the balancer and whether in prefill. It says which rows become the next."""
 
-    def rewrite(real, balancer, index, ids, tokens, *, split):
-        rows = real(balancer, index, ids, tokens, split=split)
+    def rewrite(real, balancer, index, ids, tokens, *, prefill):
+        rows = real(balancer, index, ids, tokens, prefill=prefill)
         if index == layer:
             own = (balancer.with_shared(index) if balancer.source.shared else rows)[:, 0]
-            own.copy_(torch.where((own >= 0) & wrong(rows, balancer, split), (own + 1) % 24, own))
+            own.copy_(torch.where((own >= 0) & wrong(rows, balancer, prefill), (own + 1) % 24, own))
         return rows
 
     return wrapping(Balancer, "rewrite", rewrite)
@@ -152,8 +152,8 @@ AT_ANY_TIME = {
     "a table from before a move": (wrapping(Balancer, "place", keeping_a_table_through_a_move), MISROUTED),
     "ranks with different maps": (
         wrapping(Balancer, "set_prefetched", forgetting_the_slots_on_one_rank), r"in layer \d, the ranks do not agree"),
-    "the next row in prefill": (in_rows(lambda _, __, split: split), MISROUTED),
-    "the next row in decode": (in_rows(lambda _, __, split: not split), MISROUTED),
+    "the next row in prefill": (in_rows(lambda _, __, prefill: prefill), MISROUTED),
+    "the next row in decode": (in_rows(lambda _, __, prefill: not prefill), MISROUTED),
     "the next row after the first step": (in_rows(is_later), MISROUTED),
 }
 AT_START_UP = AT_ANY_TIME | {

@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 features, lanes, test = sys.argv[1:]
 with mock.patch("numba.core.config.CPU_FEATURES", features):
-    from sglang_ep.kernels.cpu.matmul import LANES
+    from sglang_ep.kernels.cpu.tile import LANES
 assert LANES == int(lanes)
 sys.exit(pytest.main(["--noconftest", "-p", "no:cacheprovider", test]))
 """

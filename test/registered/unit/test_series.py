@@ -85,7 +85,7 @@ def test_only_the_patches_touch_private_state_that_is_not_ours():
         r"(?<!\bself)(?<!\bcls)\._(?!replace\b|asdict\b|fields\b|swap_data_ptr_|_)\w+|from \S+ import .*\b_\w"
     )
     package = Path(patches.__file__).parent.parent
-    exempt = ("forking.py", "cache.py", "compat.py")
+    exempt = ("processes.py", "jit.py", "compat.py")
     files = [file for file in package.rglob("*.py") if "patches" not in file.parts and file.name not in exempt]
     assert len(files) > 100
     assert [(file.name, found) for file in files if (found := private.findall(file.read_text()))] == []

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # such way to carry on after a file that it cannot read or write, so two methods of its cache are overridden.
 
 
-_ROOT = Path(__file__).parents[2]
+_ROOT = Path(__file__).parents[1]
 
 
 def cached(**options: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -179,7 +179,8 @@ def test_timing_and_a_trial_read_nothing_back_and_never_wait(monkeypatch):
             time_layers(parts.times.steps)
             parts.after_step()
     assert (gpu.beside_the_forward_pass(), gpu.waits) == ([], [])
-    assert parts.collectives.gather.call_args.args[0].shape == (16, 3)
+    # A pair's two blocks and the steps before them, each with two times and the batch's five sizes.
+    assert parts.collectives.gather.call_args.args[0].shape == (2 * 8 + 9, 2 + 5)
     assert sum(what == "stamp" for what, *_ in gpu.log) > 8 * 6 * LAYERS
 
 

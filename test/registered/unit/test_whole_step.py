@@ -62,7 +62,7 @@ def test_sglangs_stall_has_the_copies_over_the_slowest_link():
     "content",
     [
         LINES.encode(),
-        gzip.compress(LINES.encode()),
+        gzip.compress(LINES.encode(), mtime=0),
         *(f"{LINES}\n".replace("\n", "\r\n").encode(each) for each in ("utf-8-sig", "utf-16")),
     ],
     ids=["plain", "gzipped", "Windows", "UTF-16"],
@@ -80,7 +80,7 @@ def test_a_trace_is_read_however_it_was_saved(tmp_path, content):
         (b'{"input_length": 1e99}', "line 1 is not"),
         (b'{"input_length": NaN}', "line 1 is not"),
         (b'{"input_length": 5, "hash_ids": "abc"}', "line 1 is not"),
-        (gzip.compress(LINES.encode())[:-12], "truncated"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-12], "truncated"),
     ],
 )
 def test_a_bad_trace_is_refused_by_its_cause(tmp_path, content, cause):

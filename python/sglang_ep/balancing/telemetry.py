@@ -19,6 +19,9 @@ from sglang_ep.planning.cost.measured import Measured, Work
 
 SKIP_REASONS = ("balanced", "not_worth_it", "no_load", "failed")
 TRIAL_FIGURES = ("speed_up", "low", "high")
+# A trial's figures while it cannot tell, and a phase's before the first pair of blocks.
+NO_INTERVAL: dict[str, Any] = dict.fromkeys(TRIAL_FIGURES)
+NO_STEPS = NO_INTERVAL | {"steps": 0, "pairs": 0, "seconds": 0.0}
 AUDITED = ("experts", "routes")
 JOBS = ("counts", "slots", "table", "placement", "baseline", "costs", "save")
 

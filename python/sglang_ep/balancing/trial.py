@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.schedule import EplbSchedule
 from sglang_ep.balancing.interfaces import LaggedVote, Messages, Times, TrialRequest
-from sglang_ep.balancing.telemetry import StepTimes, parts_of
+from sglang_ep.balancing.telemetry import NO_INTERVAL, NO_STEPS, StepTimes, parts_of
 from sglang_ep.balancing.windows import DECODE, LENGTHS, PHASES
 from sglang_ep.config import BASELINE, ON
 
@@ -110,10 +110,9 @@ _UNSEEN_STALL = 15
 _LEAST_FOR_P99 = 200
 # A trial is sure after so many pairs, once the interval reaches no further than 1%, or than a fifth of the difference.
 # Stopping as soon as an interval left out 1 would find gains that are not there.
-_SURE_PAIRS, PRECISION, _OF_DIFFERENCE = 8, 0.01, 0.2
+_SURE_PAIRS, _PRECISION, _OF_DIFFERENCE = 8, 0.01, 0.2
 # A phase that takes less of the time than this has no say in the overall speed-up.
 _NEGLIGIBLE = 0.05
-_NO_INTERVAL = dict.fromkeys(("speed_up", "low", "high"))
 
 
 class Step(NamedTuple):
@@ -221,8 +220,7 @@ class TrialResults:
         self._timed: dict[tuple[str, str], list[tuple[float, ...]]] = defaultdict(list)
         self._history: dict[str, list[list[float]]] = defaultdict(list)
         self._number = number
-        nothing = _NO_INTERVAL | {"steps": 0, "pairs": 0, "seconds": 0.0}
-        self.figures: dict[str, Any] = {"number": number, "pairs": 0, "sure": False, **dict.fromkeys(PHASES, nothing)}
+        self.figures: dict[str, Any] = {"number": number, "pairs": 0, "sure": False, **dict.fromkeys(PHASES, NO_STEPS)}
 
     def add(self, step: Step) -> None:
         if step.tokens and step.seconds > 0:
@@ -252,12 +250,12 @@ class TrialResults:
         sure = pairs >= _SURE_PAIRS and bool(overall["speed_up"])
         if sure:
             gain, reach = abs(math.log(overall["speed_up"])), math.log(overall["high"] / overall["speed_up"])
-            sure = reach <= max(PRECISION, _OF_DIFFERENCE * gain)
+            sure = reach <= max(_PRECISION, _OF_DIFFERENCE * gain)
         whole = {"number": self._number, "pairs": pairs, "sure": sure, "faster": _faster(overall)}
         self.figures = whole | figures | {"overall": overall, "clients": clients, "cost": cost}
 
     def _of_phase(self, name: str, sums: np.ndarray, model: np.ndarray | None) -> dict[str, Any]:
-        phase, found = self._phases[name], dict[str, Any](_NO_INTERVAL)
+        phase, found = self._phases[name], dict(NO_INTERVAL)
         if model is not None:
             speeds = _speeds(sums, model)
             found |= _interval(speeds[:, 1] / speeds[:, 0], phase.pairs, phase.unseen(), "speed_up") or {}
@@ -274,14 +272,14 @@ class TrialResults:
         shares = {name: own / sum(seconds.values()) for name, own in seconds.items()}
         main = {name: self._phases[name] for name, share in shares.items() if share > _NEGLIGIBLE}
         if not main or main.keys() - models.keys():
-            return _NO_INTERVAL, None
+            return NO_INTERVAL, None
         # The seconds that each side would have taken for all the work that was done during the trial.
         alone = np.sum([main[name].whole[:3] @ models[name] / _speeds(sums[name], models[name]) for name in main], 0)
         unseen = math.hypot(*(shares[name] * phase.unseen() for name, phase in main.items()))
         pairs, spent = min(phase.pairs for phase in main.values()), sum(each.whole[_SECONDS] for each in main.values())
         lost = float(max(spent - alone[0].min(), 0))
         found = _interval(alone[:, 0] / alone[:, 1], pairs, unseen, "speed_up")
-        return found or _NO_INTERVAL, {"seconds": lost, "share": float(lost / spent)}
+        return found or NO_INTERVAL, {"seconds": lost, "share": float(lost / spent)}
 
     def _clients(self, sums: dict[str, np.ndarray], weights: np.ndarray) -> dict[str, Any]:
         """Give each figure that clients see, for both sides and as ours over the baseline's."""

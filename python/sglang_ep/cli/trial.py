@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from sglang_ep.balancing.telemetry import NO_INTERVAL, NO_STEPS
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.cli.client import Client, Fleet, one_by_one
 from sglang_ep.cli.mode import set_mode
@@ -27,8 +28,6 @@ from sglang_ep.formats.writing import check_output
 
 # Seconds between two looks at a server, and until one that has run no step is taken to be idle.
 _POLL, _IDLE = 1.0, 15.0
-_NO_INTERVAL = {"speed_up": None, "low": None, "high": None}
-_NOTHING = _NO_INTERVAL | {"steps": 0, "pairs": 0, "seconds": 0.0}
 # Sides that are surely within this of each other are as good as equal.
 _EQUAL = 0.02
 
@@ -84,8 +83,8 @@ class _Watch:
 
     def result(self, keep_faster: bool) -> Result:
         status, trial, remarks = self.status, self.status["trial"], []
-        by_phase = {phase: trial.get(phase, _NOTHING) for phase in PHASES}
-        overall, faster, mode = trial.get("overall", _NO_INTERVAL), trial.get("faster"), status["mode"]
+        by_phase = {phase: trial.get(phase, NO_STEPS) for phase in PHASES}
+        overall, faster, mode = trial.get("overall", NO_INTERVAL), trial.get("faster"), status["mode"]
         if mode != self._mode:
             remarks.append(f"The mode was set to {mode} meanwhile, which ended the trial.")
         elif keep_faster and faster:

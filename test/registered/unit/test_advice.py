@@ -106,20 +106,9 @@ def test_where_plain_sglang_is_as_good_that_is_said():
 
 
 def test_the_answer_comes_first_and_the_rest_is_short():
-    options = (
-        *drifting(3),
-        "--ranks",
-        16,
-        "--phase",
-        "prefill",
-        "--no-batch-overlap",
-        "--redundant",
-        16,
-        "--prefetch-slots",
-        1,
-    )
+    options = *drifting(3), "--ranks", 32, "--phase", "prefill", "--no-batch-overlap"
     lines, whole = (run("simulate", *options, *more).out.splitlines() for more in ((), ["--all"]))
-    assert [line.split()[0] for line in lines[:5]] == ["16", "Add", "--tp-size", "Gain:", "Cost:"]
+    assert [line.split()[0] for line in lines[:5]] == ["32", "Add", "--tp-size", "Gain:", "Cost:"]
     assert "traffic that was not fitted" in lines[3]
     assert sum(line.startswith("Note:") for line in lines) == 3 < sum(line.startswith("Note:") for line in whole)
     assert max(len(line) for line in whole if line.startswith(" ") and "--" not in line) <= 100

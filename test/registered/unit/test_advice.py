@@ -48,7 +48,7 @@ def fastest_with_least_memory(rows, time):
 
 
 def test_the_baseline_is_chosen_among_all_that_plain_sglang_offers():
-    layout = layout_of(*drifting(0), "--ranks", 16, "--phase", "prefill", "--redundant", 16, "--prefetch-slots", 0)
+    layout = layout_of(*drifting(0), "--ranks", 16, "--phase", "prefill")
     theirs = [row for row in layout["sweep"] if row["method"] == "eplb" and row["redundant"] == 16]
     assert len({(row["hierarchical"], row["dispatch"], row["waterfill"]) for row in theirs}) == 2 * 3 * 2
     flat = {(row["dispatch"], row["waterfill"]): row for row in theirs if not row["hierarchical"]}

@@ -2,7 +2,7 @@
 
     python -m benchmark.bench_start
 
-The baseline is the same launch without the `cpu.forked_start` patch. The two take turns, and the order alternates.
+The baseline is the same launch with its processes spawned. The two take turns, and the order alternates.
 """
 
 import argparse
@@ -26,8 +26,8 @@ from devtools.server import LOOPBACK, MOONEP_WITH_EPLB
 
 WITHOUT_THE_PATCH = """
 import runpy
-from sglang_ep.patches import series
-series._applied.add("cpu.forked_start")
+from sglang_ep.cpu import processes
+processes.is_launcher = lambda: False
 runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
 """
 ENTRIES = {"spawned": ("-c", WITHOUT_THE_PATCH), "forked": ("-m", "sglang.launch_server")}

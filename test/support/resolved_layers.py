@@ -33,7 +33,7 @@ def _resolve(launch):
     return reply | {
         "layer": deepseek_v2.get_moe_impl_class(None).__name__,
         "patched": before != patched(),
-        "plugin loaded": "core.resolve_launch" in series._applied,
+        "plugin loaded": "core.launch" in series._applied,
         # As /server_info and the log have them. SGLang 1.0 hides the keys on the way there.
         "shown": repr(
             (getattr(server_args, "redact_server_args_secrets", dict)(reply["arguments"]), args.launch_command)

@@ -1,7 +1,7 @@
-"""The patch series: one file for each change to SGLang. No other code replaces any of its functions.
+"""The patch series: one file for each job. No other code replaces any of SGLang's functions.
 
-A patch's docstring has three paragraphs: what it changes, "Why:" and "Drop when:". Its `apply()` raises if the
-change does not take.
+A patch's docstring has three paragraphs for each change: what it does, "Why:" and "Drop when:". A patch of several
+changes first names its job. Its `apply()` makes them in the same order, and raises if one does not take.
 """
 
 from sglang_ep.patches.series import install

@@ -15,37 +15,38 @@ from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, MOONEP, OPTIONS, 
 
 logger = logging.getLogger(__name__)
 
-
-def _in(folder: str, names: str) -> tuple[str, ...]:
-    return tuple(f"{folder}.{name}" for name in names.split())
-
-
 # In every process. But for hiding the keys, they change nothing until a launch needs us.
-ENTRY = _in("core", "cli_flags engine_options resolve_launch process_entry every_process hidden_keys")
+ENTRY = ("core.cli_flags", "core.launch", "core.hidden_keys")
 # In every launch, in the processes that take requests.
-FRONT_END = _in("core", "private_dumps worker_keys")
+FRONT_END = ("core.front_end",)
 # In a launch that needs us, on any host.
-ANY_HOST = _in(
-    "core",
-    """model_registry runtime server_info moe_layer expert_slots standard_routes initial_location eplb_algorithm
-    recorder_counts recorder_rings mode token_sample load_route stale_prefixes checkpoint_update rows_as_stored
-    control_in_step token_prompts hash_routes send_buffers split_batches trial_clock""",
+ANY_HOST = (
+    "core.model_registry",
+    "core.step",
+    "core.moe_layer",
+    "core.hash_layers",
+    "core.eplb",
+    "core.recorder",
+    "core.http_routes",
+    "core.weight_updates",
 )
 # Under `balanced`, `moonep` or `incremental`, on any host.
-BALANCER = _in("core", "balancer direct_updates")
+BALANCER = ("core.balancer",)
 # Under `balanced` or `moonep`, with `--enable-waterfill`.
-FILLER = _in("core", "waterfill shared_experts")
+FILLER = ("core.waterfill", "core.shared_experts")
 # Under `--load-balance-method balanced`. The DP controller needs only the first.
-REQUESTS = _in("core", "choose_rank cut_batches")
+REQUESTS = ("core.choose_rank", "core.cut_batches")
 # Where our model files are preferred, on any host.
-OUR_MODEL_FILES = _in("models", "checkpoint_reader v4_config v4_cache")
-# On the CPU platform. The DP controller runs no model, and is spared the imports that the rest bring.
-_CPU_DP_CONTROLLER = _in("cpu", "idle_waits")
-CPU_PLATFORM = _CPU_DP_CONTROLLER + _in(
-    "cpu",
-    """branches device_module cores memory rope unpadded_config collectives attention draft_chain weights forked_start
-    kv_transfer prefill_delayer node_ports lost_rank token_ids expert_method overlap recorder_utilisation
-    routed_experts embeddings worker_start""",
+OUR_MODEL_FILES = ("core.model_files",)
+# On the CPU platform. The DP controller runs no model, and needs only the first.
+CPU_PLATFORM = (
+    "cpu.idle_waits",
+    "cpu.cuda_calls",
+    "cpu.processes",
+    "cpu.layers",
+    "cpu.kv_cache",
+    "cpu.speculation",
+    "cpu.prompts",
 )
 
 
@@ -96,7 +97,7 @@ def needs_us(server_args: GivenArguments) -> bool:
 def apply_for(server_args: GivenArguments, *, runs_model: bool = True) -> None:
     """Apply what this launch needs. The launcher does so too, so that a failure stops it before any rank starts."""
     if host.needs_cpu_platform():
-        apply_patches(CPU_PLATFORM if runs_model else _CPU_DP_CONTROLLER)
+        apply_patches(CPU_PLATFORM if runs_model else CPU_PLATFORM[:1])
     if runs_model and needs_us(server_args):
         apply_patches(ANY_HOST)
         if (plan := EpConfig.of(server_args).plan).experts:

@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_parallel, get_server_args
 
 from devtools.runtime import on_ranks
 from sglang_ep.config import EpConfig, Plan
-from sglang_ep.patches.core import send_buffers
+from sglang_ep.patches.core import eplb
 from sglang_ep.runtime import EpRuntime
 from support.checkpoints import deepseek_v3_config
 
@@ -55,13 +55,13 @@ def swap_experts():
 def groups_and_figure(plan):
     EpConfig(plan=plan).attach_to(get_server_args())
     names = {dist.group.WORLD: "default", get_parallel().moe_ep_group.device_group: "ours"}
-    send_buffers._sglangs_bytes, groups = None, []
+    eplb._sglangs_bytes, groups = None, []
     for action in (warm_up, *[swap_experts] * (not plan.incremental)):
         with mock.patch.object(dist, "batch_isend_irecv", side_effect=dist.batch_isend_irecv) as sent:
             action()
         groups.append({names[operation.group] for call in sent.mock_calls for operation in call.args[0]})
     with mock.patch.object(EpRuntime, "current") as runtime:
-        send_buffers._report()
+        eplb._report_buffers()
     return groups, [call.args for call in runtime.observer.takes.mock_calls]
 
 

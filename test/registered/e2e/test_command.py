@@ -128,7 +128,7 @@ def test_doctor_tries_every_patch_and_names_one_that_fails():
     result = json.loads(out)
     states = {patch["name"]: patch["state"] for patch in result["patches"]}
     assert status == 1
-    assert "get_rope_cpu" in states.pop("cpu.rope")
+    assert "get_rope_cpu" in states.pop("cpu.layers")
     assert set(states.values()) == {"applies"}
     assert states.keys() >= {*series.ENTRY, *series.ANY_HOST, *series.BALANCER, *series.OUR_MODEL_FILES}
     assert len(result["problems"]) == 1

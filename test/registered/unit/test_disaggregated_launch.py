@@ -105,7 +105,7 @@ def test_caches_of_two_precisions_have_two_layouts(resolve):
     resolve()
     from sglang.srt.disaggregation.prefill import get_pd_kv_layout
 
-    from sglang_ep.patches.models.v4_cache import PlainRowsPool
+    from sglang_ep.patches.core.model_files import PlainRowsPool
 
     def v4_pool(dtype):
         pool = object.__new__(PlainRowsPool)

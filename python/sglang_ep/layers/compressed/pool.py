@@ -1,4 +1,4 @@
-"""V4's cache as plain float rows, where SGLang packs FP8 ones. `patches/models/v4_cache.py` builds a pool of them.
+"""V4's cache as plain float rows, where SGLang packs FP8 ones. `patches/core/model_files.py` builds a pool of them.
 
 A token's window row also holds its raw compressor inputs. All state is then in pages, so prefix hits, chunked
 prefill and retraction need nothing further.

@@ -1,11 +1,20 @@
-"""Adds `--moe-a2a-backend moonep`, `--ep-dispatch-algorithm balanced` and our own flags to SGLang's parser.
+"""Our flags, on the command line and in `sglang.Engine`.
+
+Adds `--moe-a2a-backend moonep`, `--ep-dispatch-algorithm balanced` and our own flags to SGLang's parser.
 
 Why: those choices are fixed lists, and `from_cli_args` drops what is not a field.
 
 Drop when: SGLang lets a plugin register an all-to-all backend and arguments of its own.
+
+Lets `sglang.Engine` take our flags as keywords, such as `moonep_prefetch_slots=4`.
+
+Why: it passes its keywords to `ServerArgs`, which takes no new fields.
+
+Drop when: SGLang lets a plugin register arguments of its own.
 """
 
 import argparse
+import sys
 from typing import Any
 
 from sglang.srt.server_args import ServerArgs
@@ -61,11 +70,16 @@ _PARSING: dict[str, dict[str, Any]] = {
     "eplb_save_placement": {"metavar": "PATH"},
     **{name: {"action": "store_true"} for name in OPTIONS if getattr(EpConfig, name) is False},
 }
+_ENGINE = "sglang.srt.entrypoints.engine"
 
 
 def apply() -> None:
     hooks.after("sglang.srt.server_args.ServerArgs.add_cli_args", _add_flags)
     hooks.after("sglang.srt.server_args.ServerArgs.from_cli_args", _keep_flags)
+
+    _extend_engine()
+    # Importing the engine here would slow every process. An engine loads the plugins before it reads its keywords.
+    hooks.after("sglang.srt.plugins.load_plugins", _extend_engine)
 
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
@@ -89,3 +103,16 @@ def add_our_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
 def _keep_flags(server_args: ServerArgs, _: type, args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in OPTIONS if hasattr(args, name)}
     EpConfig(**given).attach_to(server_args)
+
+
+def _extend_engine(*_: object) -> None:
+    engine = getattr(sys.modules.get(_ENGINE), "Engine", None)
+    if engine and engine.server_args_class is ServerArgs:
+        engine.server_args_class = staticmethod(_server_args)
+
+
+def _server_args(**keywords: Any) -> ServerArgs:
+    config = EpConfig(**{name: keywords.pop(name) for name in OPTIONS if name in keywords})
+    server_args = ServerArgs(**keywords)
+    config.attach_to(server_args)
+    return server_args

@@ -1,4 +1,20 @@
-"""Gives DeepSeek-V4 our KV pool and its sizing, and registers the `compressed` attention backend.
+"""What our model files need of SGLang.
+
+Gives our models the location of each tensor in a safetensors checkpoint, in place of its values.
+
+Why: SGLang's readers map whole shards and keep every page that was touched, do not say which file a tensor came from,
+and show the names only one at a time, so that a bad checkpoint is found when half of it has been written.
+
+Drop when: SGLang lets a model read a checkpoint for itself.
+
+Reads a DeepSeek-V4 config with transformers' own class, extended by what SGLang asks of it.
+
+Why: SGLang's class is V3's under another name. It takes the keys of DeepSeek's releases, but not those that
+transformers writes.
+
+Drop when: SGLang uses transformers' class.
+
+Gives DeepSeek-V4 our KV pool and its sizing, and registers the `compressed` attention backend.
 
 Why: SGLang's pool holds packed FP8 rows that only its CUDA kernels read, and is refused on any other platform.
 
@@ -6,27 +22,63 @@ Drop when: SGLang has a V4 attention backend in plain torch.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.pool_configurator import DSV4PoolConfigurator
+from sglang.srt.runtime_context import get_model
 
+from sglang_ep import compat
+from sglang_ep.launch.model_files import runs_our_file
 from sglang_ep.layers.compressed import ATTENTION_BACKEND, SPARSE_RATIO
 from sglang_ep.layers.compressed.backend import CompressedAttention
 from sglang_ep.layers.compressed.pool import PagedRows, window_widths
+from sglang_ep.models.deepseek_common.config import V4Config
+from sglang_ep.models.loading.stored import list_tensors
 from sglang_ep.patches import hooks
 
+# A user who tunes SGLang's own reader gets that reader.
+_READER_FLAGS = (
+    "weight_loader_disable_mmap",
+    "weight_loader_prefetch_checkpoints",
+    "weight_loader_drop_cache_after_load",
+)
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator"
 
 
 def apply() -> None:
+    hooks.around("sglang.srt.model_loader.loader.DefaultModelLoader._get_weights_iterator", _locate)
+
+    registry = compat.find("_CONFIG_REGISTRY")
+    if V4Config.model_type not in registry:
+        raise KeyError(f"SGLang has no config class of its own for {V4Config.model_type}")
+    registry[V4Config.model_type] = V4Config
+
     register_attention_backend(ATTENTION_BACKEND)(CompressedAttention)
     hooks.assign("sglang.srt.model_executor.pool_configurator.DSV4PoolConfigurator", PlainRowsPoolSizing)
     hooks.assign(f"{_CONFIGURATOR}.DeepSeekV4TokenToKVPool", PlainRowsPool)
     hooks.around(f"{_CONFIGURATOR}.reject_out_of_tree_path", _allow_our_pool)
+
+
+def _locate(read: Callable[..., Any], loader: Any, source: Any, **options: Any) -> Any:
+    if (
+        source.model_config is None
+        or not runs_our_file(source.model_config)
+        or loader.load_config.load_format not in (LoadFormat.AUTO, LoadFormat.SAFETENSORS)
+        or any(getattr(get_model(), name) for name in _READER_FLAGS)
+    ):
+        return read(loader, source, **options)
+    folder, files, is_safetensors = loader._prepare_weights(
+        source.model_or_path, source.revision, source.fall_back_to_pt, source.allow_patterns_overrides
+    )
+    if not is_safetensors:
+        return read(loader, source, **options)
+    return [(tensor.name, tensor) for tensor in list_tensors(Path(folder), map(Path, files))]
 
 
 def _allow_our_pool(reject: Callable[..., None], platform: Any, *, subsystem: str) -> None:

@@ -1,4 +1,12 @@
-"""Serves prompts that are given as embeddings: in the model's precision, and beside prompts of tokens. Answers
+"""Prompts that would end the server.
+
+Answers a request whose `input_ids` are outside the vocabulary with an error.
+
+Why: SGLang passes them to the embedding, where the failed look-up ends the rank, and the server with it.
+
+Drop when: SGLang checks the ids of a prompt.
+
+Serves prompts that are given as embeddings: in the model's precision, and beside prompts of tokens. Answers
 those that the model cannot take with an error.
 
 Why: SGLang 0.5 rounds them to bfloat16 whatever the model's precision. SGLang passes the model only the rows that were
@@ -7,6 +15,7 @@ given, however many tokens the batch has, and checks none. Each of these ends th
 Drop when: SGLang checks `input_embeds`, and treats them as it does its overrides of single positions.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -17,11 +26,23 @@ from sglang_ep.patches import hooks
 
 
 def apply() -> None:
-    hooks.before("sglang.srt.managers.tokenizer_manager.TokenizerManager._create_tokenized_object", _check)
+    hooks.before("sglang.srt.managers.tokenizer_manager.TokenizerManager._validate_one_request", _check_token_ids)
+
+    hooks.before("sglang.srt.managers.tokenizer_manager.TokenizerManager._create_tokenized_object", _check_embeddings)
     hooks.after("sglang.srt.managers.schedule_batch.ScheduleBatch.prepare_for_extend", _as_overrides)
 
 
-def _check(manager: Any, request: Any, *_: object, **__: object) -> None:
+def _check_token_ids(manager: Any, request: Any, input_ids: Sequence[int] | None, **_: object) -> None:
+    # An image's placeholders may lie outside, and are replaced before the look-up.
+    if not input_ids or request.contains_mm_input():
+        return
+    size = manager.model_config.vocab_size
+    for token in (min(input_ids), max(input_ids)):
+        if not 0 <= token < size:
+            raise ValueError(f"The prompt has the token id {token}, and the model's vocabulary is 0 to {size - 1}")
+
+
+def _check_embeddings(manager: Any, request: Any, *_: object, **__: object) -> None:
     given = [getattr(request.positional_embed_overrides, "embeds", request.positional_embed_overrides)]
     given += [row.reshape(1, -1) for row in getattr(request, "embed_overrides", None) or ()]
     for rows in (request.input_embeds, *given):

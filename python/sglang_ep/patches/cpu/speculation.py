@@ -1,11 +1,25 @@
-"""Runs SGLang's EAGLE worker on a chain of draft tokens, with torch in place of its kernels, and our attention backend
+"""Speculative decoding.
+
+Runs SGLang's EAGLE worker on a chain of draft tokens, with torch in place of its kernels, and our attention backend
 for the draft.
 
 Why: the kernels that place, link, sample and accept draft tokens need Triton, CUDA or SGLang's own CPU build, and the
 draft's attention backend is chosen from a closed list.
 
 Drop when: SGLang has torch fallbacks for them, and asks the platform for the draft's backend.
+
+Lets `--enable-prefill-delayer` run without overlap scheduling.
+
+Why: the delayer insists on overlap, which SGLang turns off for speculation on a CPU. All that it takes from that
+setting is which group its ranks vote over, and here both are gloo.
+
+Drop when: SGLang drops that assertion.
 """
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_schedule
 
 from sglang_ep.cpu import draft_chain
 from sglang_ep.cpu.attention import CpuAttention, DraftAttention
@@ -33,3 +47,10 @@ def apply() -> None:
         lambda factory: DraftAttention(factory.draft_model_runner, factory.speculative_num_steps),
     )
     hooks.replace(f"{_FACTORY}.create_draft_extend_backend", lambda factory: CpuAttention(factory.draft_model_runner))
+
+    hooks.around("sglang.srt.managers.prefill_delayer.PrefillDelayer.__init__", _build_delayer)
+
+
+def _build_delayer(build: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with get_schedule().override(disable_overlap_schedule=False):
+        build(*args, **kwargs)

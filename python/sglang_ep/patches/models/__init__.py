@@ -1,1 +1,0 @@
-"""Patches for our model files."""

@@ -1,5 +1,10 @@
 """`check`'s resolver, which here also says which layer SGLang would build, and whether anything was patched."""
 
+import functools
+import gc
+import os
+
+from devtools.forks import skip_libraries_in_hooks
 from sglang_ep.check import on_gpus
 from sglang_ep.check.resolver import resolver
 
@@ -41,5 +46,13 @@ def _resolve(launch):
     }
 
 
+@functools.cache
+def _keep_forks_from_copying():
+    """Another plugin's hooks, and the collector, would touch every page in each launch's fork."""
+    skip_libraries_in_hooks()
+    gc.freeze()
+
+
 if __name__ == "__main__":
+    os.register_at_fork(before=_keep_forks_from_copying)
     on_gpus.serve(_resolve)

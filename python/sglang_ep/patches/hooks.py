@@ -5,8 +5,8 @@ A hook still applies to a function whose arguments have changed, so their signat
 
 import inspect
 import json
-import logging
 import pkgutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,23 +20,25 @@ _originals: dict[str, Any] = {}
 
 
 def _hook(target: str, kind: str, function: Callable[..., Any]) -> None:
-    _note_original(target)
-    propagate = hook_registry._propagate_patch
-    # The registry logs a line for each hook, which would bury the launch's own.
-    hook_registry.logger.addFilter(_is_warning)
-    # It also searches every module for the old function, which takes long, and no module imports a method.
-    hook_registry._propagate_patch = lambda old, new, owner: (
-        0 if isinstance(owner, type) else propagate(old, new, owner)
-    )
-    try:
-        hook_registry.HookRegistry._apply_target(target, [(hook_registry.HookType(kind), function, None)])
-    finally:
-        hook_registry._propagate_patch = propagate
-        hook_registry.logger.removeFilter(_is_warning)
+    owner, name = _locate(target)
+    old, kind_of_hook = vars(owner).get(name), hook_registry.HookType(kind)
+    if isinstance(old, classmethod | staticmethod):
+        setattr(owner, name, type(old)(hook_registry._wrap_fn(old.__func__, function, kind_of_hook)))
+        return
+    old = getattr(owner, name)
+    setattr(owner, name, new := hook_registry._wrap_fn(old, function, kind_of_hook))
+    if not isinstance(owner, type):
+        _replace_imports(name, old, new)
 
 
-def _is_warning(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.WARNING
+def _replace_imports(name: str, old: object, new: object) -> None:
+    """Only SGLang's modules and ours are searched for an alias. Searching every library too would take seconds."""
+    for path, module in list(sys.modules.items()):
+        variables = getattr(module, "__dict__", {})
+        candidates = variables.copy() if path.startswith("sglang") else {name: variables.get(name)}
+        for alias, value in candidates.items():
+            if value is old:
+                variables[alias] = new
 
 
 def before(target: str, function: Callable[..., None]) -> None:
@@ -61,14 +63,15 @@ def replace(target: str, function: Callable[..., Any]) -> None:
 
 def assign(target: str, value: object) -> None:
     """Set a variable that must exist already."""
-    _note_original(target)
-    owner, _, name = target.rpartition(".")
-    setattr(pkgutil.resolve_name(owner), name, value)
+    setattr(*_locate(target), value)
 
 
-def _note_original(target: str) -> None:
-    owner, _, name = target.rpartition(".")
-    _originals.setdefault(target, getattr(pkgutil.resolve_name(owner), name))
+def _locate(target: str) -> tuple[Any, str]:
+    """Return the target's module or class, and its name there. Notes what it is now, and raises if it is missing."""
+    path, _, name = target.rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    _originals.setdefault(target, getattr(owner, name))
+    return owner, name
 
 
 def signatures() -> dict[str, str]:

@@ -66,6 +66,24 @@ def test_hooked_functions_have_their_recorded_signatures_and_doctor_names_one_th
     assert (status, result["problems"]) == (1, [f"A patched function has changed: {target} {expected}"])
 
 
+def test_a_hook_reaches_the_modules_that_have_imported_its_function_and_raises_if_it_is_missing(monkeypatch):
+    def double(number):
+        return 2 * number
+
+    owner, aliasing, other = (
+        SimpleNamespace(double=double),
+        SimpleNamespace(twice=double),
+        SimpleNamespace(double=double),
+    )
+    for name, module in {"sglang_owner": owner, "sglang_aliasing": aliasing, "other_plugin": other}.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(hooks, "_originals", {})
+    hooks.after("sglang_owner.double", lambda result, _: result + 1)
+    assert [owner.double(1), aliasing.twice(1), other.double(1)] == [3, 3, 3]
+    with pytest.raises(AttributeError, match="triple"):
+        hooks.after("sglang_owner.triple", print)
+
+
 def test_the_docs_list_every_launch_rule():
     assert docs.REFERENCE.read_text() == docs.reference(), "run python -m devtools.docs"
     package = Path(patches.__file__).parent.parent
@@ -86,7 +104,8 @@ def test_only_the_patches_touch_private_state_that_is_not_ours():
     )
     package = Path(patches.__file__).parent.parent
     exempt = ("processes.py", "jit.py", "compat.py")
-    files = [file for file in package.rglob("*.py") if "patches" not in file.parts and file.name not in exempt]
+    files = [file for file in package.rglob("*.py") if file.name not in exempt]
+    files = [file for file in files if not file.is_relative_to(package / "patches")]
     assert len(files) > 100
     assert [(file.name, found) for file in files if (found := private.findall(file.read_text()))] == []
 

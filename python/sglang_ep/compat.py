@@ -32,7 +32,6 @@ MAPS_THAT_RECORD = ["sglang.srt.eplb.expert_location_dispatch.topk_ids_logical_t
 # The module under `sglang.srt` that has each name: in 0.5, and in 1.0.
 _MOVED = {
     "get_cpu_ids_by_node": ("utils.common", "utils.device"),
-    "set_weight_attrs": ("utils", "layers.utils.common"),
     "_CONFIG_REGISTRY": ("utils.hf_transformers.common", "hf_transformers.common"),
     "PrefillAdder": ("managers.schedule_policy", "managers.scheduler_components.prefill_admission"),
     "AddReqResult": ("managers.schedule_policy", "managers.scheduler_components.prefill_admission"),

@@ -13,7 +13,7 @@ from sglang_ep.launch import checks, gpu
 from sglang_ep.launch.rule import Launch
 from sglang_ep.launch.rules import BALANCER, REQUESTS
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
-from sglang_ep.models.deepseek_common.config import routing_of
+from sglang_ep.models.deepseek_config import routing_of
 
 logger = logging.getLogger(__name__)
 

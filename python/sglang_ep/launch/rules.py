@@ -22,8 +22,7 @@ from sglang_ep.launch.rule import (
 )
 from sglang_ep.layers.compressed import HEAVY_RATIO, SPARSE_RATIO
 from sglang_ep.models import MODEL_FILES, deepseek_v4
-from sglang_ep.models.deepseek_common.attention import rope_type
-from sglang_ep.models.deepseek_common.config import SCORING_FUNCTIONS, TOPK_METHODS, rope_of, routing_of
+from sglang_ep.models.deepseek_config import SCORING_FUNCTIONS, TOPK_METHODS, rope_of, rope_type, routing_of
 
 _ATTENTION_RANKS = "--tp-size over --attn-dp-size"
 _ROPES = ("default", "yarn")

@@ -7,11 +7,14 @@ from typing import Protocol
 
 import torch
 
-# Which tokens a rank holds at each stage of a decoder layer.
+# Whatever a connection's `write` needs from its `read`. Each tensor has a row for each token, and so can be moved.
+Carried = tuple[torch.Tensor, ...]
+# Each DP replica's tokens in this batch, padding included. Read only by an MLP that spans replicas.
+ReplicaTokens = Sequence[int]
 
 
 class ScatterMode(Enum):
-    """With TP 4 and DP 2, where the first replica has tokens a, b and the second c, d, the ranks hold:
+    """Which tokens a rank holds. With TP 4 and DP 2, where one replica has a, b and the other c, d:
 
     SCATTERED       a     b     c     d
     TP_ATTN_FULL    ab    ab    cd    cd
@@ -59,15 +62,8 @@ class LayerScatterModes:
         )
 
 
-# How a sublayer reads from the residual stream and writes back to it.
-
-
-# Whatever `write` needs from `read`. Each tensor has one row for each token, so the communicator can move it.
-Carried = tuple[torch.Tensor, ...]
-
-
 class Connection(Protocol):
-    """The stream is [tokens, ...]: one vector a token, or several under hyper-connections."""
+    """How a sublayer reads and writes the stream, [tokens, ...]: a vector a token, or several side by side."""
 
     def read(self, stream: torch.Tensor) -> tuple[torch.Tensor, Carried]:
         """Returns the sublayer's input, [tokens, hidden], and what to carry past the sublayer."""
@@ -89,16 +85,6 @@ class PreNorm:
 
     def write(self, carried: Carried, output: torch.Tensor) -> torch.Tensor:
         return torch.add(carried[0], output, alpha=self.scale)
-
-
-# Every gather, scatter and reduction of a decoder layer, so that a model file has none.
-
-
-__all__ = ["Group", "LayerCommunicator", "LayerScatterModes", "ScatterMode"]
-
-# Each DP replica's tokens in this batch, padding included. Read only by an MLP that spans replicas.
-ReplicaTokens = Sequence[int]
-Move = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Group(Protocol):
@@ -132,69 +118,54 @@ class LayerCommunicator:
         self._attention, self._mlp = attention, mlp
         self._tp_group, self._attention_group = tp_group, attention_group
         self._replica = tp_group.rank_in_group // attention_group.world_size
-
-        self._to_attention = self._mover(modes.input, modes.attention)
-        self._to_residual = self._mover(modes.input, modes.residual)
-        self._ids_to_residual = self._mover(modes.attention, modes.residual)
-        self._to_output = self._mover(modes.residual, modes.output)
-        self._reduce_attention = self._reducer(modes.residual)
-
-        self._to_mlp: Callable[[torch.Tensor, ReplicaTokens], torch.Tensor] = lambda hidden, _: hidden
-        self._reduce_mlp: Callable[[torch.Tensor, ReplicaTokens], torch.Tensor] = lambda hidden, _: hidden
-        if modes.mlp is ScatterMode.FULL and tp_group.world_size > attention_group.world_size:
-            self._to_mlp, self._reduce_mlp = self._gather_replicas, self._reduce_to_replica
-        elif modes.mlp is ScatterMode.FULL:
-            reduce = self._reducer(modes.residual)
-            self._reduce_mlp = lambda hidden, _: reduce(hidden)
+        self._spans_replicas = modes.mlp is ScatterMode.FULL and tp_group.world_size > attention_group.world_size
 
     def prepare_attention(self, stream: torch.Tensor) -> tuple[torch.Tensor, Carried]:
         """stream: [tokens, ...] in `modes.input`. Returns attention's input, and the residual to pass on."""
         hidden, carried = self._attention.read(stream)
-        return self._to_attention(hidden), tuple(map(self._to_residual, carried))
+        hidden = self._move(hidden, self.modes.input, self.modes.attention)
+        return hidden, tuple(self._move(each, self.modes.input, self.modes.residual) for each in carried)
 
     def prepare_mlp(
         self, attended: torch.Tensor, residual: Carried, tokens: ReplicaTokens
     ) -> tuple[torch.Tensor, Carried]:
         """attended: attention's output. Returns the MLP's input, and the residual to pass on."""
-        hidden, carried = self._mlp.read(self._attention.write(residual, self._reduce_attention(attended)))
+        hidden, carried = self._mlp.read(self._attention.write(residual, self._reduce_to_residual(attended)))
         return self._to_mlp(hidden, tokens), carried
 
     def ids_for_mlp(self, token_ids: torch.Tensor, tokens: ReplicaTokens) -> torch.Tensor:
         """token_ids: [tokens] the replica's. Returns the id of each row that `prepare_mlp` gives."""
+        own = self._move(token_ids, self.modes.attention, self.modes.residual)
         # Custom all-reduce kernels take only floats, and float32 holds any vocabulary's ids.
-        return self._to_mlp(self._ids_to_residual(token_ids).float(), tokens).long()
+        return self._to_mlp(own.float(), tokens).long()
 
     def finish_layer(self, mlp_output: torch.Tensor, residual: Carried, tokens: ReplicaTokens) -> torch.Tensor:
         """Returns the stream in `modes.output`."""
-        return self._to_output(self._mlp.write(residual, self._reduce_mlp(mlp_output, tokens)))
+        if self._spans_replicas:
+            mlp_output = self._reduce_to_replica(mlp_output, tokens)
+        elif self.modes.mlp is ScatterMode.FULL:
+            mlp_output = self._reduce_to_residual(mlp_output)
+        return self._move(self._mlp.write(residual, mlp_output), self.modes.residual, self.modes.output)
 
-    def _mover(self, source: ScatterMode, target: ScatterMode) -> Move:
+    def _move(self, tensor: torch.Tensor, source: ScatterMode, target: ScatterMode) -> torch.Tensor:
         if source is target or self._attention_group.world_size == 1:
-            return lambda tensor: tensor
-        return self._own_part if target is ScatterMode.SCATTERED else self._gather_parts
+            return tensor
+        return self._own_part(tensor) if target is ScatterMode.SCATTERED else _all_gather(self._attention_group, tensor)
 
-    def _reducer(self, target: ScatterMode) -> Move:
-        if self._attention_group.world_size == 1:
-            return lambda tensor: tensor
-        return self._reduce_to_part if target is ScatterMode.SCATTERED else self._reduce_in_replica
+    def _reduce_to_residual(self, partial: torch.Tensor) -> torch.Tensor:
+        if self._attention_group.world_size == 1 or not len(partial):
+            return partial
+        if self.modes.residual is not ScatterMode.SCATTERED:
+            return self._attention_group.all_reduce(partial)
+        part = torch.empty_like(self._own_part(partial))
+        self._attention_group.reduce_scatter_tensor(part, partial.contiguous())
+        return part
 
     def _own_part(self, tensor: torch.Tensor) -> torch.Tensor:
         parts = self._attention_group.world_size
         if len(tensor) % parts:
             raise ValueError(f"{len(tensor)} tokens cannot be scattered over {parts} ranks: pad the batch")
         return tensor.tensor_split(parts)[self._attention_group.rank_in_group]
-
-    def _gather_parts(self, part: torch.Tensor) -> torch.Tensor:
-        return _all_gather(self._attention_group, part)
-
-    def _reduce_in_replica(self, partial: torch.Tensor) -> torch.Tensor:
-        return self._attention_group.all_reduce(partial) if len(partial) else partial
-
-    def _reduce_to_part(self, partial: torch.Tensor) -> torch.Tensor:
-        part = torch.empty_like(self._own_part(partial))
-        if len(partial):
-            self._attention_group.reduce_scatter_tensor(part, partial.contiguous())
-        return part
 
     def _splits_evenly(self, tokens: ReplicaTokens) -> bool:
         return min(tokens) == max(tokens) and tokens[0] % self._attention_group.world_size == 0
@@ -203,7 +174,9 @@ class LayerCommunicator:
         start = sum(tokens[: self._replica])
         return slice(start, start + tokens[self._replica])
 
-    def _gather_replicas(self, hidden: torch.Tensor, tokens: ReplicaTokens) -> torch.Tensor:
+    def _to_mlp(self, hidden: torch.Tensor, tokens: ReplicaTokens) -> torch.Tensor:
+        if not self._spans_replicas:
+            return hidden
         if len(hidden) != tokens[self._replica]:
             raise ValueError(f"Replica {self._replica} has {len(hidden)} tokens, but the batch says {list(tokens)}")
         if self._splits_evenly(tokens):

@@ -5,23 +5,53 @@ from functools import partial
 import torch
 from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation
 from sglang.srt.layers.layernorm import RMSNorm
-from sglang.srt.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from sglang.srt.layers.linear import (
+    ColumnParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 from torch import nn
 from transformers import PretrainedConfig
 
 from sglang_ep.layers.communicator import PreNorm
 from sglang_ep.layers.linear import AbsorbedProjection, FusedReplicatedLinear
 from sglang_ep.models.common.decoder import CausalLM, DecoderLayer, DecoderStack, layer_communicator
-from sglang_ep.models.deepseek_common.attention import LatentCacheAttention, Rotary, yarn_gain
-from sglang_ep.models.deepseek_common.config import rope_of, routing_of, sparse_layers
-from sglang_ep.models.deepseek_common.mlp import DeepseekMoE, Gate, GatedMLP
-from sglang_ep.models.deepseek_common.weight_loader import DeepseekV2WeightLoaderMixin
-from sglang_ep.models.loading.loader import Tensors
+from sglang_ep.models.deepseek_common import DeepseekMoE, DeepseekV2WeightLoaderMixin, Gate, GatedMLP, Rotary, yarn_gain
+from sglang_ep.models.deepseek_config import rope_of, routing_of, sparse_layers
 
 # `q_a_layernorm` and `kv_a_layernorm` use this, whatever `rms_norm_eps` says.
 _LATENT_NORM_EPS = 1e-6
+
+
+class LatentCacheAttention(RadixAttention):
+    """SGLang's attention over MLA's cache, which has one latent and one rotary key for each token."""
+
+    def __init__(self, heads: int, latent_size: int, rotary_size: int, scale: float, index: int, prefix: str) -> None:
+        super().__init__(heads, latent_size + rotary_size, scale, 1, index, v_head_dim=latent_size, prefix=prefix)
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        query_rotary: torch.Tensor,
+        latent: torch.Tensor,
+        key_rotary: torch.Tensor,
+        forward_batch: ForwardBatch,
+    ) -> torch.Tensor:
+        """Each is [tokens, heads or 1, its size]. Returns [tokens, heads, latent_size]."""
+        backend, decoding = get_attn_backend(), forward_batch.forward_mode.is_decode_or_idle()
+        name = backend.decode_attention_backend_str if decoding else backend.prefill_attention_backend_str
+        # Some of SGLang's backends take the rotary parts on their own, and the others take whole rows.
+        if name in FORWARD_ABSORB_CORE_ATTENTION_BACKENDS:
+            mixed = super().forward(query, latent, latent, forward_batch, q_rope=query_rotary, k_rope=key_rotary)
+        else:
+            whole_query, key = torch.cat([query, query_rotary], dim=-1), torch.cat([latent, key_rotary], dim=-1)
+            mixed = super().forward(whole_query, key, latent, forward_batch)
+        return mixed.view(query.shape)
 
 
 class LatentAttention(nn.Module):
@@ -116,9 +146,6 @@ class DeepseekV2ForCausalLM(CausalLM, DeepseekV2WeightLoaderMixin):
     def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None = None) -> None:
         build_layer = partial(DeepseekV2Layer, config, sparse_layers(config), quant_config)
         super().__init__(config, quant_config, DecoderStack(config, build_layer))
-
-    def load_weights(self, weights: Tensors) -> None:
-        self.load_checkpoint(weights)
 
     @classmethod
     def get_model_config_for_expert_location(cls, config: PretrainedConfig) -> ModelConfigForExpertLocation:

@@ -18,7 +18,7 @@ from sglang_ep.models.common.decoder import (
     SparseBlock,
     layer_communicator,
 )
-from sglang_ep.models.loading.loader import Tensors, WeightLoaderMixin
+from sglang_ep.models.loading.loader import WeightLoaderMixin
 from sglang_ep.models.loading.names import GRANITE
 
 
@@ -63,9 +63,6 @@ class GraniteMoeForCausalLM(CausalLM, WeightLoaderMixin):
 
     def __init__(self, config: PretrainedConfig, quant_config: QuantizationConfig | None = None) -> None:
         super().__init__(config, quant_config, GraniteMoeStack(config), logit_scale=1 / config.logits_scaling)
-
-    def load_weights(self, weights: Tensors) -> None:
-        self.load_checkpoint(weights)
 
     @classmethod
     def get_model_config_for_expert_location(cls, config: PretrainedConfig) -> ModelConfigForExpertLocation:

@@ -9,7 +9,6 @@ from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 
-from sglang_ep import compat
 from sglang_ep.kernels.cpu.storage import require_fit
 from sglang_ep.layers.moe.cpu_runner import RowLayout, run_experts
 
@@ -34,9 +33,7 @@ class CpuExpertMethod(FusedMoEMethodBase):
         width = intermediate_size_per_partition
         for name, shape in {"w13_weight": (2 * width, hidden_size), "w2_weight": (hidden_size, width)}.items():
             parameter = torch.nn.Parameter(torch.empty((num_experts, *shape), dtype=self._dtype), requires_grad=False)
-            compat.find("set_weight_attrs")(
-                parameter, attributes | {"weight_loader": partial(_check_and_load, layer, weight_loader)}
-            )
+            vars(parameter).update(attributes, weight_loader=partial(_check_and_load, layer, weight_loader))
             layer.register_parameter(name, parameter)
 
     def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:

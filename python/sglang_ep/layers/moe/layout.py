@@ -21,6 +21,9 @@ from sglang_ep.distributed.transport import HostTransport, Transport
 from sglang_ep.host import needs_cpu_platform
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
 
+# SGLang sets this on a parameter that has an entry for every rank's experts.
+_FOR_ALL_RANKS = "_sglang_require_global_experts"
+
 
 def live_placements() -> np.ndarray:
     """Return the expert in each slot under SGLang's present placement, [layers, slots]."""
@@ -82,13 +85,6 @@ def _token_transport(group: dist.ProcessGroup) -> Transport:
     return HostTransport(group, timedelta(seconds=seconds) if seconds else None)
 
 
-# Find everything that SGLang's MoE layer keeps for each expert, whatever its quantisation and runner.
-
-
-# SGLang sets this on a parameter that has an entry for every rank's experts.
-ALL_RANKS_ATTRIBUTE = "_sglang_require_global_experts"
-
-
 def expert_tensors(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Each tensor that has a row for each local expert, once, by name and in the same order on every rank.
 
@@ -97,7 +93,7 @@ def expert_tensors(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
     named = {**vars(layer), **dict(layer.named_buffers(recurse=False)), **dict(layer.named_parameters(recurse=False))}
     found: dict[tuple[int, int], tuple[str, torch.Tensor]] = {}
     for name, tensor in (pair for key in sorted(named) for pair in _tensors_in(key, named[key])):
-        per_expert = tensor.shape[:1] == (layer.num_local_experts,) and not getattr(tensor, ALL_RANKS_ATTRIBUTE, False)
+        per_expert = tensor.shape[:1] == (layer.num_local_experts,) and not getattr(tensor, _FOR_ALL_RANKS, False)
         # With a stride of 0, all experts share one value.
         if per_expert and tensor.numel() and tensor.stride(0):
             found.setdefault((tensor.data_ptr(), tensor.nbytes), (name, tensor.detach()))

@@ -28,11 +28,12 @@ from sglang_ep import compat
 from sglang_ep.layers.communicator import Connection, LayerCommunicator, LayerScatterModes
 from sglang_ep.layers.moe.layout import expert_tensors
 
-# Grouped-query attention with rotary positions, sharded over a replica's ranks.
+# The name under which SGLang's graph runners keep a buffer for what passes between pipeline stages.
+_STREAM = "hidden_states"
 
 
 class GroupedQueryAttention(nn.Module):
-    """Attention whose output is this rank's partial sum, which the layer's communicator reduces."""
+    """Attention with rotary positions. Its output is this rank's partial sum, which the communicator reduces."""
 
     def __init__(self, config: PretrainedConfig, index: int, *, scale: float, prefix: str) -> None:
         super().__init__()
@@ -67,11 +68,8 @@ class GroupedQueryAttention(nn.Module):
         return self.o_proj(self.attn(query, key, value, forward_batch))[0]
 
 
-# A router and its experts.
-
-
 class SparseBlock(nn.Module):
-    """The launch's flags decide which class computes the experts, and whether a shared one is fused with them.
+    """A router and its experts. The launch's flags choose their class, and whether a shared one is fused with them.
 
     gate: gives the router's logits. routing: options of SGLang's `TopK`. expert_options: those of its `FusedMoE`.
     """
@@ -146,13 +144,6 @@ class SparseBlock(nn.Module):
             topk_ids=pad(ids, (0, 1), value=shared),
             topk_weights=pad(routes.topk_weights, (0, 1), value=self._shared_weight),
         )
-
-
-# The parts of a decoder that do not depend on its architecture: the layer loop, the embedding and the head.
-
-
-# The name under which SGLang's graph runners keep a buffer for what passes between pipeline stages.
-_STREAM = "hidden_states"
 
 
 def stage_layers(layers: int) -> range:

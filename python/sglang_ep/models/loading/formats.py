@@ -28,6 +28,7 @@ _FP4_PAIRS = torch.cartesian_prod(_FP4, _FP4).flip(1)
 _AWQ_SHIFTS = torch.tensor([4 * (row // 2) + 16 * (row % 2) for row in range(8)], dtype=torch.int32)
 
 
+@dataclass(frozen=True)
 class Weight(ABC):
     """One tensor of the architecture, which the checkpoint may store as several."""
 
@@ -51,10 +52,7 @@ class Weight(ABC):
         return {role: part.whole() for role, part in self.parts.items()}
 
 
-@dataclass(frozen=True)
 class Plain(Weight):
-    parts: Parts
-
     @property
     def exact_dtype(self) -> torch.dtype:
         return self.parts["weight"].dtype
@@ -67,7 +65,6 @@ class Plain(Weight):
 class Scaled(Weight):
     """FP8, INT8 or FP4 values, times one scale for each block. Blocks at the edges may be partial."""
 
-    parts: Parts
     block: Shape
     fp4: bool = False
 
@@ -99,12 +96,8 @@ class Scaled(Weight):
 class Awq(Weight):
     """(code - zero) * scale, in 4 bits, with a zero and a scale for each group of columns. All are transposed."""
 
-    parts: Parts
     group: int
-
-    @property
-    def exact_dtype(self) -> torch.dtype:
-        return torch.float32
+    exact_dtype = torch.float32
 
     def copy_to(self, target: torch.Tensor, region: Region) -> None:
         rows, columns = region

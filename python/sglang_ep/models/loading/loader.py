@@ -12,14 +12,13 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from sglang_ep.models.loading.formats import Weight, is_complete, recognise
 from sglang_ep.models.loading.names import FUSED, ROLES, Naming, unstack
-from sglang_ep.models.loading.sharding import shares_of
-from sglang_ep.models.loading.shares import WeightShare
+from sglang_ep.models.loading.sharding import WeightShare, shares_of
 from sglang_ep.models.loading.stored import CheckpointError, HeldTensor, StoredTensor
 
-# Match a checkpoint's tensors with the weights that a model takes, and refuse what does not fit.
-
-
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_MOST_READERS = 8
+
+Tensors = Iterable[tuple[str, torch.Tensor | StoredTensor]]
 
 
 class Match(NamedTuple):
@@ -28,7 +27,7 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    """Matches a checkpoint's tensors to the model's weights.
+    """Matches a checkpoint's tensors to the model's weights, and refuses what does not fit.
 
     Use a new one for each load, since the experts' placement may have changed by the next.
     """
@@ -100,14 +99,6 @@ class Matcher:
         return self._untied(f"{layer}.weight"), ROLES[ending]
 
 
-# The mixin that loads a model: match every tensor, settle the precision, copy, and finish.
-
-
-Tensors = Iterable[tuple[str, torch.Tensor | StoredTensor]]
-
-_MOST_READERS = 8
-
-
 class WeightLoaderMixin:
     """The first load must bring every weight. A later one is an update, and may bring any subset."""
 
@@ -128,7 +119,7 @@ class WeightLoaderMixin:
         for _ in self._matches(tensors, require_all=True):
             pass
 
-    def load_checkpoint(self, tensors: Tensors) -> None:
+    def load_weights(self, tensors: Tensors) -> None:
         readers = min(len(os.sched_getaffinity(0)), _MOST_READERS)
         with ThreadPoolExecutor(readers) as pool:
             for matches in self._matches(tensors, require_all=not self._filled):
@@ -157,7 +148,10 @@ class WeightLoaderMixin:
     def post_load_weights(self) -> None:
         """SGLang's loaders that fill the parameters themselves, such as `--load-format dummy`, call this too."""
         model: Any = self
-        _zero_vocabulary_padding(model)
+        for module in model.modules():
+            if isinstance(module, VocabParallelEmbedding) and module.weight is not None:
+                # The rows that pad the vocabulary.
+                module.weight.data[module.shard_indices.num_org_elements :] = 0
         self._filled = True
 
 
@@ -175,9 +169,3 @@ def _settle_precision(matches: list[Match]) -> None:
 def _run(copies: list[Callable[[], None]]) -> None:
     for copy in copies:
         copy()
-
-
-def _zero_vocabulary_padding(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, VocabParallelEmbedding) and module.weight is not None:
-            module.weight.data[module.shard_indices.num_org_elements :] = 0

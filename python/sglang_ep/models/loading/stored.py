@@ -15,6 +15,23 @@ import torch
 
 Region = tuple[slice, ...]
 
+_INDEX = "model.safetensors.index.json"
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.uint8,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 _MADV_POPULATE_WRITE = 23
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
@@ -55,16 +72,13 @@ class HeldTensor(StoredTensor):
     """A tensor that is already in memory: from a weight update, or from one of SGLang's own readers."""
 
     values: torch.Tensor
+    origin = "the given tensors"
 
     @classmethod
     def of(cls, name: str, values: torch.Tensor) -> "HeldTensor":
         if values.dtype == torch.float4_e2m1fn_x2:
             values = values.view(torch.uint8)
         return cls(name, values.dtype, tuple(values.shape), values.detach().contiguous())
-
-    @property
-    def origin(self) -> str:
-        return "the given tensors"
 
     def whole(self) -> torch.Tensor:
         return self.values
@@ -116,32 +130,11 @@ class FileTensor(StoredTensor):
                 unread, offset = unread[count:], offset + count
 
 
-# List the tensors of safetensors files from their headers.
-#
-# The safetensors library maps a file whole, and cannot say which tensor a truncation cuts.
-
-
-_INDEX = "model.safetensors.index.json"
-_LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "F4": torch.uint8,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-}
-
-
 def list_tensors(folder: Path, files: Iterable[Path]) -> list[FileTensor]:
-    """List the files' tensors in their order on disk. folder: where the index is, if there is one."""
+    """List the files' tensors from their headers, in their order on disk. folder: where the index is, if there is one.
+
+    The safetensors library maps a file whole, and cannot say which tensor a truncation cuts.
+    """
     tensors = [tensor for path in files for tensor in _tensors_in(path)]
     if (folder / _INDEX).is_file():
         found = {tensor.name for tensor in tensors}

@@ -20,7 +20,7 @@ import torch
 from sglang.srt.layers.moe.hash_topk import HashTopK
 from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 
-from sglang_ep.models.deepseek_common.config import has_hash_layers
+from sglang_ep.models.deepseek_config import has_hash_layers
 from sglang_ep.patches import hooks
 
 _MOE = "sglang.srt.layers.moe"

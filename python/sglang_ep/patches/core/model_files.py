@@ -35,10 +35,8 @@ from sglang.srt.runtime_context import get_model
 
 from sglang_ep import compat
 from sglang_ep.launch.model_files import runs_our_file
-from sglang_ep.layers.compressed import ATTENTION_BACKEND, SPARSE_RATIO
-from sglang_ep.layers.compressed.backend import CompressedAttention
-from sglang_ep.layers.compressed.pool import PagedRows, window_widths
-from sglang_ep.models.deepseek_common.config import V4Config
+from sglang_ep.layers.compressed import ATTENTION_BACKEND, SPARSE_RATIO, CompressedAttention, PagedRows, window_widths
+from sglang_ep.models.deepseek_config import V4Config
 from sglang_ep.models.loading.stored import list_tensors
 from sglang_ep.patches import hooks
 

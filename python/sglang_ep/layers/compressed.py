@@ -1,17 +1,95 @@
-"""The `compressed` attention backend: caches the new tokens, compresses the blocks that they complete, and attends."""
+"""DeepSeek-V4's attention, on any device: a window of recent tokens, and compressed entries for the rest.
 
+The cache is plain float rows, where SGLang packs FP8 ones. `patches/core/model_files.py` builds a pool of them.
+A token's window row also holds its raw compressor inputs. All state is then in pages, so prefix hits, chunked
+prefill and retraction need nothing further.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
 from sglang_ep.kernels.gathered_attention import Keys, attend, best_entries
-from sglang_ep.layers.compressed.pool import CompressedPool, Compression, Selection, blocks_pooled
 
-# Which cache rows a batch writes and reads. They depend on the batch alone, so all layers share them.
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+ATTENTION_BACKEND = "compressed"
+
+# Tokens per entry: the two ratios that SGLang's pool supports. Sparse entries overlap, and have an indexer.
+SPARSE_RATIO, HEAVY_RATIO = 4, 128
+
+
+class Compression(NamedTuple):
+    """raw: [tokens, raw_width] each token's values and gates for the entries that it is part of.
+
+    pool: from raw [entries, pooled_tokens, raw_width] and each entry's first position [entries], to [entries, D].
+    """
+
+    raw: Tensor
+    pool: Callable[[Tensor, Tensor], Tensor]
+
+
+class Selection(NamedTuple):
+    """The indexer, which picks `kept` entries for each token.
+
+    query: [tokens, heads, D]; head_weights: [tokens, heads].
+    """
+
+    keys: Compression
+    query: Tensor
+    head_weights: Tensor
+    kept: int
+
+
+def blocks_pooled(ratio: int) -> int:
+    """How many blocks of `ratio` tokens go into one entry."""
+    return 2 if ratio == SPARSE_RATIO else 1
+
+
+def _raw_width(ratio: int, head_dim: int) -> int:
+    """A value and a gate for each entry that a token is part of."""
+    return 2 * blocks_pooled(ratio) * head_dim if ratio else 0
+
+
+def window_widths(ratio: int, head_dim: int, index_dim: int) -> list[int]:
+    """The parts of a window row: the key, the compressor's inputs, and the indexer's."""
+    return [head_dim, _raw_width(ratio, head_dim), _raw_width(ratio, index_dim) if ratio == SPARSE_RATIO else 0]
+
+
+class PagedRows:
+    """A buffer for each layer, [pages, page_size * width], which is the shape that SGLang transfers."""
+
+    def __init__(self, size: int, page_size: int, widths: Sequence[int], dtype: torch.dtype, device: str) -> None:
+        self.size, self.page_size = size, page_size
+        # One extra page, since padding tokens write to page 0.
+        pages = -(-size // page_size) + 1
+        self.kv_buffer = [torch.zeros(pages, page_size * width, dtype=dtype, device=device) for width in widths]
+
+    def rows(self, layer: int) -> Tensor:
+        return self.kv_buffer[layer].view(-1, self.kv_buffer[layer].shape[1] // self.page_size)
+
+    def contiguous_page_row_buffers(self) -> list[Tensor]:
+        return self.kv_buffer
+
+
+class CompressedPool(Protocol):
+    """What attention reads of the pool. `window` gives the three parts of `window_widths`, each [rows, width]."""
+
+    compression_ratios: Sequence[int]
+    present_ratios: Sequence[int]
+    sliding_window: int
+
+    def window(self, layer: int) -> list[Tensor]: ...
+    def entries(self, layer: int) -> Tensor: ...
+    def index_keys(self, layer: int) -> Tensor: ...
+    def translate_loc_from_full_to_swa(self, locations: Tensor, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +110,10 @@ class EntryRows:
 
 @dataclass(frozen=True)
 class BatchRows:
-    """request_of: [tokens]; window: [tokens, window] rows, the token's own first; window_seen: [tokens]."""
+    """The cache rows that a batch writes and reads. They depend on the batch alone, so all layers share them.
+
+    request_of: [tokens]; window: [tokens, window] rows, the token's own first; window_seen: [tokens].
+    """
 
     request_of: Tensor
     window: Tensor
@@ -67,16 +148,11 @@ class BatchRows:
         return cls(request_of, recent(slice(None), min(pool.sliding_window, longest)), positions + 1, entries)
 
 
-# The `compressed` attention backend: caches the new tokens, compresses the blocks that they complete, and attends.
-
-
-if TYPE_CHECKING:
-    from sglang.srt.layers.radix_attention import RadixAttention
-    from sglang.srt.model_executor.model_runner import ModelRunner
-
-
 class CompressedAttention(AttentionBackend):
-    """Prefill and decode are one path, batched over requests. Its shapes vary, so it cannot be graph-captured."""
+    """Caches the new tokens, compresses the blocks that they complete, and attends.
+
+    Prefill and decode are one path, batched over requests. Its shapes vary, so it cannot be graph-captured.
+    """
 
     def __init__(self, model_runner: "ModelRunner") -> None:
         super().__init__()
@@ -101,17 +177,17 @@ class CompressedAttention(AttentionBackend):
 
     def forward_extend(
         self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        layer: "RadixAttention",
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: RadixAttention,
         forward_batch: ForwardBatch,
         save_kv_cache: bool = True,
         *,
-        sinks: torch.Tensor,
+        sinks: Tensor,
         compression: Compression | None = None,
         selection: Selection | None = None,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         """q: [tokens, heads, D]; k, which is also v: [tokens, 1, D]. Returns [tokens, heads * D]."""
         pool, rows = self.token_to_kv_pool, self._rows
         real = len(rows.request_of)
@@ -131,13 +207,13 @@ class CompressedAttention(AttentionBackend):
 
     forward_decode = forward_extend
 
-    def _compress(self, compression: Compression, raw: torch.Tensor, entries: torch.Tensor, rows: EntryRows) -> None:
+    def _compress(self, compression: Compression, raw: Tensor, entries: Tensor, rows: EntryRows) -> None:
         own = self._rows.window[:, 0]
         raw[own] = compression.raw[: len(own)].to(raw.dtype)
         if len(rows.closed):
             entries[rows.closed] = compression.pool(raw[rows.pooled], rows.starts).to(entries.dtype)
 
-    def _choose(self, layer: int, rows: EntryRows, selection: Selection | None) -> torch.Tensor:
+    def _choose(self, layer: int, rows: EntryRows, selection: Selection | None) -> Tensor:
         """[tokens, N] the entries that each token attends to, with the visible ones first."""
         request_of = self._rows.request_of
         if selection is None or rows.of_request.shape[1] <= selection.kept:

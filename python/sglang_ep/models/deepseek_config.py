@@ -1,17 +1,13 @@
-"""DeepSeek's configs."""
+"""Read DeepSeek's configs alike, whether DeepSeek wrote them or transformers, which leaves out what it assumes."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from transformers import DeepseekV4Config, PretrainedConfig
 
-# Read a V2 or V3 config alike, whether DeepSeek wrote it or transformers, which leaves out what it assumes.
-
-
-if TYPE_CHECKING:
-    from transformers import PretrainedConfig
-
 TOPK_METHODS = ("greedy", "group_limited_greedy", "noaux_tc")
 SCORING_FUNCTIONS = ("softmax", "sigmoid")
+_SLIDING, _HASHED = "sliding_attention", "hash_moe"
 
 
 class RoutingConfig(NamedTuple):
@@ -38,7 +34,7 @@ class RoutingConfig(NamedTuple):
         }
 
 
-def routing_of(config: "PretrainedConfig") -> RoutingConfig:
+def routing_of(config: PretrainedConfig) -> RoutingConfig:
     method = getattr(config, "topk_method", None) or ("greedy" if config.model_type == "deepseek_v2" else "noaux_tc")
     scoring = getattr(config, "scoring_func", None) or ("sigmoid" if method == "noaux_tc" else "softmax")
     # transformers never normalises V2's softmax weights, and no released V2 asks for it.
@@ -47,23 +43,23 @@ def routing_of(config: "PretrainedConfig") -> RoutingConfig:
     return RoutingConfig(method, scoring, normalised, *groups)
 
 
-def sparse_layers(config: "PretrainedConfig") -> list[bool]:
+def sparse_layers(config: PretrainedConfig) -> list[bool]:
     first, every = config.first_k_dense_replace or 0, getattr(config, "moe_layer_freq", None) or 1
     return [index >= first and index % every == 0 for index in range(config.num_hidden_layers)]
 
 
-def rope_of(config: "PretrainedConfig") -> dict[str, Any]:
+def rope_of(config: PretrainedConfig) -> dict[str, Any]:
     """The config classes that come with DeepSeek's checkpoints keep `rope_theta` outside `rope_parameters`."""
     return {"rope_theta": getattr(config, "rope_theta", None)} | (getattr(config, "rope_parameters", None) or {})
 
 
-# V4's config. transformers reads both its own keys and those of DeepSeek's releases; SGLang needs the latter.
-
-
-_SLIDING, _HASHED = "sliding_attention", "hash_moe"
+def rope_type(rope: Mapping[str, Any]) -> str:
+    return str(rope.get("rope_type") or rope.get("type") or "default")
 
 
 class V4Config(DeepseekV4Config):
+    """transformers reads both its own keys and those of DeepSeek's releases; SGLang needs the latter."""
+
     # SGLang's pool reads this from any V4 config. Only V4.1 has layers that share their entries.
     kv_source_layer_ids = ()
 

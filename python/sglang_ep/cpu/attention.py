@@ -89,13 +89,6 @@ def _is_plain_causal(layer: RadixAttention) -> bool:
     return layer.sliding_window_size < 0 and not layer.is_cross_attention and layer.attn_type == AttentionType.DECODER
 
 
-# The attention backends of the passes in which a draft adds one token to each chain.
-
-
-if TYPE_CHECKING:
-    from sglang.srt.model_executor.model_runner import ModelRunner
-
-
 class DraftStepAttention(CpuAttention):
     """Decodes with the extend kernel, the only one that allows for the padding that SGLang adds after planning."""
 
@@ -110,7 +103,7 @@ class DraftStepAttention(CpuAttention):
 
 
 class DraftAttention:
-    """One backend for each draft pass. The first token comes from the pass before, so there are `steps` - 1."""
+    """A backend for each pass that adds a draft token. The first comes from the pass before, hence `steps` - 1."""
 
     def __init__(self, model_runner: "ModelRunner", steps: int) -> None:
         self.attn_backends = [DraftStepAttention(model_runner, step) for step in range(steps - 1)]

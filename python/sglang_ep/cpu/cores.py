@@ -12,7 +12,9 @@ from sglang_ep.kernels.cpu.threads import use_threads
 
 logger = logging.getLogger(__name__)
 
-# Share this host's cores between its ranks.
+_PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
+# Connecting a group waits for one such timeout, so more would slow the start.
+_SLACK_NANOSECONDS = 40_000_000
 
 
 def share_of(cores: Sequence[int], rank: int, ranks: int) -> list[int]:
@@ -39,7 +41,7 @@ def take_share(rank: int, ranks: int) -> list[int]:
 
 
 def pin(cores: Sequence[int], threads: int) -> None:
-    for thread in own_threads():
+    for thread in _own_threads():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)
     use_threads(threads)
@@ -52,7 +54,7 @@ def _forbid_nested_threads() -> None:
         limit_levels(1)
 
 
-def own_threads() -> list[Path]:
+def _own_threads() -> list[Path]:
     return list(Path("/proc/self/task").iterdir())
 
 
@@ -65,25 +67,9 @@ def _cpu_quota() -> float:
     return math.inf if quota == "max" else int(quota) / int(period)
 
 
-# Keep gloo's socket threads, one for each process group, from interrupting the thread that runs the model.
-
-
-_PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
-# Connecting a group waits for one such timeout, so more would slow the start.
-_SLACK_NANOSECONDS = 40_000_000
-
-
-@contextmanager
-def calm_gloo_threads() -> Iterator[None]:
-    """Keep the socket threads of process groups that are made within the block from interrupting the model."""
-    with _late_timeouts():
-        yield
-    _forbid_preemption()
-
-
 def socket_threads() -> set[int]:
     found = set()
-    for thread in own_threads():
+    for thread in _own_threads():
         with suppress(FileNotFoundError, ProcessLookupError):
             if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
                 found.add(int(thread.name))
@@ -91,10 +77,11 @@ def socket_threads() -> set[int]:
 
 
 @contextmanager
-def _late_timeouts() -> Iterator[None]:
-    """Raise the timer slack, since each of a rank's 17 or so idle socket threads wakes every 10 ms.
+def calm_gloo_threads() -> Iterator[None]:
+    """Keep the socket threads of process groups that are made within the block from interrupting the model.
 
-    Messages are not delayed. Setting another thread's slack needs privileges, so the new threads inherit ours.
+    Each of a rank's 17 or so idle ones wakes every 10 ms, so their timer slack is raised. Messages are not delayed.
+    Setting another thread's slack needs privileges, so the new threads inherit ours.
     """
     prctl = ctypes.CDLL(None).prctl
     before = prctl(_PR_GET_TIMERSLACK)
@@ -103,6 +90,7 @@ def _late_timeouts() -> Iterator[None]:
         yield
     finally:
         prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(before))
+    _forbid_preemption()
 
 
 def _forbid_preemption() -> None:

@@ -20,10 +20,10 @@ import torch.distributed as dist
 
 logger = logging.getLogger(__name__)
 
-# Start the server's processes as forks of the launcher, which has already imported all that they need.
-
-
 _OMP_PAUSE_SOFT = 1
+# A process's sockets close a little before it is seen to have ended.
+_ENDING_SECONDS = 1.0
+_POLL_SECONDS = 0.01
 
 
 def is_launcher() -> bool:
@@ -34,6 +34,8 @@ def is_launcher() -> bool:
 
 
 class ForkedIfSafe(ForkProcess):
+    """A fork of the launcher, which has already imported all that the server's processes need."""
+
     # The child must spawn its own children, since it will have threads by then.
     _start_method = "spawn"
 
@@ -64,14 +66,6 @@ def _prepare_to_fork() -> str | None:
     # Otherwise each child's collector would walk, and so copy, every object that it inherits.
     gc.freeze()
     return None
-
-
-# Say which rank is behind a broken connection.
-
-
-# A process's sockets close a little before it is seen to have ended.
-_ENDING_SECONDS = 1.0
-_POLL_SECONDS = 0.01
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Put our kernels and their weights' precision into a model on the CPU."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,8 +26,6 @@ from sglang_ep.layers.moe.cpu_runner import warm_up_runner
 
 logger = logging.getLogger(__name__)
 
-# Run a model's dense layers and LM head on the experts' matmul kernel.
-
 
 class CpuLinearMethod(UnquantizedLinearMethod):
     def apply(
@@ -46,22 +43,18 @@ class CpuEmbeddingMethod(UnquantizedEmbeddingMethod):
         return super().embedding(layer, input_).to(self._model_dtype)
 
 
-def use_cpu_matmul(model: torch.nn.Module, model_dtype: torch.dtype, storage: torch.dtype) -> set[torch.dtype]:
-    """Switch a loaded model over, keeping in `storage` each weight that it holds exactly. Returns the dtypes in use."""
+def _use_cpu_matmul(model: torch.nn.Module, model_dtype: torch.dtype, storage: torch.dtype) -> set[torch.dtype]:
+    """Run the dense layers on the experts' kernel, in `storage` where that is exact. Returns the dtypes in use."""
     dtypes = set()
     for name, module in model.named_modules():
         if isinstance(module, GroupedLinear):
-            module.forward = functools.partial(grouped_linear, weight=module.weight)  # type: ignore[method-assign]
+            module.forward = partial(grouped_linear, weight=module.weight)  # type: ignore[method-assign]
             dtypes.add(module.weight.dtype)
-        if type(getattr(module, "quant_method", None)) not in (
-            UnquantizedLinearMethod,
-            UnquantizedEmbeddingMethod,
-        ):
-            continue
         layer: Any = module
-        if isinstance(layer, LinearBase | ParallelLMHead):
+        is_plain = type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+        if is_plain and isinstance(layer, LinearBase | ParallelLMHead):
             layer.quant_method = CpuLinearMethod()
-        elif isinstance(layer, VocabParallelEmbedding):
+        elif is_plain and isinstance(layer, VocabParallelEmbedding):
             layer.quant_method = CpuEmbeddingMethod(model_dtype)
         else:
             continue
@@ -70,7 +63,7 @@ def use_cpu_matmul(model: torch.nn.Module, model_dtype: torch.dtype, storage: to
             continue
         if not hasattr(weight, "precision") and weight.dtype != storage and fits(weight.data, storage):
             weight.data = weight.data.to(storage)
-            weight.weight_loader = functools.partial(_load_unrounded, weight.weight_loader, f"{name}.weight")
+            weight.weight_loader = partial(_load_unrounded, weight.weight_loader, f"{name}.weight")
         dtypes.add(weight.dtype)
     return dtypes
 
@@ -82,18 +75,15 @@ def _load_unrounded(
     load(parameter, tensor, *shard)
 
 
-# Run a float32 model's plain RMSNorms and rotary embeddings on our kernels.
-
-
-def use_cpu_pointwise(model: torch.nn.Module) -> None:
-    """Switch a loaded model's norms and rotary embeddings to our kernels.
+def _use_cpu_pointwise(model: torch.nn.Module) -> None:
+    """Switch a float32 model's plain norms and rotary embeddings to our kernels.
 
     Each switched layer is called once, which compiles its kernel.
     """
     layer: Any
     for layer in model.modules():
         if type(layer) is RMSNorm and layer.weight.dtype == torch.float32 and layer.variance_size_override is None:
-            layer.forward = functools.partial(_norm, layer)
+            layer.forward = partial(_norm, layer)
             layer(torch.zeros(1, layer.hidden_size, dtype=torch.float32))
         elif (
             type(layer) is RotaryEmbedding
@@ -101,7 +91,7 @@ def use_cpu_pointwise(model: torch.nn.Module) -> None:
             and layer.is_neox_style
             and layer.rotary_dim == layer.head_size
         ):
-            layer.forward = functools.partial(_rope, layer)
+            layer.forward = partial(_rope, layer)
             head = torch.zeros(1, layer.head_size, dtype=torch.float32)
             layer(torch.zeros(1, dtype=torch.int64), head, head)
 
@@ -120,17 +110,11 @@ def _rope(
     return rotate(query, positions, layer.cos_sin_cache), rotate(key, positions, layer.cos_sin_cache)
 
 
-# Let our loader keep a float32 model's matrices in the checkpoint's precision, from the first byte that it writes.
-
-
-Store = Callable[[torch.dtype, bool], None]  # (dtype, whether to keep the values)
-
-
 class Precision:
     """The one dtype of some parameters. Once they have values it can only widen, so nothing is ever rounded."""
 
-    def __init__(self, name: str, stores: Sequence[Store]) -> None:
-        self._name, self._stores = name, stores
+    def __init__(self, name: str, parameters: Sequence[torch.Tensor]) -> None:
+        self._name, self._parameters = name, parameters
         self._dtype: torch.dtype | None = None
 
     def hold(self, dtypes: set[torch.dtype]) -> None:
@@ -141,32 +125,27 @@ class Precision:
             return
         if self._dtype:
             logger.info("%s now takes float32, since %s would round its new values", self._name, self._dtype)
-        for store in self._stores:
-            store(dtype, self._dtype is not None)
+        for parameter in self._parameters:
+            parameter.data = parameter.data.to(dtype) if self._dtype else torch.empty_like(parameter, dtype=dtype)
         self._dtype = dtype
 
 
 def follow_checkpoint_precision(model: torch.nn.Module) -> None:
+    """Let our loader keep a float32 model's matrices in the checkpoint's precision, from the first byte it writes."""
     module: Any
     for name, module in model.named_modules():
         if isinstance(module, LinearBase | VocabParallelEmbedding | GroupedLinear) and module.weight is not None:
             weight: Any = module.weight
-            weight.precision = Precision(name, [partial(_store, weight)])
+            weight.precision = Precision(name, [weight])
     # One dtype for all layers, since EPLB moves every layer's experts through the same buffers.
     weights = [weight for module in filter(runs_on_cpu, model.modules()) for weight in module.parameters()]
-    experts = Precision("Every expert", [partial(_store, weight) for weight in weights])
+    experts = Precision("Every expert", weights)
     for weight in weights:
         weight.precision = experts
 
 
-def _store(parameter: torch.Tensor, dtype: torch.dtype, keep_values: bool) -> None:
-    parameter.data = parameter.data.to(dtype) if keep_values else torch.empty_like(parameter, dtype=dtype)
-
-
-# Get a loaded model ready to serve: our kernels in place and compiled, and the set-up logged.
-
-
 def tune_model(model: torch.nn.Module) -> None:
+    """Get a loaded model ready to serve: our kernels in place and compiled, and the set-up logged."""
     log = logger.info if get_parallel().tp_rank == 0 else logger.debug
     layers: list[FusedMoE] = list(filter(runs_on_cpu, model.modules()))
     if not layers:
@@ -180,9 +159,9 @@ def tune_model(model: torch.nn.Module) -> None:
 
     model_dtype, storage = layers[0].params_dtype, layers[0].w13_weight.dtype
     log("Compiling the CPU kernels for %s weights; after the first launch they come from a cache", storage)
-    weight_dtypes = use_cpu_matmul(model, model_dtype, storage)
+    weight_dtypes = _use_cpu_matmul(model, model_dtype, storage)
     with one_compiler_at_a_time():
         warm_up_matmul(weight_dtypes)
-        use_cpu_pointwise(model)
+        _use_cpu_pointwise(model)
         warm_up_runner(storage)
     keep_freed_memory()

@@ -7,7 +7,7 @@ from sglang.srt.lora.utils import get_normalized_target_modules
 
 from sglang_ep import compat
 from sglang_ep.config import TRIVIAL_LOCATION
-from sglang_ep.launch.initial_location import is_first_boot, read_initial_location
+from sglang_ep.launch.initial_location import read_initial_location
 from sglang_ep.launch.rule import Launch
 from sglang_ep.models.loading.formats import QUANT_METHODS
 from sglang_ep.planning.cost.model_shape import expert_precision
@@ -119,7 +119,7 @@ def expert_parallel_layer(launch: Launch) -> str | None:
         "--ep-dispatch-algorithm balanced": launch.plan.balanced,
         "--ep-mode": launch.config.given("ep_mode"),
         "--ep-num-redundant-experts": launch.args.ep_num_redundant_experts,
-        "--init-expert-location": launch.args.init_expert_location != "trivial",
+        "--init-expert-location": launch.args.init_expert_location != TRIVIAL_LOCATION,
     }
     if launch.layout is None and (given := [name for name in asked if asked[name]]):
         return (
@@ -149,10 +149,8 @@ def kv_head_sizes(launch: Launch) -> tuple[int, int]:
 def initial_location(launch: Launch) -> None:
     """Raises by itself, since the file's reader words the cause."""
     layers, experts = launch.layout.num_layers, launch.layout.num_logical_experts
-    given = launch.args.init_expert_location
-    if given != TRIVIAL_LOCATION and not is_first_boot(given, launch.config):
-        slots = None if launch.config.resumes(given) else launch.slots
-        read_initial_location(given, layers=layers, experts=experts, slots=slots)
+    if (given := launch.args.init_expert_location) != TRIVIAL_LOCATION:
+        read_initial_location(given, launch.config, layers=layers, experts=experts, slots=launch.slots)
 
 
 def deepep_rows(launch: Launch) -> str | None:

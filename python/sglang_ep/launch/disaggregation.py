@@ -19,11 +19,9 @@ _SYSTEM_PACKAGES = {"libibverbs.so": "libibverbs1", "libnuma.so": "libnuma1", "l
 
 
 def resolve_transfer(args: ServerArgs) -> dict[str, object]:
-    """The arguments to declare. args: SGLang's view of them."""
-    if args.disaggregation_mode == "null":
-        return {}
+    """Choose TCP on a host with no RDMA device, where SGLang would stop at `--disaggregation-ib-device`."""
     backend = args.disaggregation_transfer_backend
-    if backend == "fake":
+    if args.disaggregation_mode == "null" or backend == "fake":
         return {}
     asks_for_tcp = backend == TCP or envs.MOONCAKE_PROTOCOL.get() == "tcp" or os.environ.get("MC_FORCE_TCP") == "1"
     if not asks_for_tcp and any(_RDMA_DEVICES.glob("*")):

@@ -1,4 +1,7 @@
-"""What an NVIDIA GPU can run: the runner for a model's experts, and what carries the tokens."""
+"""What an NVIDIA GPU can run: the runner for a model's experts, and what carries the tokens.
+
+SGLang accepts any pair of runner and backend. A wrong one fails only once the weights have loaded, or in a step.
+"""
 
 from typing import NamedTuple
 
@@ -9,11 +12,8 @@ from sglang.srt.runtime_context import get_platform
 
 from sglang_ep.launch.rule import Launch
 
-# Which of SGLang's MoE runners can compute a model's experts, on this NVIDIA GPU and behind this all-to-all backend.
-#
-# SGLang accepts any pair, and a wrong one fails only once the weights have loaded, or in the first step.
-
-
+# They take tokens with this rank's own row ids, which is what our dispatchers give.
+STANDARD_INPUT_RUNNERS = ("deep_gemm", "triton", "humming")
 _FP4, _FP8, _BF16 = "FP4", "FP8", "BF16"
 _BLACKWELL_ONLY = ("flashinfer_trtllm", "flashinfer_trtllm_routed")
 # SGLang joins these to no dispatcher of DeepEP's, whatever the weights.
@@ -103,13 +103,6 @@ def _fault(launch: Launch, flag: str, given: str, backend: str, ours: bool) -> F
     use = f"use {' or '.join(working)}" if working else f"leave {flag} out, or use another backend"
     why = f"cannot run {experts} on this GPU under --moe-a2a-backend {backend} with {chosen}; {use}"
     return Fault(why, next(iter(working), None))
-
-
-# What carries tokens under `deepep` on a GPU, and in which modes.
-
-
-# They take tokens with this rank's own row ids, which is what our dispatchers give.
-STANDARD_INPUT_RUNNERS = ("deep_gemm", "triton", "humming")
 
 
 def why_not_deepep(launch: Launch) -> str | None:

@@ -13,16 +13,15 @@ from sglang_ep.formats.load import LOAD_KEY, to_trace
 from sglang_ep.formats.placement import SGLANG_KEY, checked_placement
 
 
-def is_first_boot(value: str, config: EpConfig) -> bool:
-    """Whether the server is to start from the placement that it saves, and has saved none yet."""
-    return config.resumes(value) and not Path(value).exists()
+def read_initial_location(
+    value: str, config: EpConfig, *, layers: int, experts: int, slots: int
+) -> tuple[str, np.ndarray] | None:
+    """Return SGLang's key for what it is, a placement or a load, and its array. value: a file's path, or JSON text.
 
-
-def read_initial_location(value: str, *, layers: int, experts: int, slots: int | None) -> tuple[str, np.ndarray]:
-    """Return SGLang's key for what it is, a placement or a load, and its array.
-
-    value: a file's path, or JSON text. slots: None if a placement may have any number.
+    The placement that a server saves for itself may have any number of slots, and is None until it has saved one.
     """
+    if (resumes := config.resumes(value)) and not Path(value).exists():
+        return None
     shown = " ".join((value if len(value) <= 200 else value[:200] + "...").split())
     model = f"the model has {layers} layers of {experts} experts"
     try:
@@ -33,7 +32,8 @@ def read_initial_location(value: str, *, layers: int, experts: int, slots: int |
                     f"it has neither `{SGLANG_KEY}` nor `{LOAD_KEY}`; `sglang-ep plan` writes a file that has"
                 )
             if SGLANG_KEY in content:
-                return SGLANG_KEY, checked_placement(_placement(content, (layers, slots), model), experts)
+                placement = _placement(content, (layers, None if resumes else slots), model)
+                return SGLANG_KEY, checked_placement(placement, experts)
             load = to_trace({LOAD_KEY: content[LOAD_KEY]}, Path(value)).counts
             if load.shape[-2:] != (layers, experts):
                 raise ValueError(f"its shape is {list(load.shape)}, but {model}")

@@ -8,8 +8,9 @@ from sglang.srt.server_args import ServerArgs
 
 from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, LEAST_RECORDED_STEPS, MOONEP, EpConfig, Plan, flag
-from sglang_ep.cpu.defaults import cpu_defaults
+from sglang_ep.cpu.platform import ATTENTION_BACKEND
 from sglang_ep.launch import checks, gpu
+from sglang_ep.launch.disaggregation import resolve_transfer
 from sglang_ep.launch.rule import Launch
 from sglang_ep.launch.rules import BALANCER, REQUESTS
 from sglang_ep.layers.compressed import ATTENTION_BACKEND as V4_ATTENTION
@@ -18,6 +19,9 @@ from sglang_ep.models.deepseek_config import routing_of
 logger = logging.getLogger(__name__)
 
 _V4_WINDOW_RATIO, _V4_LEAST_WINDOW_TOKENS = 0.1, 8192
+_CPU_REQUESTS_PER_REPLICA = 64
+_CPU_PREFILL_TOKENS_PER_REPLICA = 2048
+_CPU_MEMORY_FRACTION = 0.9
 _INCREMENTAL_OPTIONS = ("eplb_max_moves_per_step", "eplb_move_cost", "ep_baseline_algorithm")
 
 Declared = dict[str, object]
@@ -165,7 +169,7 @@ def _warn_of_idle_flags(launch: Launch) -> None:
 
 
 def _declare_cpu(launch: Launch) -> Declared:
-    args, declared = launch.args, cpu_defaults(launch.args)
+    args, declared = launch.args, _cpu_defaults(launch.args)
     logger.info("No accelerator found: serving on sglang-ep's CPU platform")
     if launch.all_to_all:
         way = "through shared pages" if args.nnodes <= args.pp_size else "over torch.distributed (gloo)"
@@ -176,7 +180,27 @@ def _declare_cpu(launch: Launch) -> Declared:
         steps, tokens = checks.draft_steps(launch), args.speculative_num_draft_tokens
         declared["speculative_eagle_topk"], declared["speculative_num_steps"] = 1, steps
         declared["speculative_num_draft_tokens"] = steps + 1 if tokens is None else tokens
-    return declared
+    return declared | resolve_transfer(args)
+
+
+def _cpu_defaults(args: ServerArgs) -> Declared:
+    replicas = args.attn_dp_size
+    unless_given = {
+        "attention_backend": ATTENTION_BACKEND,
+        # SGLang divides these two among the replicas. Its own would allow a CPU to be busy for minutes on one step.
+        "max_running_requests": _CPU_REQUESTS_PER_REPLICA * replicas,
+        "chunked_prefill_size": _CPU_PREFILL_TOKENS_PER_REPLICA * replicas,
+        # SGLang would hold back 1.5 MB for each token of a chunk, which for a large one is all of a small host.
+        "mem_fraction_static": _CPU_MEMORY_FRACTION,
+    }
+    if args.disaggregation_mode == "decode":
+        # For MHA, SGLang would choose a pool that is registered with CUDA.
+        unless_given["disaggregation_decode_retraction_backup"] = "cpu_tensor"
+    defaults = {name: value for name, value in unless_given.items() if getattr(args, name) is None}
+    if args.dtype == "auto":
+        # 16-bit arithmetic is slower on a CPU, not faster. The weights still keep the checkpoint's precision.
+        defaults["dtype"] = "float32"
+    return defaults | {"disable_cuda_graph": True}
 
 
 def _declare_deepep(launch: Launch) -> Declared:

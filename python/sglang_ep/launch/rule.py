@@ -20,8 +20,6 @@ from sglang_ep.host import ALLOW_UNTESTED, allows_untested, needs_cpu_platform
 from sglang_ep.launch.model_files import chosen_class, is_ours
 from sglang_ep.models import DEEPSEEK_V4
 
-# A launch, as the rules and the defaults read it.
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -126,9 +124,6 @@ class Launch:
     @property
     def slots(self) -> int:
         return int(self.layout.num_logical_experts + self.args.ep_num_redundant_experts)
-
-
-# What a launch rule is, and the common kinds. `rules.py` has the table.
 
 
 class Stage(Enum):

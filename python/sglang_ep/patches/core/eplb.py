@@ -48,7 +48,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from sglang_ep.config import HIERARCHICAL, INCREMENTAL_ALGORITHMS, TRIVIAL_LOCATION, EpConfig
 from sglang_ep.distributed.transport import memory_taken_by
 from sglang_ep.formats.placement import SGLANG_KEY
-from sglang_ep.launch.initial_location import is_first_boot, read_initial_location
+from sglang_ep.launch.initial_location import read_initial_location
 from sglang_ep.layers.moe.layout import live_placements
 from sglang_ep.patches import hooks
 from sglang_ep.planning.dispatch.plain import slots_of_experts
@@ -83,11 +83,9 @@ def _initial_location(read_sglangs: Callable[..., Any], model_config: Any, moe_e
     if moe.init_expert_location == TRIVIAL_LOCATION or model is None:
         return read_sglangs(model_config, moe_ep_rank)
     experts = model.num_logical_experts
-    given, config, found = moe.init_expert_location, EpConfig.of(get_server_args()), None
+    given, config = moe.init_expert_location, EpConfig.of(get_server_args())
     slots = experts + moe.ep_num_redundant_experts
-    if not is_first_boot(given, config):
-        wanted = None if config.resumes(given) else slots
-        found = read_initial_location(given, layers=model.num_layers, experts=experts, slots=wanted)
+    found = read_initial_location(given, config, layers=model.num_layers, experts=experts, slots=slots)
     if config.resumes(given):
         found = get_parallel().tp_group.broadcast_object(found)
     if found is None:

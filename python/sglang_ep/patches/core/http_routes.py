@@ -59,6 +59,7 @@ from sglang_ep.patches.core.front_end import http_app
 from sglang_ep.runtime import EpRuntime
 from sglang_ep.runtime.status import status_of
 
+_STATES = f"{internal_state.__name__}.SchedulerInternalStateController"
 _KEY = "sglang_ep"
 # In the HTTP server's process: what the first scheduler has just said, for the top level of the same reply.
 _live: dict[str, object] = {}
@@ -68,19 +69,15 @@ _SAMPLE_REQUEST = "sglang_ep_sample"
 
 def apply() -> None:
     hooks.after("sglang.srt.server_args.ServerArgs.resolved_dict", _add_flags)
-    hooks.after(
-        "sglang.srt.managers.scheduler_components.internal_state.SchedulerInternalStateController.get_internal_state",
-        _add_state,
-    )
+    hooks.after(f"{_STATES}.get_internal_state", _add_state)
     hooks.around("sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin.get_internal_state", _keep_state)
 
-    hooks.after(f"{internal_state.__name__}.SchedulerInternalStateController._update_handlers", _add_handler)
+    hooks.after(f"{_STATES}._update_handlers", _add_handler)
     hooks.around("sglang.srt.eplb.eplb_manager.EPLBManager.on_forward_pass_end", _unless_off)
 
     hooks.after("sglang.srt.managers.tokenizer_manager.TokenizerManager.__init__", _add_load_route)
 
-    states = "sglang.srt.managers.scheduler_components.internal_state.SchedulerInternalStateController"
-    hooks.after(f"{states}.get_internal_state", _add_sample)
+    hooks.after(f"{_STATES}.get_internal_state", _add_sample)
 
 
 async def _keep_state(ask: Callable[..., Awaitable[list[dict]]], *args: object) -> list[dict]:

@@ -7,12 +7,11 @@ Why: SGLang gives each rank nearly all of the free memory, as if it had a device
 
 Drop when: SGLang asks the platform for a rank's share of memory.
 
-Lets Mooncake carry a cache that is in host memory: over TCP on a host with no RDMA device, and with page indices as
-plain arrays. Names what is missing if it does not import. Has a decode server refuse a cache of another precision.
+Lets Mooncake carry a cache that is in host memory, with page indices as plain arrays. Names what is missing if it does
+not import. Has a decode server refuse a cache of another precision.
 
-Why: SGLang stops at a `--disaggregation-ib-device` on such a host, and stages each chunk's indices in pinned memory,
-behind a CUDA event. It compares the servers' `--kv-cache-dtype`, where `auto` may be float32 or 16 bits; pages are
-copied as bytes, so the answers would be wrong.
+Why: SGLang stages each chunk's indices in pinned memory, behind a CUDA event. It compares the servers'
+`--kv-cache-dtype`, where `auto` may be float32 or 16 bits; pages are copied as bytes, so the answers would be wrong.
 
 Drop when: SGLang does that only for a cache that is on a GPU, and compares the pools' dtypes.
 """
@@ -20,13 +19,11 @@ Drop when: SGLang does that only for a cache that is on a GPU, and compares the 
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.runtime_context import get_server_args
 
 from sglang_ep import compat
 from sglang_ep.cpu.memory import kv_cache_bytes, ranks_on_host
-from sglang_ep.launch.disaggregation import require_mooncake, resolve_transfer
+from sglang_ep.launch.disaggregation import require_mooncake
 from sglang_ep.patches import hooks
 
 _MOONCAKE = "sglang.srt.distributed.device_communicators.mooncake_transfer_engine.MooncakeTransferEngine"
@@ -37,7 +34,6 @@ def apply() -> None:
     # Used only to divide free memory by NUMA nodes, which our ranks are not tied to. It needs `lscpu`.
     hooks.replace(compat.path_of("get_cpu_ids_by_node"), lambda: ["all"])
 
-    register_resolution_hook("handle_pd_disaggregation")(_resolve_transfer)
     hooks.before(f"{_MOONCAKE}.__init__", _prepare_mooncake)
     hooks.after("sglang.srt.disaggregation.utils.get_pd_kv_layout", lambda layout, pool: layout or str(pool.dtype))
 
@@ -52,9 +48,3 @@ def _prepare_mooncake(*_: Any, **__: Any) -> None:
     require_mooncake()
     # Only now: this imports prometheus_client, which must not happen before SGLang has named its multiprocess folder.
     hooks.assign("sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender.supports_host_tensor_indices", False)
-
-
-def _resolve_transfer(server_args: Any, step: Callable[[Any], None]) -> None:
-    if declared := resolve_transfer(resolving_view(server_args)):
-        declare_resolution(server_args, "sglang-ep", **declared)
-    step(server_args)

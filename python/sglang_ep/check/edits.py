@@ -10,9 +10,6 @@ from sglang_ep.simulator.compare import usual_redundant
 from sglang_ep.simulator.crossings import DYNAMIC
 from sglang_ep.simulator.settings import LP, METHODS, Flags, Result, Setting, flags_of
 
-# Which flags to change in a launch.
-
-
 # With no load to go by, a rank gets a replica if it has too few experts to even out, and keeps this much of its cache.
 _FEW_EXPERTS, _LEAST_CACHE_LEFT = 16, 0.85
 _REPLICAS, _BACKEND, _DISPATCH = "--ep-num-redundant-experts", "--moe-a2a-backend", "--ep-dispatch-algorithm"
@@ -21,10 +18,10 @@ _METHOD = "--load-balance-method"
 
 def usual_settings(given: Resolved, command: Command, keeps_replicas: bool) -> Iterator[Result]:
     """List what to run where there is no load to go by, as rows of `simulate`'s. Each is for if the last is refused."""
-    present, model = given.setting, given.hardware.model
+    present, model = given.setting, given.whole.model
     if given.plan.moonep or (given.plan.incremental and (given.plan.balanced or not command.has(_DISPATCH))):
         return
-    fills = given.phase != DECODE and given.server.offers_waterfill(model)
+    fills = given.phase != DECODE and given.setup.offers_waterfill(plain=False)
     usual = Setting("balanced", present.redundant, waterfill=present.waterfill or fills)
     wide = model.experts <= _FEW_EXPERTS * given.ranks
     if wide and not (present.redundant or keeps_replicas or usual.waterfill or given.cuts_crossings):
@@ -40,7 +37,7 @@ def usual_settings(given: Resolved, command: Command, keeps_replicas: bool) -> I
 
 def edit_for(row: Result, given: Resolved, command: Command) -> Flags:
     """Return the changes that make a launch run a row's setting."""
-    changes, args = flags_of(row, given.exact), given.args
+    changes, args = flags_of(row, given.setup.exact), given.args
     if given.plan.moonep and row["dispatch"] != MOONEP:
         changes[_BACKEND] = "deepep"
     if not row["redundant"] and not command.has(_REPLICAS):
@@ -145,7 +142,7 @@ def lost_paths(plain: Resolved, edited: Resolved) -> Iterator[str]:
         yield "DeepEP: tokens travel over NCCL."
     elif after.moe_a2a_backend == "deepep" and before.deepep_mode != "normal" == after.deepep_mode:
         yield f"DeepEP's low-latency mode. {_NORMAL_MODE}"
-    if edited.exact:
+    if edited.setup.exact:
         yield "The host's running ahead of the GPU: --moonep-plan exact waits for each layer's counts."
     if after.enable_waterfill and not before.enable_waterfill:
         yield "The shared expert's running beside dispatch. The forecast counts its time as not hidden."

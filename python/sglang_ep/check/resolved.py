@@ -1,16 +1,23 @@
-"""What a resolved launch runs, in `simulate`'s terms."""
+"""What a resolved launch runs, in `simulate`'s terms, and its forecasts for a load and for some prompts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
 
 from sglang_ep.balancing.deployment import Arguments, Deployment
-from sglang_ep.balancing.windows import DECODE, PREFILL
+from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.config import BALANCED, MOONEP, OPTIONS, TRIVIAL_LOCATION, EpConfig, Plan
 from sglang_ep.planning.cost.model_shape import ModelShape
+from sglang_ep.simulator.compare import compare
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
+from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
-from sglang_ep.simulator.settings import LP, Result, Server, Setting, memory_of
+from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
+from sglang_ep.simulator.prompts import Prompts
+from sglang_ep.simulator.settings import LP, Result, Setting, Setup
+from sglang_ep.simulator.traffic import Traffic
+from sglang_ep.simulator.whole_step import Contender, WholeStep, forecast_result
 
 
 @dataclass(frozen=True)
@@ -53,17 +60,9 @@ class Resolved:
         return self.deployment.ranks
 
     @property
-    def nodes(self) -> int:
-        return self.deployment.nodes
-
-    @property
     def phase(self) -> str | None:
         """None for a server that does both."""
         return self.args.disaggregation_mode if self.args.disaggregation_mode in (PREFILL, DECODE) else None
-
-    @property
-    def exact(self) -> bool:
-        return self.plan.moonep and self.reply["moonep_plan"] == "exact"
 
     @property
     def cuts_crossings(self) -> bool:
@@ -71,16 +70,29 @@ class Resolved:
         return self.deployment.crossings_count
 
     @cached_property
-    def server(self) -> Server:
-        args, backend = self.args, self._arguments.moe_a2a_backend
-        # Single-batch overlap hides the shared expert behind the travel, which a fused one cannot be.
-        fuses = not (args.disable_shared_experts_fusion or args.enable_single_batch_overlap)
+    def setup(self) -> Setup:
+        """Its model's sizes are cut to what one rank has."""
+        args = self.args
         overlaps = args.enable_two_batch_overlap or args.enable_single_batch_overlap
-        return Server(fuses, backend == "deepep" and not overlaps, self.setting, self._arguments)
+        return Setup(
+            replace(self.whole, model=self._share(self.whole.model), mem_fraction=args.mem_fraction_static),
+            self.ranks,
+            ranks_per_node=self.deployment.node_size,
+            phase=self.phase,
+            crossing_cost=self.reply["ep_crossing_cost"],
+            batch_overlap=bool(args.enable_two_batch_overlap),
+            rebalance_interval=args.eplb_rebalance_num_iterations,
+            moonep_plan=self.reply["moonep_plan"] if self.plan.moonep else "ahead",
+            arguments=self._arguments,
+            # Single-batch overlap hides the shared expert behind the travel, which a fused one cannot be.
+            fuses=not (args.disable_shared_experts_fusion or args.enable_single_batch_overlap),
+            takes_slots=self._arguments.moe_a2a_backend == "deepep" and not overlaps,
+            present=self.setting,
+        )
 
     @cached_property
     def setting(self) -> Setting:
-        args, plan, groups = self.args, self.plan, self.whole.model.groups
+        args, plan, groups, nodes = self.args, self.plan, self.whole.model.groups, self.deployment.nodes
         # A placement from a file is taken to be as good as one of SGLang's.
         method = "eplb" if args.enable_eplb or args.init_expert_location != TRIVIAL_LOCATION else "none"
         dispatch = args.ep_dispatch_algorithm if args.ep_dispatch_algorithm in (STATIC, LP) else DYNAMIC
@@ -99,14 +111,9 @@ class Resolved:
             dispatch,
             slots=self.reply["moonep_prefetch_slots"] * plan.moonep,
             shared=plan.moonep and self.reply["moonep_slot_memory"] == "shared",
-            hierarchical=grouped and self.nodes > 1 and groups % self.nodes == 0,
+            hierarchical=grouped and nodes > 1 and groups % nodes == 0,
             waterfill=args.enable_waterfill and self.phase != DECODE,
         )
-
-    @cached_property
-    def hardware(self) -> Hardware:
-        """With the model's sizes cut to what one rank has."""
-        return replace(self.whole, model=self._share(self.whole.model), mem_fraction=self.args.mem_fraction_static)
 
     def _share(self, model: ModelShape) -> ModelShape:
         args = self.args
@@ -126,9 +133,76 @@ class Resolved:
 
     def memory(self, setting: Setting | None = None) -> Result:
         """That of its own setting, or of another."""
-        model = self.hardware.model
-        found = memory_of(
-            setting or self.setting, self.hardware, self.ranks, (model.moe_layers, model.experts), self.exact
+        hardware = self.setup.hardware
+        assert hardware.gpu
+        found = self.setup.memory(setting or self.setting, hardware.model.moe_layers, hardware.model.experts)
+        return found | {"allowed_gb": hardware.gpu.memory_gb * hardware.mem_fraction}
+
+
+def forecast(
+    given: Resolved, load: Load, other: Load | None, keeps_replicas: bool, advance: Callable[[float], None]
+) -> Result:
+    """Return `simulate`'s result. Its first layout decides the edit: prefill's, if the load may be of either phase."""
+    args = given.args
+    if args.pp_size > 1:
+        raise InputError("--load needs a launch that can rebalance: experts on two ranks or more, and no --pp-size")
+    tokens = {phase: max(_batch(given, phase) * args.attn_dp_size // given.ranks, 1) for phase in PHASES}
+    hardware = replace(given.setup.hardware, recorded=load.trace.costs)
+    setup = replace(given.setup, hardware=hardware, redundant=given.setting.redundant if keeps_replicas else None)
+    return compare(Traffic(load, other, tokens_a_rank=tokens), [setup], advance)
+
+
+def whole_step(given: Resolved, edited: Resolved, prompts: Prompts, simulated: Result | None) -> Result:
+    """Forecast the edited launch's tokens a second, in each phase that it runs.
+
+    simulated: from `forecast`. Without it, every side's experts are taken as even.
+    """
+    args, phases = given.args, []
+    if args.pp_size > 1:
+        raise InputError("--prompts has no forecast for a launch with --pp-size")
+    if args.disable_radix_cache:
+        prompts = prompts._replace(requests=[prompt._replace(blocks=[]) for prompt in prompts.requests])
+    layouts = simulated["layouts"] if simulated else []
+    for phase in [given.phase] if given.phase else PHASES:
+        layout = next((each for each in layouts if phase in each["phase"]), None)
+        launch, ours = (_side(each, layout) for each in (given, edited))
+        best = (
+            _side(given, layout, layout and layout["advice"]["baseline"]) if layout else launch._replace(interval=None)
         )
-        assert self.hardware.gpu
-        return found | {"allowed_gb": self.hardware.gpu.memory_gb * self.hardware.mem_fraction}
+        # A request of a speculative decode step has several tokens, of which only some are kept.
+        batch = _batch(given, phase) // ((phase == DECODE and args.speculative_num_draft_tokens) or 1)
+        server = WholeStep(given.whole, phase, args.tp_size, args.nnodes, args.attn_dp_size, max(batch, 1))
+        phases.append(server.compare(prompts, launch, best, ours))
+    return forecast_result(prompts, given.whole, "your launch", bool(simulated), phases)
+
+
+def _side(launch: Resolved, layout: Result | None, row: Result | None = None) -> Contender:
+    """Describe a launch, with a row of the layout's in place of its own balancing of the experts if one is given."""
+    args, setting = launch.args, Setting.of_row(row) if row else launch.setting
+    method = BALANCED if launch.plan.requests else args.load_balance_method
+    stalls = row or (args.enable_eplb and not launch.plan.incremental)
+    interval = args.eplb_rebalance_num_iterations if stalls else None
+    kv_tokens = min(launch.memory(setting)["kv_tokens_per_rank"], args.max_total_tokens or 2**62)
+    if not layout:
+        return Contender(method, setting, kv_tokens, interval=interval)
+    # A setting that was not scored counts as the launch that was given.
+    alike = [each for each in layout["sweep"] if _placing(Setting.of_row(each)) == _placing(setting)]
+    row = max(alike, key=lambda each: Setting.of_row(each) == setting, default=layout["advice"]["present"])
+    side = Contender.of(method, row, layout, bool(args.enable_two_batch_overlap), interval)
+    return side._replace(setting=setting, kv_tokens=kv_tokens)
+
+
+def _placing(setting: Setting) -> tuple[object, ...]:
+    """Leave out Waterfill, which decode's layout lacks, and the dispatch where it has no replicas to choose among."""
+    dispatch = setting.dispatch if setting.redundant or setting.slots else None
+    return setting.placement, setting.redundant, setting.slots, setting.shared, setting.hierarchical, dispatch
+
+
+def _batch(given: Resolved, phase: str) -> int:
+    """Return a DP rank's tokens in a step. A prefill fills its chunk, but a decode seldom reaches its limit."""
+    args = given.args
+    if phase == PREFILL:
+        return int(args.chunked_prefill_size if (args.chunked_prefill_size or 0) > 0 else args.max_prefill_tokens)
+    usual = TOKENS_A_RANK[DECODE] * max(given.ranks // args.attn_dp_size, 1)
+    limit = (args.max_running_requests or 0) * (args.speculative_num_draft_tokens or 1) // args.attn_dp_size
+    return int(min(limit or usual, usual))

@@ -14,11 +14,10 @@ from typing import NamedTuple
 from rich.console import Console, ConsoleOptions, RenderResult
 
 from sglang_ep import host
-from sglang_ep.check import edits, this_host
+from sglang_ep.check import edits
 from sglang_ep.check.command import MODEL_FLAGS, Command, as_line, launch_of
-from sglang_ep.check.forecast import forecast, whole_step
-from sglang_ep.check.resolved import Resolved
-from sglang_ep.check.resolver import Resolve, resolver
+from sglang_ep.check.resolved import Resolved, forecast, whole_step
+from sglang_ep.check.resolver import Resolve, lacks_location, request_for, resolver, write_config
 from sglang_ep.check.shell import UNKNOWN
 from sglang_ep.cli import simulate_text
 from sglang_ep.cli.client import Client
@@ -30,10 +29,8 @@ from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import Load
-from sglang_ep.simulator.prompts import open_prompts
+from sglang_ep.simulator.prompts import Prompts, open_prompts
 from sglang_ep.simulator.settings import Flags, as_text
-
-__all__ = ["describe", "run"]
 
 _URL = re.compile(r"https?://\S+|[\w.:\[\]-]+:\d+(/\S*)?")
 
@@ -92,8 +89,8 @@ def _check(
         variables = {name: value for name, value in variables.items() if name not in unknown}
     with TemporaryDirectory() as folder:
         # This refuses what is not certain now, and not after the resolver's slow start.
-        this_host.request_for(command, Path(folder))
-        notes += this_host.write_config(command, model, Path(folder))
+        request_for(command, Path(folder))
+        notes += write_config(command, model, Path(folder))
         whole = Hardware.of(folder, gpu)
         shape = replace(whole.model, name=Path(model or command.value(*MODEL_FLAGS) or "").name)
         variables |= _v4_precision(shape, variables)
@@ -103,10 +100,9 @@ def _check(
             loads = [open_load(path, None, whole.model.experts) for path in paths]
             for load in loads:
                 whole.require_fit(load)
-            if prompts:
-                open_prompts(prompts)
+            opened = open_prompts(prompts) if prompts else None
             _announce(f"Starting SGLang as if on {gpu}. That can take a minute")
-            return _Check(command, resolve, Path(folder), whole, notes).run(loads, prompts)
+            return _Check(command, resolve, Path(folder), whole, notes).run(loads, opened)
 
 
 def _announce(step: str) -> None:
@@ -143,12 +139,12 @@ class _Check:
     def _resolved(self, changes: Flags, label: str = "Resolving the edited launch") -> Resolved | str:
         """Resolve the launch with these changes. Returns why it is refused, if it is."""
         with progress(label):
-            (reply,) = self._resolve(this_host.request_for(self._command.assuming(changes), self._folder))
+            (reply,) = self._resolve(request_for(self._command.assuming(changes), self._folder))
         if "refused" in reply:
             return str(reply["refused"]).replace(str(self._folder), self._whole.model.name)
         return Resolved(reply, self._whole)
 
-    def run(self, loads: list[Load], prompts: str | None) -> Result:
+    def run(self, loads: list[Load], prompts: Prompts | None) -> Result:
         command = self._command
         if isinstance(given := self._resolved({}, "Starting SGLang, and resolving the launch"), str):
             return self._refused(given)
@@ -194,7 +190,7 @@ class _Check:
         command = self._command
         location, saved = (command.value(name) for name in ("--init-expert-location", "--eplb-save-placement"))
         keeps_replicas = location not in (None, "trivial", saved)
-        if keeps_replicas and this_host.lacks_location(command):
+        if keeps_replicas and lacks_location(command):
             self._notes.append(f"{location} is not on this host, so it is not checked. Its replicas are kept.")
         rows = list(edits.usual_settings(given, command, keeps_replicas))
         if not loads:

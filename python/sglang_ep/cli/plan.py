@@ -3,7 +3,6 @@
 import json
 import shlex
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from sglang_ep.formats.writing import PLACEMENT_SUFFIXES, check_output, write_pl
 from sglang_ep.planning.loads import arrivals
 from sglang_ep.simulator.crossings import STATIC
 from sglang_ep.simulator.hardware import Hardware
-from sglang_ep.simulator.planned import Score, plan_load, plans_crossings, sample_layers, sent_under
+from sglang_ep.simulator.planned import Score, plan_load, plans_crossings, sent_under
 from sglang_ep.simulator.settings import Setting, Setup
 from sglang_ep.simulator.tokens import guess_note, has_tokens
 
@@ -52,9 +51,8 @@ def run(
     source.check_layout(ranks, redundant, nodes, groups)
 
     # The other engines choose among replicas with no regard to a token's other routes.
-    setup = Setup(
-        ranks, nodes, hardware, groups, crossing_cost=crossing_cost if engine == "sglang" else crossing_cost or 0
-    )
+    crossing_cost = crossing_cost if engine == "sglang" else crossing_cost or 0
+    setup = Setup(hardware, ranks, ranks // nodes, groups, crossing_cost=crossing_cost)
     deployment = setup.deployment(Setting("balanced", redundant, hierarchical=bool(groups), waterfill=shared), None)
     by_time = plans_crossings(source, shape, deployment)
     steps, slots = source.trace.steps, source.experts + redundant
@@ -70,9 +68,8 @@ def run(
         else:
             before = start
         scores = [Score.of(steps, rows, ranks).balancedness for rows in (before, placement)]
-        tokens = sample_layers(source, shape)
-        sent = sent_under(tokens, before, deployment, STATIC, False)
-        sent_after = sent_under(tokens, placement, deployment, BALANCED if by_time else STATIC, shared)
+        sides = (before, STATIC, False), (placement, BALANCED if by_time else STATIC, shared)
+        sent = sent_under(source, shape, deployment, *sides)
 
     rows, remarks = placement, [*source.notes, *(given.notes if given else ())]
     # The other engines need a row for the MTP layer if they run it. SGLang takes none.
@@ -102,8 +99,8 @@ def run(
         "from": current and str(current),
         "balancedness_before": scores[0],
         "balancedness_after": scores[1],
-        "crossings_before": fmean(each.crossings for each in sent),
-        "crossings_after": fmean(each.crossings for each in sent_after),
+        "crossings_before": sent[0].crossings,
+        "crossings_after": sent[1].crossings,
         "crossings_guessed": not has_tokens(source),
         "moves": int(arrivals(start, placement, ranks).sum()),
         "slots": slots * int(source.is_moe.sum()),

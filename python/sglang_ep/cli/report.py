@@ -1,7 +1,6 @@
 """`sglang-ep report`"""
 
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,13 @@ from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
 from sglang_ep.config import BALANCED, MOONEP
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import check_output
-from sglang_ep.simulator.compare import Limits, check_size, compare, setup_of, usual_ranks
+from sglang_ep.simulator.compare import compare
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
-from sglang_ep.simulator.planned import Score, placement_of, plan_load, sample_layers, sent_under
-from sglang_ep.simulator.settings import Setting
+from sglang_ep.simulator.planned import Score, placement_of, plan_load, sent_under
+from sglang_ep.simulator.settings import Setting, Setup
 from sglang_ep.simulator.tokens import guess_note, has_tokens
 from sglang_ep.simulator.traffic import Traffic
 
@@ -58,25 +57,22 @@ def run(
     if not (ranks := ranks or next((each.ranks for each in given if each.ranks), None)):
         if given:
             raise CommandError(f"{placement or current} does not say how many ranks it is for: give --ranks")
-        ranks = usual_ranks(hardware)
+        ranks = hardware.usual_ranks()
         if not (hardware.recorded or hardware.launch):
             remarks.append(f"No file says how many ranks there are, so {ranks} were assumed (--ranks).")
-    check_size(source, ranks, None)
+    source.check_size(ranks, None)
     before = source.placement(current, ranks, None if placement else redundant, is_moe).rows if current else None
     after = source.placement(placement, ranks, redundant, is_moe).rows if placement else None
     if before is not None and not placement:
         redundant = before.shape[1] - source.experts
     if redundant is not None:
         source.check_layout(ranks, redundant)
-    setup = setup_of(
-        ranks, hardware, options["ranks_per_node"], None, options["crossing_cost"], options["batch_overlap"]
-    )
-    steps = source.steps((step_tokens or TOKENS_A_RANK[options["phase"] or PREFILL]) * ranks)
+    setup = Setup(hardware, ranks, redundant=None if placement else redundant, **options)
+    steps = source.steps((step_tokens or TOKENS_A_RANK[setup.phase or PREFILL]) * ranks)
 
     with simulating() as advance:
         try:
-            traffic, limits = traffic or Traffic(source, None, step_tokens), Limits(None if placement else redundant)
-            comparison = compare(source, traffic, hardware, advance, ranks=[ranks], limits=limits, **options)
+            comparison = compare(traffic or Traffic(source, None, step_tokens), [setup], advance)
         except InputError as error:
             comparison = None
             remarks.append(f"There is no comparison with SGLang's EPLB. {error}.")
@@ -99,11 +95,8 @@ def run(
 
     with progress("Drawing"):
         scores, nodes = (Score.of(steps, before, ranks), Score.of(steps, after, ranks)), setup.nodes
-        tokens, dispatch = sample_layers(source, shape), _DRAWN_AS.get(setting.dispatch, DYNAMIC)
-        sent = (
-            sent_under(tokens, before, deployment, STATIC, False),
-            sent_under(tokens, after, deployment, dispatch, setting.waterfill),
-        )
+        dispatch = _DRAWN_AS.get(setting.dispatch, DYNAMIC)
+        sent = sent_under(source, shape, deployment, (before, STATIC, False), (after, dispatch, setting.waterfill))
         remarks += guess_note(source, hardware.model)
         result = {
             "load": source.summary(),
@@ -116,8 +109,8 @@ def run(
             "balancedness_before": scores[0].balancedness,
             "balancedness_after": scores[1].balancedness,
             "nodes": nodes,
-            "crossings_before": fmean(each.crossings for each in sent[0]),
-            "crossings_after": fmean(each.crossings for each in sent[1]),
+            "crossings_before": sent[0].crossings,
+            "crossings_after": sent[1].crossings,
             "crossings_guessed": not has_tokens(source),
             **_worst(source, after, *scores),
             "comparison": comparison,
@@ -125,8 +118,7 @@ def run(
             "notes": remarks,
         }
         pictures = figures.draw_all(source.totals, after, *scores)
-        by_link = (np.mean([each.by_link for each in layers], axis=0) for layers in sent)
-        pictures["links"] = figures.links("Node" if nodes > 1 else "Rank", *by_link)
+        pictures["links"] = figures.links("Node" if nodes > 1 else "Rank", sent[0].by_link, sent[1].by_link)
         shown = {"text": simulate_text, "draw_gain": figures.gain_for_memory, "title": describe_load(source.summary())}
         write_html(output, "report.html.jinja", result=result, pictures=pictures, **shown)
     return result

@@ -8,9 +8,10 @@ from sglang_ep.cli.simulate_text import describe
 from sglang_ep.cli.simulating import open_load, simulating
 from sglang_ep.cli.terminal import CommandError, Result
 from sglang_ep.config import BALANCED
-from sglang_ep.simulator.compare import Limits, compare
+from sglang_ep.simulator.compare import compare
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.prompts import Prompts, open_prompts
+from sglang_ep.simulator.settings import Setup
 from sglang_ep.simulator.traffic import Traffic
 from sglang_ep.simulator.whole_step import SGLANGS_METHODS, Contender, WholeStep, forecast_result
 
@@ -25,9 +26,7 @@ def run(
     experts: int | None,
     step_tokens: int | None,
     max_steps: int | None,
-    redundant: int | None,
-    prefetch_slots: int | None,
-    eplb_dispatch: str | None,
+    ranks: list[int] | None,
     prompts: str | None,
     everything: bool,
     **options: Any,
@@ -38,10 +37,10 @@ def run(
     opened = open_prompts(prompts) if prompts else None
     if opened and not (hardware.gpu and hardware.known):
         raise CommandError("--prompts needs a GPU's times and the model's sizes: give --gpu and --model")
-    limits = Limits(redundant, prefetch_slots, eplb_dispatch, rule=everything)
+    setups = [Setup(hardware, count, scores_rule=everything, **options) for count in ranks or [hardware.usual_ranks()]]
     with simulating() as advance:
         traffic = Traffic(source, other, step_tokens, max_steps)
-        result = compare(source, traffic, hardware, advance, limits=limits, **options)
+        result = compare(traffic, setups, advance)
         result["whole_step"] = opened and _whole_step(result, opened, hardware, traffic, options["rebalance_interval"])
     result["notes"] = [*source.notes, *(other.notes if other else ()), *result["notes"]]
     return {"load": source.summary(), "score": other and other.summary(), "all": everything, **result}

@@ -34,12 +34,12 @@ def _memory(row: Result) -> float:
 def advise(by_setting: dict[Setting, Result], comparison: Comparison, guessed: bool) -> Result:
     """Choose a setting and give its flags, and add each row's gains to it. guessed: as `choose` takes it."""
     setup, rows, rest_ms = comparison.setup, list(by_setting.values()), comparison.rest_ms
-    time = OVERLAPPED_TIME if setup.overlaps else PLAIN_TIME
+    time = OVERLAPPED_TIME if setup.batch_overlap else PLAIN_TIME
     others = [row for row in rows if row["dispatch"] not in (MOONEP, "rule") and row["fits"] is not False]
     overlapped = min((row[OVERLAPPED_TIME] for row in others), default=float("inf"))
     for row in rows:
         # The server may run the overlap that moonep rules out. Unless it is known not to, moonep must win either way.
-        forgoes = row["dispatch"] == MOONEP and setup.overlaps is None and row[time] > overlapped
+        forgoes = row["dispatch"] == MOONEP and setup.batch_overlap is None and row[time] > overlapped
         row["candidate"] = row["dispatch"] != "rule" and not forgoes
 
     candidates = [row for row in rows if row["candidate"]]
@@ -60,7 +60,7 @@ def advise(by_setting: dict[Setting, Result], comparison: Comparison, guessed: b
         "fits": bool(best),
         "baseline": baseline,
         "baseline_flags": baseline and _launch_flags(baseline, comparison),
-        "present": by_setting[setup.server.present] if setup.server.present else None,
+        "present": by_setting[setup.present] if setup.present else None,
         # How much faster moonep would be, on a server that has no use for overlap.
         "moonep_forgone": (best or unbalanced)[time] / withheld[time] if withheld else None,
     }
@@ -99,10 +99,10 @@ def _plans_decode(row: Result, comparison: Comparison) -> bool:
 def _launch_flags(row: Result, comparison: Comparison) -> str:
     setup, dispatch = comparison.setup, row["dispatch"]
     flags: Flags = {"--tp-size": str(setup.ranks), "--ep-size": str(setup.ranks)}
-    flags |= {"--nnodes": str(setup.nodes) if setup.nodes > 1 else None, "--moe-a2a-backend": setup.server.backend}
+    flags |= {"--nnodes": str(setup.nodes) if setup.nodes > 1 else None, "--moe-a2a-backend": setup.backend}
     flags |= flags_of(row, setup.exact)
     if flags["--enable-eplb"]:
-        flags["--eplb-rebalance-num-iterations"] = str(setup.interval)
+        flags["--eplb-rebalance-num-iterations"] = str(setup.rebalance_interval)
     if dispatch in (BALANCED, MOONEP) and setup.crossing_cost is not None:
         flags["--ep-crossing-cost"] = f"{setup.crossing_cost:g}"
     if dispatch == MOONEP:

@@ -1,6 +1,5 @@
 """The model and the GPU that `simulate` and `report` estimate for, and what fits in that GPU's memory."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,8 @@ from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.inputs import Load
 
 CPU = "cpu"
+# NVIDIA's checkpoints say how they are quantised in a file of their own.
+CONFIG, QUANTISATION = "config.json", "hf_quant_config.json"
 # Each is a model and a GPU.
 PRESETS = {"v3-h100": "v3", "v4-pro-h100": "v4-pro", "v4-flash-h100": "v4-flash", "granite-cpu": "granite"}
 # For a load of no known model, by its experts.
@@ -135,12 +136,19 @@ class Hardware:
         free_gb = self.gpu.memory_gb * self.mem_fraction - self.weights_gb(ranks) - extra_gb
         return max(int(free_gb * 1e9 / self.model.kv_bytes), 0)
 
-    def fewest_ranks(self) -> int:
-        """Find the fewest ranks of 8, 16, 32 and 64 that hold the model and a cache."""
-        held = (
-            ranks for ranks in (8, 16, 32, 64) if (left := self.kv_tokens(ranks, 0)) is None or left >= LEAST_KV_TOKENS
-        )
-        return next(held, 8)
+    @property
+    def recorded_layout(self) -> tuple[int, int] | None:
+        """The ranks and the nodes of the server that the load is from, if it spread its experts."""
+        if self.launch and self.launch.ranks > 1:
+            return self.launch.ranks, self.launch.nodes
+        return (len(self.recorded.slowness), self.recorded.nodes) if self.recorded else None
+
+    def usual_ranks(self) -> int:
+        """Return the recorded server's, or else the fewest of 8, 16, 32 and 64 that hold the model and a cache."""
+        if self.recorded_layout:
+            return self.recorded_layout[0]
+        caches = {ranks: self.kv_tokens(ranks, 0) for ranks in (8, 16, 32, 64)}
+        return next((ranks for ranks, left in caches.items() if left is None or left >= LEAST_KV_TOKENS), 8)
 
     @property
     def warnings(self) -> list[str]:
@@ -155,9 +163,8 @@ class Hardware:
 
     def notes(self, nodes: int) -> list[str]:
         notes = []
-        if self.gpu and replace(self.model, name="v3", other_gb=0, kv_bytes=0) != replace(
-            MODELS["v3"], other_gb=0, kv_bytes=0
-        ):
+        v3 = MODELS["v3"]
+        if self.gpu and replace(self.model, name=v3.name, other_gb=v3.other_gb, kv_bytes=v3.kv_bytes) != v3:
             notes.append("The times were measured for DeepSeek-V3 in FP8, and are scaled by size. That is less sure.")
         if self.gpu and nodes > (most := min(max(links) for links in self.gpu.links.values())):
             notes.append(f"DeepEP was measured on at most {most} node(s), and more are taken to be no slower.")
@@ -173,14 +180,22 @@ def _model(name: str) -> tuple[ModelShape, AttentionSizes]:
         return MODELS[name.lower()], SIZES[name.lower()]
     if not (path := Path(name)).exists():
         raise InputError(f"--model {name} is no file, and none of {', '.join(MODELS)}")
-    path = path / "config.json" if path.is_dir() else path
-    with naming(path):
-        if not isinstance(config := read_content(path), dict):
-            raise ValueError("it is not a model's config.json")
-        # NVIDIA's checkpoints say how they are quantised in a file of their own.
-        if (other := path.with_name("hf_quant_config.json")).exists():
-            config.setdefault("quantization_config", json.loads(other.read_bytes()))
-        return _configured(name, config)
+    files = read_model_files(path)
+    with naming(path / CONFIG if path.is_dir() else path):
+        return _configured(name, {"quantization_config": files.get(QUANTISATION)} | files[CONFIG])
+
+
+def read_model_files(path: Path) -> dict[str, dict[str, Any]]:
+    """Return a model's config, and any file of its quantisation, by name. path: the config, or its folder."""
+    paths, files = {CONFIG: path / CONFIG if path.is_dir() else path}, {}
+    if (beside := paths[CONFIG].with_name(QUANTISATION)).exists():
+        paths[QUANTISATION] = beside
+    for name, file in paths.items():
+        with naming(file):
+            if not isinstance(content := read_content(file), dict):
+                raise ValueError(f"it is not a model's {name}")
+            files[name] = content
+    return files
 
 
 def _configured(name: str, config: dict[str, Any]) -> tuple[ModelShape, AttentionSizes]:

@@ -17,6 +17,8 @@ from sglang_ep.simulator.errors import InputError
 TOKENS_A_RANK = {PREFILL: 4096, DECODE: 128}
 # Tokens that would fill fewer steps are taken as totals.
 _LEAST_STEPS = 4
+# DeepSeek's widest deployment has 320 ranks for 256 experts.
+_RANKS_AN_EXPERT, _ALWAYS_ALLOWED, _MOST_RANKS = 4, 64, 1024
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,14 @@ class Load:
             if ranks and slots % ranks:
                 raise ValueError(f"it does not fit: its {slots} slots do not divide by {ranks} ranks")
         return placement
+
+    def check_size(self, ranks: int, redundant: int | None) -> None:
+        most = min(max(_RANKS_AN_EXPERT * self.experts, _ALWAYS_ALLOWED), _MOST_RANKS)
+        for name, value in (("--ranks", ranks), ("--redundant", redundant or 0)):
+            if value > most:
+                raise InputError(
+                    f"{name} {value} is more than any deployment of {self.experts} experts has: the limit is {most}"
+                )
 
     def check_layout(self, ranks: int, redundant: int, nodes: int = 1, groups: int | None = None) -> None:
         experts = f"the {self.experts} experts of {self.path}"

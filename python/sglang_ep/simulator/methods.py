@@ -19,7 +19,7 @@ from sglang_ep.planning.loads import arrivals, balancedness
 from sglang_ep.planning.transfers import layer_moves, link_time
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC, PlainRouter, Sent, filled
 from sglang_ep.simulator.planned import by_sglangs_rule, placement_of, plans_crossings
-from sglang_ep.simulator.settings import LP, Result, Setting, Setup, memory_of
+from sglang_ep.simulator.settings import LP, Result, Setting, Setup
 from sglang_ep.simulator.traffic import Timeline, Traffic
 
 # The placements that a timeline is served with, step by step, and the moves that lead from each to the next.
@@ -84,9 +84,6 @@ def by_controller(replay: Replay, timeline: Timeline) -> Placements:
     return found
 
 
-# Replay one way of balancing as a server would run it, and estimate its time and its memory.
-
-
 # So that the routes of the steps that are left out fit in int64.
 _MOST_SKIPPED = 2**12
 # A decode server's cache must hold its batch, at no less than this many tokens a request.
@@ -117,8 +114,8 @@ class Comparison:
     moe_share: if there is one, `sweep` takes `rest_ms` from it once it has scored SGLang's EPLB.
     """
 
-    def __init__(self, traffic: Traffic, setup: Setup, phase: str | None, most_layers: int) -> None:
-        hardware, self._unbalanced = setup.hardware, setup.deployment(Setting("none", 0), phase)
+    def __init__(self, traffic: Traffic, setup: Setup) -> None:
+        hardware, self._unbalanced = setup.hardware, setup.deployment(Setting("none", 0), setup.phase)
         self.costs: dict[str, CostModel] = {phase: hardware.costs(phase, setup.nodes) for phase in PHASES}
         if setup.measured:
             self.costs[PREFILL], self.costs[DECODE] = as_measured(
@@ -132,8 +129,7 @@ class Comparison:
             self.costs = {phase: replace(costs, **free) for phase, costs in self.costs.items()}
 
         tokens_matter = setup.ranks > 1 and (self.costs[PREFILL].crossing_us or self._unbalanced.crossings_count)
-        layout = hardware.model, setup.ranks, setup.interval, phase, most_layers if tokens_matter else None
-        self.setup, self.timeline = setup, (timeline := Timeline(traffic, *layout))
+        self.setup, self.timeline = setup, (timeline := Timeline(traffic, setup, bool(tokens_matter)))
         self.layers = hardware.model.moe_layers if hardware.known else len(traffic.moe_layers[0])
         self.experts, self._stands_for = traffic.fitted.experts, self.layers / len(timeline.scored[0])
         self._is_prefill = np.array([timeline.phase_of(step) == PREFILL for step in timeline.scored])
@@ -161,8 +157,8 @@ class Comparison:
         return [each for each in ((PREFILL, self._is_prefill), (DECODE, ~self._is_prefill)) if each[1].any()]
 
     def memory(self, setting: Setting) -> Result:
-        setup, least = self.setup, self.timeline.tokens * _LEAST_CONTEXT * (not self._is_prefill.any())
-        return memory_of(setting, setup.hardware, setup.ranks, (self.layers, self.experts), setup.exact, least)
+        least = self.timeline.tokens * _LEAST_CONTEXT * (not self._is_prefill.any())
+        return self.setup.memory(setting, self.layers, self.experts, least)
 
     def placed_as(self, setting: Setting) -> Setting:
         """Return the simplest setting that has the same placements. Slots and SGLang's Waterfill do not change them."""
@@ -177,7 +173,7 @@ class Comparison:
         timeline, scale, copy_us = self.timeline, self._stands_for, self.costs[PREFILL].copy_us
         work, weights = self._replay(setting), timeline.weights
         moved = self._placements(self.placed_as(setting)).moved
-        first = [each for each in moved if each.began < self.setup.interval]
+        first = [each for each in moved if each.began < self.setup.rebalance_interval]
         served = [each.moves for each in moved if each.step < timeline.followed]
         moves, moving = np.sum([(0, 0), *((each.moves, each.link_time) for each in moved)], axis=0) / timeline.length
         # A copy between steps is made once, however many steps the one before it stands for.
@@ -207,7 +203,7 @@ class Comparison:
             **self.memory(held),
             "estimated_ms_per_step": in_full[0],
             "estimated_ms_with_overlap": in_full[1],
-            "estimated_ms_by_counts": by_counts[bool(self.setup.overlaps)],
+            "estimated_ms_by_counts": by_counts[bool(self.setup.batch_overlap)],
         }
 
     def _times(self, setting: Setting, work: _Scored, by_tokens: bool) -> np.ndarray:
@@ -245,7 +241,7 @@ class Comparison:
             return 2**62 if job == TABLE else self._plan_steps(job, seconds)
 
         def as_sglang(load: np.ndarray) -> np.ndarray:
-            return by_sglangs_rule(load.sum(axis=0), setting.redundant, deployment, setup.groups)
+            return by_sglangs_rule(load.sum(axis=0), setting.redundant, deployment, setup.node_groups)
 
         replay = Replay(deployment, first, plan_steps, as_sglang)
         if plans_crossings(timeline.later, setup.hardware.model, deployment):

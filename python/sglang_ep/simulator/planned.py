@@ -57,17 +57,18 @@ def by_sglangs_rule(routes: np.ndarray, redundant: int, deployment: Deployment, 
     return eplb_rule(routes, ranks=deployment.ranks, redundant=redundant, nodes=deployment.nodes, groups=groups)
 
 
-def sample_layers(load: Load, model: ModelShape) -> dict[int, Ints]:
-    """Return the tokens of a few layers. Drawn ones are not those that a plan was fitted to."""
-    layers = np.flatnonzero(load.is_moe)
-    return {layer: tokens_of(load, layer, model, 1) for layer in layers[:: -(-len(layers) // _LAYERS)].tolist()}
+def sent_under(load: Load, model: ModelShape, deployment: Deployment, *sides: tuple[Ints, str, bool]) -> list[Sent]:
+    """Send a few layers' tokens under each side's placement, dispatch and Waterfill. Returns each one's mean layer.
 
-
-def sent_under(
-    tokens: dict[int, Ints], placement: Ints, deployment: Deployment, dispatch: str, fills: bool
-) -> list[Sent]:
-    layout = deployment.ranks, deployment.nodes, dispatch, deployment.costs.crossing, fills
-    return [send(own, placement[layer], *layout) for layer, own in tokens.items()]
+    Drawn tokens are not those that a plan was fitted to.
+    """
+    layers, means = np.flatnonzero(load.is_moe), []
+    tokens = {layer: tokens_of(load, layer, model, 1) for layer in layers[:: -(-len(layers) // _LAYERS)].tolist()}
+    for placement, dispatch, fills in sides:
+        layout = deployment.ranks, deployment.nodes, dispatch, deployment.costs.crossing, fills
+        sent = [send(own, placement[layer], *layout) for layer, own in tokens.items()]
+        means.append(Sent(*(np.mean(part, axis=0) for part in zip(*sent, strict=True))))
+    return means
 
 
 # How a placement fares on a load, step by step, in little memory.

@@ -1,6 +1,7 @@
 """The ways of balancing that `simulate` compares, the deployment that they are tried on, and their flags."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from sglang_ep.balancing.deployment import Arguments, Deployment
@@ -9,8 +10,9 @@ from sglang_ep.balancing.windows import DECODE, PHASES
 from sglang_ep.config import BALANCED, HIERARCHICAL, MOONEP, WATERFILL_RANKS, EpConfig, Plan
 from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import Costs
-from sglang_ep.planning.cost.model_shape import ModelShape
+from sglang_ep.planning.cost.timings import NODE_SIZE
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC
+from sglang_ep.simulator.errors import REPLAYED_LAYERS
 from sglang_ep.simulator.hardware import LEAST_KV_TOKENS, Hardware
 
 # Figures by name, in JSON's types.
@@ -95,49 +97,67 @@ class Setting(NamedTuple):
         }
 
 
-class Server(NamedTuple):
-    """What a launch says beyond `simulate`'s options.
+@dataclass(frozen=True)
+class Setup:
+    """What all settings on one number of ranks have in common. The first fields are `simulate`'s options.
 
-    arguments: SGLang's, from which each setting's deployment is described. fuses: the shared expert may be fused.
-    takes_slots: moonep could replace the backend. present: the balancing that it has now.
+    batch_overlap: None if it is not known. redundant, prefetch_slots, eplb_dispatch: the only ones to try.
+    scores_rule: MoonEP's own rule is scored too, though no server runs it.
+
+    The last fields are what a launch says besides. arguments: SGLang's, from which each setting's deployment is
+    described. fuses: the shared expert may be fused. takes_slots: moonep could replace the backend.
+    present: the balancing that it has now.
     """
 
+    hardware: Hardware
+    ranks: int
+    ranks_per_node: int | None = None
+    groups: int | None = None
+    phase: str | None = None
+    crossing_cost: float | None = None
+    batch_overlap: bool | None = None
+    rebalance_interval: int = Arguments.eplb_rebalance_num_iterations
+    moonep_plan: str = "ahead"
+    moe_share: float | None = None
+    max_layers: int = REPLAYED_LAYERS
+    redundant: int | None = None
+    prefetch_slots: int | None = None
+    eplb_dispatch: str | None = None
+    scores_rule: bool = False
+
+    arguments: Arguments = Arguments(ep_size=1)  # noqa: RUF009
     fuses: bool = True
     takes_slots: bool = True
     present: Setting | None = None
-    arguments: Arguments = Arguments(ep_size=1)
+
+    @cached_property
+    def nodes(self) -> int:
+        """The fewest equal nodes that hold the ranks. By default they are the recorded server's, or of eight."""
+        ranks, recorded = self.ranks, self.hardware.recorded_layout
+        if recorded and recorded[0] == ranks and not self.ranks_per_node:
+            fewest = recorded[1]
+        else:
+            fewest = -(-ranks // (self.ranks_per_node or NODE_SIZE))
+        return next((nodes for nodes in range(fewest, ranks) if ranks % nodes == 0), ranks)
+
+    @property
+    def node_groups(self) -> int | None:
+        """The expert groups, as given or else the model's, if they divide among several nodes."""
+        groups = self.groups or (self.hardware.model.groups if self.hardware.known else 1)
+        return groups if self.nodes > 1 and groups % self.nodes == 0 else None
+
+    @property
+    def keeps_groups(self) -> bool:
+        """Whether every placement must keep each group within a node."""
+        return bool(self.groups and self.node_groups)
+
+    @property
+    def exact(self) -> bool:
+        return self.moonep_plan == "exact"
 
     @property
     def backend(self) -> str:
         return self.arguments.moe_a2a_backend
-
-    def offers_waterfill(self, model: ModelShape) -> bool:
-        sends_once = Deployment.of(self.arguments, EpConfig()).links.once_in_prefill
-        return model.fuses_shared and self.fuses and sends_once and self.backend == "deepep"
-
-
-ANY_SERVER = Server()
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What all settings on one number of ranks have in common.
-
-    groups: the expert groups, if they divide among several nodes. keeps_groups: every placement must keep them.
-    exact: as --moonep-plan. overlaps: the server runs two-batch overlap; None if that is not known.
-    """
-
-    ranks: int
-    nodes: int
-    hardware: Hardware
-    groups: int | None = None
-    keeps_groups: bool = False
-    crossing_cost: float | None = None
-    overlaps: bool | None = None
-    interval: int = Arguments.eplb_rebalance_num_iterations
-    exact: bool = False
-    moe_share: float | None = None
-    server: Server = ANY_SERVER
 
     @property
     def measured(self) -> Measured | None:
@@ -152,7 +172,7 @@ class Setup:
         # LPLB is replayed as the local split, which takes no account of tokens or of slow ranks.
         config = EpConfig(
             moonep_prefetch_slots=setting.slots,
-            moonep_plan="exact" if self.exact else "ahead",
+            moonep_plan=self.moonep_plan,
             moonep_slot_memory="shared" if setting.shared else "per-layer",
             ep_crossing_cost=0 if dispatch == LP else self.crossing_cost,
             ep_rank_speeds="equal" if dispatch == LP else "measured",
@@ -161,26 +181,51 @@ class Setup:
             ),
         )
         arguments = replace(
-            self.server.arguments,
+            self.arguments,
             ep_size=self.ranks,
             nnodes=self.nodes,
-            deepep_mode="normal" if config.plans_batches else self.server.arguments.deepep_mode,
-            enable_two_batch_overlap=bool(self.overlaps),
+            deepep_mode="normal" if config.plans_batches else self.arguments.deepep_mode,
+            enable_two_batch_overlap=bool(self.batch_overlap),
             enable_waterfill=setting.waterfill and dispatch != LP,
             ep_dispatch_algorithm=dispatch,
             eplb_algorithm=HIERARCHICAL if setting.hierarchical else "incremental",
-            eplb_rebalance_num_iterations=self.interval,
+            eplb_rebalance_num_iterations=self.rebalance_interval,
             disaggregation_mode=DECODE if phase == DECODE else "null",
         )
         costs = Costs.of(*(hardware.costs(each, self.nodes) for each in PHASES)) if hardware.gpu else None
-        model = replace(hardware.model, groups=self.groups or 1)
+        model = replace(hardware.model, groups=self.node_groups or 1)
         deployment = Deployment.of(arguments, config, model, on_cpu=not hardware.gpu, costs=costs)
         return deployment.using(self.measured) if self.measured else deployment
 
     def offers_waterfill(self, plain: bool) -> bool:
         """plain: SGLang's own, and otherwise ours."""
-        fills = self.hardware.known and self.server.offers_waterfill(self.hardware.model)
-        return fills and (not plain or self.ranks in WATERFILL_RANKS)
+        fuses = self.hardware.known and self.hardware.model.fuses_shared and self.fuses
+        sends_once = self.backend == "deepep" and Deployment.of(self.arguments, EpConfig()).links.once_in_prefill
+        return fuses and sends_once and (not plain or self.ranks in WATERFILL_RANKS)
+
+    def memory(self, setting: Setting, layers: int, experts: int, least_tokens: int = 0) -> Result:
+        """Estimate what a setting takes on each rank, and the KV cache that it leaves.
+
+        layers: the MoE layers. least_tokens: of cache, if the usual least would be too few.
+        """
+        hardware, size = self.hardware, self.hardware.expert_mb / 1e3
+        placed = (experts + setting.redundant) // self.ranks
+        # SGLang's EPLB takes a layer's worth while it rebalances, and sends over NCCL as we do.
+        staged = {"eplb": placed, "incremental": staging_rows(placed, EpConfig.eplb_max_moves_per_step)}
+        sends_slots = setting.dispatch == MOONEP and setting.slots and not (self.exact or setting.shared)
+        parts = {
+            "replicas": setting.redundant / self.ranks * layers * size,
+            "slots": setting.slots * (2 if setting.shared else layers) * size,
+            "staging": staged.get(setting.placement, 0) * size,
+            "transport": bool(setting.placement in staged or sends_slots) * hardware.transport_gb,
+        }
+        tokens = hardware.kv_tokens(self.ranks, extra := sum(parts.values()))
+        return {
+            "extra_gb_per_rank": extra,
+            "memory_gb": parts | {"weights": hardware.weights_gb(self.ranks) if hardware.known else None},
+            "kv_tokens_per_rank": tokens,
+            "fits": None if tokens is None else tokens >= max(LEAST_KV_TOKENS, least_tokens),
+        }
 
 
 def flags_of(row: Result, exact: bool = False) -> Flags:
@@ -204,30 +249,3 @@ def flags_of(row: Result, exact: bool = False) -> Flags:
 
 def as_text(flags: Flags) -> str:
     return " ".join(name if value is True else f"{name} {value}" for name, value in flags.items() if value)
-
-
-# The memory that a way of balancing takes on each rank, and the KV cache that it leaves.
-
-
-def memory_of(
-    setting: Setting, hardware: Hardware, ranks: int, shape: tuple[int, int], exact: bool, least_tokens: int = 0
-) -> Result:
-    """shape: the MoE layers and their experts. least_tokens: of cache, if the usual least would be too few."""
-    (layers, experts), size = shape, hardware.expert_mb / 1e3
-    placed = (experts + setting.redundant) // ranks
-    # SGLang's EPLB takes a layer's worth while it rebalances, and sends over NCCL as we do.
-    staged = {"eplb": placed, "incremental": staging_rows(placed, EpConfig.eplb_max_moves_per_step)}
-    sends_slots = setting.dispatch == MOONEP and setting.slots and not (exact or setting.shared)
-    parts = {
-        "replicas": setting.redundant / ranks * layers * size,
-        "slots": setting.slots * (2 if setting.shared else layers) * size,
-        "staging": staged.get(setting.placement, 0) * size,
-        "transport": bool(setting.placement in staged or sends_slots) * hardware.transport_gb,
-    }
-    tokens = hardware.kv_tokens(ranks, extra := sum(parts.values()))
-    return {
-        "extra_gb_per_rank": extra,
-        "memory_gb": parts | {"weights": hardware.weights_gb(ranks) if hardware.known else None},
-        "kv_tokens_per_rank": tokens,
-        "fits": None if tokens is None else tokens >= max(LEAST_KV_TOKENS, least_tokens),
-    }

@@ -9,6 +9,7 @@ from sglang_ep.balancing.windows import DECODE, LENGTHS, PHASES, PREFILL
 from sglang_ep.planning.cost.model_shape import ModelShape
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
+from sglang_ep.simulator.settings import Setup
 from sglang_ep.simulator.tokens import guess_note, resembling, tokens_of, with_counts
 
 MIXED = "prefill and decode"
@@ -60,7 +61,7 @@ class Traffic:
         tokens_a_rank: dict[str, int] = TOKENS_A_RANK,
     ) -> None:
         """step_tokens: a rank's, in a step that is drawn or cut from tokens. By default it is `tokens_a_rank`'s."""
-        self.step_tokens, self.max_steps, self._loads = step_tokens, max_steps, (load, other)
+        self.step_tokens, self.max_steps, self.load, self.other = step_tokens, max_steps, load, other
         self.tokens_a_rank = dict.fromkeys(PHASES, step_tokens) if step_tokens else tokens_a_rank
         self.fitted, self.later = (load, other) if other else load.halves()
         self.moe_layers = np.flatnonzero(load.is_moe), np.flatnonzero((scored := other or load).is_moe)
@@ -86,7 +87,7 @@ class Traffic:
 
     def guesses(self, model: ModelShape) -> list[str]:
         """Say so, if the tokens have to be drawn for either load."""
-        return [note for load in self._loads if load for note in guess_note(load, model)][-1:]
+        return [note for load in (self.load, self.other) if load for note in guess_note(load, model)][-1:]
 
     def sizes(self, ranks: int, top_k: int, phase: str | None = None) -> np.ndarray:
         """Count a rank's tokens in each step that may be scored."""
@@ -101,7 +102,7 @@ class Traffic:
         """
         if phase:
             return np.inf if phase == DECODE else -1
-        scored = self._loads[1] or self._loads[0]
+        scored = self.other or self.load
         if not (launch := scored.trace.launch) or launch.prefills is None:
             return _SURELY_DECODE
         routes = np.sort(scored.trace.steps.sum(axis=2, dtype=np.float64).max(axis=1))[::-1]
@@ -127,17 +128,16 @@ class Timeline:
     length: the steps that are served, in whole intervals. followed: the first of them, which none may pass over.
     """
 
-    def __init__(
-        self, traffic: Traffic, model: ModelShape, ranks: int, interval: int, phase: str | None, layers: int | None
-    ) -> None:
-        """layers: the most that have tokens in prefill, and stand for all; None where tokens make no difference."""
+    def __init__(self, traffic: Traffic, setup: Setup, tokens_matter: bool) -> None:
+        """tokens_matter: prefill's steps need tokens, and then only `setup.max_layers` layers stand for all."""
+        model, ranks, interval, phase = setup.hardware.model, setup.ranks, setup.rebalance_interval, setup.phase
         self._traffic, self._model, self._ranks = traffic, model, ranks
         sizes = traffic.sizes(ranks, model.top_k, phase)
         limit = traffic.largest_decode(ranks, model.top_k, phase)
         self._decode_routes, self.tokens = limit * ranks * model.top_k, round(float(np.median(sizes)))
         self._usual_phase = PREFILL if self.tokens > limit else DECODE
-        self.routes_tokens, count = bool(layers and sizes.max() > limit), len(traffic.moe_layers[0])
-        few = min(layers or count, count) if self.routes_tokens else count
+        self.routes_tokens, count = bool(tokens_matter and sizes.max() > limit), len(traffic.moe_layers[0])
+        few = min(setup.max_layers, count) if self.routes_tokens else count
         chosen = ((np.arange(few) + 0.5) * count // few).astype(int)
         self.fitted = traffic.fitted.with_layers(traffic.moe_layers[0][chosen])
         self.later = traffic.later.with_layers(traffic.moe_layers[1][chosen])

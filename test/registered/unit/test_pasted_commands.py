@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sglang_ep.check import this_host
 from sglang_ep.check.command import Command, as_line, launch_of
+from sglang_ep.check.resolver import request_for
 from sglang_ep.check.shell import OTHERS, UNKNOWN
 from sglang_ep.simulator.errors import InputError
 from support.command import refusal
@@ -141,7 +141,7 @@ def test_a_config_file_is_read_and_overridden(tmp_path):
 
 def test_no_key_address_or_file_of_the_servers_reaches_the_resolver(tmp_path):
     own = "--api-key k --host $HOST --node-rank $(RANK) --init-expert-location /no/live.json --trust-remote-code"
-    argv = this_host.request_for(Command(f"{PLAIN} {own}"), tmp_path)["argv"]
+    argv = request_for(Command(f"{PLAIN} {own}"), tmp_path)["argv"]
     assert argv[-4:] == PLAIN.split()[2:]
     assert not set(argv) & {"m", *own.split()}
 

@@ -19,10 +19,8 @@ from sglang_ep.check.command import MODEL_FLAGS, Command, as_line, launch_of
 from sglang_ep.check.resolved import Resolved, forecast, whole_step
 from sglang_ep.check.resolver import Resolve, lacks_location, request_for, resolver, write_config
 from sglang_ep.check.shell import UNKNOWN
-from sglang_ep.cli import simulate_text
 from sglang_ep.cli.client import Client
-from sglang_ep.cli.simulate_text import in_full
-from sglang_ep.cli.simulating import open_load, simulating
+from sglang_ep.cli.simulate import forecast_lines, in_full, open_load, simulating, some_notes, whole_step_lines
 from sglang_ep.cli.terminal import CommandError, Lines, Result, progress
 from sglang_ep.formats.faults import printable
 from sglang_ep.planning.cost.model_shape import ModelShape
@@ -249,7 +247,7 @@ def describe(result: Result) -> Lines:
     host = f"SGLang {result['sglang']} on {result['gpu']}"
     if not result["accepted"]:
         yield f"Refused, by {host}: {result['refusal']}"
-        yield from simulate_text.some_notes(result["notes"], result["all"])
+        yield from some_notes(result["notes"], result["all"])
         return
     if result["ranks"] == 1 and result["balances_requests"]:
         yield f"Only the requests can be balanced: every rank has a part of every expert, without {_SPREAD}."
@@ -262,9 +260,9 @@ def describe(result: Result) -> Lines:
         yield f"Accepted{', as given and as edited' * result['edited']}, by {host}."
     yield _memory(result["memory"], result["memory_as_given"])
     if forecast := result["forecast"]:
-        yield from simulate_text.forecast_lines(forecast, result["all"])
+        yield from forecast_lines(forecast, result["all"])
     if whole_step := result["whole_step"]:
-        yield from simulate_text.whole_step_lines(whole_step)
+        yield from whole_step_lines(whole_step)
     yield "Defaults that change:" + " none." * (not result["changed_defaults"])
     for change in result["changed_defaults"]:
         yield f"  {change['flag']}: {change['from']} -> {change['to']}. {change['why']}"
@@ -273,7 +271,7 @@ def describe(result: Result) -> Lines:
     if result["not_in_baseline"]:
         yield "A trial's baseline would differ from your launch:"
         yield from (f"  {difference}" for difference in result["not_in_baseline"])
-    yield from simulate_text.some_notes(result["notes"], result["all"])
+    yield from some_notes(result["notes"], result["all"])
     if result["memory"]["fits"]:
         yield ""
         yield from _what_to_run(result)

@@ -3,8 +3,10 @@
 import importlib
 import io
 import math
+import runpy
 import sys
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -36,7 +38,6 @@ _POSITIVE, _SHARE = _Finite(0, 1e9, min_open=True), _Finite(0.01, 1)
 
 _load = click.argument("load", type=_PATH)
 _urls = click.argument("urls", metavar="URL...", nargs=-1, required=True)
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _groups = click.option("--groups", type=_COUNT, help="Keep each of this many expert groups within one node.")
 _nodes = click.option("--nodes", type=_COUNT, default=1, help="The nodes that the ranks span.")
 _redundant = click.option(
@@ -119,6 +120,22 @@ _admin_api_key = click.option(
 )
 
 
+class _Subcommand(click.Command):
+    """Runs the module of its name, whose `run` returns a result in JSON's types, and whose `describe` words that."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        super().__init__(name, **options)
+        self.params.append(click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."))
+
+    def invoke(self, ctx: click.Context) -> None:
+        module = importlib.import_module(f"{__package__}.{str(self.name).replace('-', '_')}")
+        as_json = ctx.params.pop("as_json")
+        result = module.run(**ctx.params)
+        show(result, module.describe, as_json)
+        if not result.get("ok", True):
+            sys.exit(1)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120})
 @click.version_option(package_name="sglang-ep")
 def commands() -> None:
@@ -129,7 +146,7 @@ def commands() -> None:
     """
 
 
-class _UrlOrCommand(click.Command):
+class _UrlOrCommand(_Subcommand):
     """All words after a command's first are its own, whereas our options may follow a URL."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -151,18 +168,16 @@ class _UrlOrCommand(click.Command):
 @_prompts
 @_api_key
 @_all
-@_json
-def check(**options: Any) -> None:
+def check() -> None:
     """Check a launch with no GPU and no weights, and print it edited.
 
     Give a running server's URL, or put `sglang-ep check --` in front of the launch in your script. Neither can be
     misread. A script or a manifest may also come on standard input; nothing in it is run. Exits with 1 if the launch
     is refused, cannot start or does not fit.
     """
-    _run("check", **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @_load
 @click.option("--ranks", type=_COUNT, help="Expert-parallel ranks.", required=True)
 @_redundant
@@ -185,13 +200,11 @@ def check(**options: Any) -> None:
 @_dense
 @_experts
 @click.option("-o", "--output", type=_PATH, help="The file to write. Without it, the plan is only described.")
-@_json
-def plan(**options: Any) -> None:
+def plan() -> None:
     """Plan a placement for a load."""
-    _run("plan", **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @_load
 @_score
 @_prompts
@@ -221,13 +234,11 @@ def plan(**options: Any) -> None:
     help="A model and a GPU in one word.",
 )
 @_all
-@_json
-def simulate(**options: Any) -> None:
+def simulate() -> None:
     """Compare the ways of balancing on a load, and recommend one."""
-    _run("simulate", **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @_load
 @_score
 @click.option("--placement", type=_PATH, help="The placement to show as `after`.  [default: the recommended one]")
@@ -244,13 +255,11 @@ def simulate(**options: Any) -> None:
 @_dense
 @_experts
 @click.option("-o", "--output", type=_PATH, default="report.html", help="The page to write.")
-@_json
-def report(**options: Any) -> None:
+def report() -> None:
     """Draw a load's imbalance, and what balancing would gain, on one page that works offline."""
-    _run("report", **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @_urls
 @click.option("--seconds", type=_Finite(0, 1e6, min_open=True), default=60, help="How long to record.")
 @click.option(
@@ -260,13 +269,11 @@ def report(**options: Any) -> None:
 @click.option("--allow-reset", is_flag=True, help="On plain SGLang, discard the counts that its EPLB has so far.")
 @_api_key
 @_admin_api_key
-@_json
-def record(**options: Any) -> None:
+def record() -> None:
     """Take a running server's load, without disturbing its EPLB. Of several, each gets a file named for it."""
-    _run("record", **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @click.argument("url_a")
 @click.argument("url_b", required=False)
 @click.option("--save", type=_PATH, help="Keep the one server's answers in this file, for --against.")
@@ -280,42 +287,32 @@ def record(**options: Any) -> None:
     help="The mean difference in log-probability that is still rounding.  [default: from the servers' own noise]",
 )
 @_api_key
-@_json
-def verify(**options: Any) -> None:
+def verify() -> None:
     """Check that server B answers as server A does. Exits with 1 if they differ by more than rounding.
 
     With one cluster, run it with --save, restart the server, and run it with --against.
     """
-    _run("verify", **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @click.argument("words", metavar=f"URL... [{'|'.join(MODES)}]", nargs=-1, required=True)
 @_api_key
 @_admin_api_key
-@_json
-def mode(words: tuple[str, ...], **options: Any) -> None:
+def mode() -> None:
     """Show or set running servers' mode.
 
     baseline serves as SGLang's EPLB would. off stops every split, copy and move at once.
     """
-    # A misspelt mode must not be taken for a host, and be sent the keys.
-    if len(words) == 1 or set(words[-1]) & set(":/."):
-        _run("mode", urls=words, mode=None, **options)
-    else:
-        _run("mode", urls=words[:-1], mode=click.Choice(MODES, case_sensitive=False)(words[-1]), **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @_urls
 @_api_key
-@_json
-def status(**options: Any) -> None:
+def status() -> None:
     """Show a running server's mode, balance, time, costs, memory and options; or a row for each of several."""
-    _run("status", **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @_urls
 @click.option(
     "--seconds", type=_Finite(0, LONGEST_TRIAL, min_open=True), default=600, help="The most that it may take."
@@ -324,54 +321,45 @@ def status(**options: Any) -> None:
 @click.option("-o", "--output", type=_PATH, help="Write a page with plots to this file.")
 @_api_key
 @_admin_api_key
-@_json
-def trial(**options: Any) -> None:
+def trial() -> None:
     """Measure the gain over plain SGLang, on a running server's live traffic.
 
     The server alternates the two, stops once it is sure, and returns to its mode even if this command is killed.
     """
-    _run("trial", **options)
 
 
-@commands.command()
+@commands.command(cls=_Subcommand)
 @click.argument("tables", nargs=-1, required=True, type=_PATH)
 @click.option("--device", help="Use the rows whose device has this in its name, such as H100.")
 @click.option("--memory-gb", type=_POSITIVE, default=85.5, help="One GPU's memory, in units of 10^9 bytes.")
 @click.option("-o", "--output", type=_PATH, help="The .json file to write, which --gpu takes.")
-@_json
-def fit_costs(**options: Any) -> None:
+def fit_costs() -> None:
     """Fit simulate's times to measured ones. TABLES are Parquet or CSV files as aiconfigurator's, or a folder."""
-    _run("fit_costs", **options)
 
 
-@commands.command("compile")
-@_json
-def compile_planners(**options: Any) -> None:
+@commands.command("compile", cls=_Subcommand)
+def compile_planners() -> None:
     """Compile the planners now, as when building an image, so that no launch waits for them."""
-    _run("compile", **options)
 
 
-@commands.command()
-@_json
-def doctor(**options: Any) -> None:
+@commands.command(cls=_Subcommand)
+def doctor() -> None:
     """Show versions, the platform, transports, and each patch's state. Exits with 1 if a launch would fail."""
-    _run("doctor", **options)
 
 
 @commands.command(context_settings={"ignore_unknown_options": True})
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
 def compile_deep_gemm(flags: tuple[str, ...]) -> None:
     """Run `python -m sglang.compile_deep_gemm` for a launch that has our flags. FLAGS are the server's."""
-    importlib.import_module(f"{__package__}.compile_deep_gemm").run(flags)
+    if not find_spec("sglang"):
+        raise CommandError("compile-deep-gemm needs SGLang: install the `serve` extra")
+    from sglang.srt.plugins import load_plugins
 
-
-def _run(name: str, *, as_json: bool, **options: Any) -> None:
-    """A subcommand's `run` returns its result as JSON's types, and its `describe` puts that in words."""
-    module = importlib.import_module(f"{__package__}.{name}")
-    result = module.run(**options)
-    show(result, module.describe, as_json)
-    if not result.get("ok", True):
-        sys.exit(1)
+    # By itself it loads no plugin, and so would reject our flags.
+    sys.argv[1:] = flags
+    load_plugins()
+    # As the main module, since the server that it spawns looks for a function there.
+    runpy.run_module("sglang.compile_deep_gemm", run_name="__main__", alter_sys=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 
+import click
+
 from sglang_ep.cli.client import Client, Fleet, one_by_one
 from sglang_ep.cli.terminal import CommandError, Lines, Result
-from sglang_ep.config import BASELINE, MODE_NUMBERS, OFF
+from sglang_ep.config import BASELINE, MODE_NUMBERS, MODES, OFF
 
 
-def run(*, urls: Sequence[str], mode: str | None, api_key: str | None, admin_api_key: str | None) -> Result:
+def run(*, words: Sequence[str], api_key: str | None, admin_api_key: str | None) -> Result:
+    urls, mode = words, None
+    # A misspelt mode must not be taken for a host, and be sent the keys.
+    if len(words) > 1 and not set(words[-1]) & set(":/."):
+        urls, mode = words[:-1], click.Choice(MODES, case_sensitive=False)(words[-1])
     fleet = Fleet(urls, api_key, admin_api_key)
     return fleet.result(fleet.each(lambda client: set_mode(client, mode)))
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from sglang_ep.cli.simulate_text import TRANSFERS
-from sglang_ep.cli.simulating import describe_load, open_load
-from sglang_ep.cli.terminal import CommandError, Lines, Result, announcing_compilation, notes, progress, table
+from sglang_ep.cli.compile import announcing_compilation
+from sglang_ep.cli.simulate import TRANSFERS, describe_load, open_load
+from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
 from sglang_ep.config import BALANCED
 from sglang_ep.formats.faults import naming
 from sglang_ep.formats.placement import checked_placement, in_order

@@ -18,7 +18,7 @@ from sglang_ep.balancing.deployment import Arguments, Deployment
 from sglang_ep.balancing.windows import PHASES, PREFILL
 from sglang_ep.check.released import CHECKPOINTS, CONFIGS
 from sglang_ep.cli.client import Client, Fleet, one_by_one
-from sglang_ep.cli.simulating import describe_load
+from sglang_ep.cli.simulate import describe_load
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
 from sglang_ep.config import INCREMENTAL_ALGORITHMS, LOAD_ROUTE, EpConfig
 from sglang_ep.formats.faults import naming

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from sglang_ep.balancing.windows import PREFILL
-from sglang_ep.cli import figures, simulate_text
-from sglang_ep.cli.pages import write_html
-from sglang_ep.cli.simulating import describe_load, open_load, simulating
+from sglang_ep.cli import pages, simulate
+from sglang_ep.cli.pages import over_mean
+from sglang_ep.cli.simulate import describe_load, open_load, simulating
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress
 from sglang_ep.config import BALANCED, MOONEP
 from sglang_ep.formats.placement import in_order
 from sglang_ep.formats.writing import check_output
 from sglang_ep.simulator.compare import compare
-from sglang_ep.simulator.crossings import DYNAMIC, STATIC
+from sglang_ep.simulator.crossings import DYNAMIC, STATIC, Sent
 from sglang_ep.simulator.errors import InputError
 from sglang_ep.simulator.hardware import Hardware
 from sglang_ep.simulator.inputs import TOKENS_A_RANK, Load
@@ -94,7 +94,7 @@ def run(
         remarks.append("The load has only totals, which look more even than their steps were.")
 
     with progress("Drawing"):
-        scores, nodes = (Score.of(steps, before, ranks), Score.of(steps, after, ranks)), setup.nodes
+        scores = [Score.of(steps, rows, ranks) for rows in (before, after)]
         dispatch = _DRAWN_AS.get(setting.dispatch, DYNAMIC)
         sent = sent_under(source, shape, deployment, (before, STATIC, False), (after, dispatch, setting.waterfill))
         remarks += guess_note(source, hardware.model)
@@ -104,11 +104,11 @@ def run(
             "redundant": after.shape[1] - source.experts,
             "from": current and str(current),
             "placement": placement and str(placement),
-            "setting": row and simulate_text.name_of(row),
+            "setting": row and simulate.name_of(row),
             "dispatch": dispatch,
             "balancedness_before": scores[0].balancedness,
             "balancedness_after": scores[1].balancedness,
-            "nodes": nodes,
+            "nodes": setup.nodes,
             "crossings_before": sent[0].crossings,
             "crossings_after": sent[1].crossings,
             "crossings_guessed": not has_tokens(source),
@@ -117,11 +117,21 @@ def run(
             "output": str(output),
             "notes": remarks,
         }
-        pictures = figures.draw_all(source.totals, after, *scores)
-        pictures["links"] = figures.links("Node" if nodes > 1 else "Rank", sent[0].by_link, sent[1].by_link)
-        shown = {"text": simulate_text, "draw_gain": figures.gain_for_memory, "title": describe_load(source.summary())}
-        write_html(output, "report.html.jinja", result=result, pictures=pictures, **shown)
+        _write_page(output, result, source.totals, after, scores, sent)
     return result
+
+
+def _write_page(
+    path: Path, result: Result, totals: np.ndarray, placement: np.ndarray, scores: list[Score], sent: list[Sent]
+) -> None:
+    """totals: [layers, experts]. placement: [layers, slots], the one after. scores, sent: before, and after."""
+    by_expert, replicas = over_mean(totals), np.stack([np.bincount(row) for row in placement])
+    maps = {
+        "ranks": {"Before": over_mean(scores[0].by_rank), "After": over_mean(scores[1].by_rank)},
+        "experts": {"Before: each expert": by_expert, "After: each of its replicas": by_expert / replicas},
+    }
+    shown = {"result": result, "maps": maps, "scores": scores, "sent": sent}
+    pages.write_html(path, "report.html.jinja", text=simulate, draw=pages, **shown)
 
 
 def _worst(source: Load, placement: np.ndarray, before: Score, after: Score) -> Result:
@@ -136,8 +146,8 @@ def _worst(source: Load, placement: np.ndarray, before: Score, after: Score) -> 
         return [(layers[index // values.shape[1]], int(index % values.shape[1])) for index in order]
 
     by_layer = before.along("layer"), after.along("layer")
-    by_rank = figures.over_mean(before.by_rank), figures.over_mean(after.by_rank)
-    by_expert = figures.over_mean(source.totals)
+    by_rank = over_mean(before.by_rank), over_mean(after.by_rank)
+    by_expert = over_mean(source.totals)
     return {
         "worst_layers": [
             row(layer, before=by_layer[0][layer], after=by_layer[1][layer])
@@ -156,7 +166,7 @@ def _worst(source: Load, placement: np.ndarray, before: Score, after: Score) -> 
 
 def describe(result: Result) -> Lines:
     for layout in result["comparison"]["layouts"] if result["comparison"] else ():
-        yield from simulate_text.verdict(layout, result["comparison"])
+        yield from simulate.verdict(layout, result["comparison"])
     yield describe_load(result["load"])
     before, after = result["balancedness_before"], result["balancedness_after"]
     start = result["from"] or "the experts in order"

@@ -1,13 +1,16 @@
-"""`sglang-ep status`"""
+"""`sglang-ep status`. `trial` shares its words for a server's times, costs and trial."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
+from rich.table import Table
+
+from sglang_ep.balancing.windows import PHASES
 from sglang_ep.cli.client import Client, Fleet, answered, failures
 from sglang_ep.cli.terminal import Lined, Lines, Result, table
-from sglang_ep.cli.time_text import baseline_of, describe_costs, in_short, slow_ranks, time_table, verdicts
 from sglang_ep.config import flag
 
+PART_TITLES = {"compute": "Compute", "waiting": "Waiting for the busiest rank", "links": "Links", "other": "Not MoE"}
 _MEMORY = {
     "replicas": "redundant experts",
     "slots": "prefetch slots",
@@ -126,3 +129,63 @@ def _rebalances(result: Result) -> Lines:
 
 def _when(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def baseline_of(options: Result) -> str:
+    dispatch = options.get("ep_baseline_dispatch") or options["ep_dispatch_algorithm"]
+    dispatch = f"{dispatch} dispatch" if dispatch else "plain dispatch"
+    experts = f"the launch's own placement with {dispatch}, since it has no EPLB"
+    if options["enable_eplb"]:
+        experts = (
+            f"SGLang's EPLB, with {options.get('ep_baseline_algorithm', options['eplb_algorithm'])} and {dispatch}"
+        )
+    experts += ", and SGLang's Waterfill" * bool(options.get("ep_baseline_waterfill"))
+    if not (method := options.get("ep_baseline_load_balance_method")):
+        return experts
+    return f"{experts}; it cuts no batch, and chooses ranks by {'the default method' if method == 'auto' else method}"
+
+
+def time_table(title: str, rows: dict[str, Result | None]) -> Table:
+    in_moe = [part for part in PART_TITLES if part != "other"]
+    cells = (
+        (name, f"{parts['step_ms']:,.1f}", f"{1 - parts['other']:.1%}", *(f"{parts[part]:.1%}" for part in in_moe))
+        for name, parts in rows.items()
+        if parts
+    )
+    return table((title, "A step, ms", "MoE layers", *(PART_TITLES[part] for part in in_moe)), cells)
+
+
+def slow_ranks(costs: Result) -> list[int]:
+    return [rank for rank, slowness in enumerate(costs["slowness"]) if slowness > 1]
+
+
+def describe_costs(costs: Result, options: Result) -> Iterator[str]:
+    known = [
+        f"computing a route (a token in one expert) takes {us:g} us in {phase}"
+        for phase in PHASES
+        if (us := costs[f"{phase}_route_us"])
+    ]
+    others = {"crossing": "sending a token to another rank or node", "move": "moving an expert"}
+    known += [f"{what} as long as {costs[name]:g} routes" for name, what in others.items() if costs[name]]
+    yield f"Measured costs: {'; '.join(known) or 'none is sure yet'}"
+    eased = " It is given fewer routes where that can be done." * (options.get("ep_rank_speeds") == "measured")
+    for rank in slow_ranks(costs):
+        yield f"Warning: rank {rank} is slow. It takes {costs['slowness'][rank]:.2f}x a typical rank's time.{eased}"
+
+
+def in_short(found: Result | None) -> str:
+    return f"{found['low']:.2f}-{found['high']:.2f}x" if found and found["speed_up"] else ""
+
+
+def verdicts(trial: Result) -> Iterator[str]:
+    """Say what a trial has found in each phase that it has measured, and over both if there are two."""
+    phases = [phase for phase in PHASES if trial[phase]["seconds"]]
+    for name in phases + ["overall"] * (len(phases) > 1 and "overall" in trial):
+        if (found := trial[name])["speed_up"]:
+            doubt = "cannot tell yet which is faster. " * (found["low"] <= 1 <= found["high"])
+            yield (
+                f"{name.capitalize()}: {doubt}sglang-ep does the same work {found['speed_up']:.3f}x as fast as the "
+                f"baseline (95% interval {found['low']:.3f} to {found['high']:.3f})."
+            )
+        elif name in PHASES:
+            yield f"{name.capitalize()}: cannot tell yet, from {found['steps']:,} steps."

@@ -84,30 +84,6 @@ def progress(label: str, total: float | None = None, lines: bool = False) -> Ite
         yield lambda done=1, text=label: bar.update(task, advance=done, description=printable(text))
 
 
-@contextmanager
-def announcing_compilation(begin: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Tell the user about the wait if Numba starts compiling within the block. begin: is called then."""
-    from numba.core import event
-
-    class Announcer(event.Listener):
-        announced = False
-
-        def on_start(self, _: event.Event) -> None:
-            if not self.announced:
-                self.announced = True
-                message = (
-                    "Compiling the planners for this host. That may take a minute, once: Numba keeps them on disk."
-                )
-                print(message, file=sys.stderr, flush=True)
-                begin()
-
-        def on_end(self, _: event.Event) -> None:
-            pass
-
-    with event.install_listener("numba:compile", Announcer()):
-        yield
-
-
 def _console(stderr: bool) -> Console:
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else _WIDTH_OF_A_FILE
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)

@@ -13,23 +13,24 @@ from sglang_ep.balancing.telemetry import NO_INTERVAL, NO_STEPS
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.cli.client import Client, Fleet, one_by_one
 from sglang_ep.cli.mode import set_mode
+from sglang_ep.cli.status import baseline_of, describe_costs, in_short, time_table, verdicts
 from sglang_ep.cli.terminal import CommandError, Lines, Result, notes, progress, table
-from sglang_ep.cli.time_text import (
-    CLIENT_COLUMNS,
-    baseline_of,
-    client_rows,
-    describe_costs,
-    in_short,
-    time_table,
-    verdicts,
-)
-from sglang_ep.config import BALANCED, BASELINE, LONGEST_TRIAL, ON
+from sglang_ep.config import BALANCED, BASELINE, LONGEST_TRIAL, ON, flag
 from sglang_ep.formats.writing import check_output
 
 # Seconds between two looks at a server, and until one that has run no step is taken to be idle.
 _POLL, _IDLE = 1.0, 15.0
 # Sides that are surely within this of each other are as good as equal.
 _EQUAL = 0.02
+_CLIENT_TITLES = {
+    "prefill_tokens_per_second": "Prompt tokens a second, while there is a queue",
+    "decode_tokens_per_second": "Output tokens a second, with no drafts",
+    "first_token_mean_ms": "Time to first token, mean, ms",
+    "first_token_p99_ms": "Time to first token, p99, ms",
+    "between_tokens_mean_ms": "Time between tokens, mean, ms",
+    "between_tokens_p99_ms": "Time between tokens, p99, ms",
+}
+_CLIENT_COLUMNS = "What clients saw (95% interval)", "Baseline", "sglang-ep", "Ratio"
 
 
 class _Watch:
@@ -181,9 +182,11 @@ def run(
     result = fleet.result(fleet.each(lambda client: watches[client.url].result(keep_faster)))
     if output:
         # Matplotlib is slow to import.
-        from sglang_ep.cli.trial_page import write_page
+        from sglang_ep.cli import pages
 
-        write_page(output, result)
+        shown = {"phases": PHASES, "summary": summary, "costs": describe_costs, "draw": pages.trial_phase, "flag": flag}
+        shown |= {"columns": _CLIENT_COLUMNS, "client_rows": _client_rows}
+        pages.write_html(output, "trial.html.jinja", servers=result.get("servers", [result]), **shown)
     return result | {"output": output and str(output)}
 
 
@@ -195,8 +198,8 @@ def describe(result: Result) -> Lines:
 
 def _describe(result: Result) -> Lines:
     yield from summary(result)
-    if seen := client_rows(result["clients"]):
-        yield table(CLIENT_COLUMNS, seen)
+    if seen := _client_rows(result["clients"]):
+        yield table(_CLIENT_COLUMNS, seen)
     sides = {BASELINE: "baseline", ON: "sglang-ep"}
     rows = {
         f"{phase.capitalize()}, {sides[side]}": parts
@@ -224,3 +227,14 @@ def summary(result: Result) -> Iterator[str]:
         yield f"The mode is still {result['mode']}. To keep the faster: {command}"
     else:
         yield f"The mode is still {result['mode']}."
+
+
+def _client_rows(clients: Result) -> list[tuple[str, ...]]:
+    def cell(found: Result, form: str) -> str:
+        return "{} ({} to {})".format(*(format(found[end], form) for end in ("value", "low", "high")))
+
+    return [
+        (title, cell(row[BASELINE], ",.1f"), cell(row[ON], ",.1f"), cell(row["ratio"], ".3f"))
+        for name, title in _CLIENT_TITLES.items()
+        if (row := clients.get(name))
+    ]

@@ -164,7 +164,7 @@ main(["report", {str(EXAMPLE)!r}, "--ranks", "4", "--placement", "placement.json
 def test_compiling_is_announced_only_when_it_happens(capsys):
     from numba import njit
 
-    from sglang_ep.cli.terminal import announcing_compilation
+    from sglang_ep.cli.compile import announcing_compilation
 
     function = njit(lambda: 1)
     for expected in (1, 0):

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Histogram, MetricsHandler
 
 from sglang_ep.check.released import CONFIGS
-from sglang_ep.cli.simulate_text import whole_step_lines
+from sglang_ep.cli.simulate import whole_step_lines
 from sglang_ep.planning.cost.attention import SIZES, attention_of
 from sglang_ep.planning.cost.model import sglang_stall_seconds
 from sglang_ep.planning.cost.model_shape import MODELS

@@ -22,6 +22,7 @@ from sglang_ep.simulator.whole_step import CLIENTS_A_RANK
 __all__ = ["BLOCK", "CACHE", "CHUNK", "CLIENTS_A_RANK", "H100", "Prompt", "read"]
 
 # Fitted to SGLang's kernels as timed on H100s, in microseconds a layer, with an assumed 60 ms of launches in a step.
+# `--prompts` has a model of its own, which also gives our policy its first guess. This one tells the policy nothing.
 H100 = {
     "v4-flash": StepCost(*(43e-6 * each for each in (420, 0.66, 4.5e-6, 0.18, 0.25)), 0.06),
     "v3": StepCost(*(61e-6 * each for each in (1039, 0.44, 8.6e-5, 0.336, 0.585)), 0.06),
@@ -41,6 +42,20 @@ def server(model: str, ranks: int, method: str) -> PrefillServer:
     return PrefillServer(ranks, method, seconds, first_guess(CONFIGS[model], CHUNK), CACHE[model], CHUNK)
 
 
+def first_token_waits(server: PrefillServer, prompts: list[Prompt], rate: float) -> list[float]:
+    """Send so many prompts a second, at random times. Returns each one's time to its first token."""
+    arrivals = np.random.default_rng(0).exponential(1 / rate, len(prompts)).cumsum()
+    outcome, sent, waits = server.outcome, 0, []
+    while len(waits) < len(prompts):
+        if len(waits) == sent:
+            outcome.seconds = max(outcome.seconds, arrivals[sent])
+        while sent < len(prompts) and arrivals[sent] <= outcome.seconds:
+            server.receive(sent + 1, prompts[sent])
+            sent += 1
+        waits += [outcome.seconds - arrivals[key - 1] for key in server.step()]
+    return waits
+
+
 def read(path: str, count: int) -> list[Prompt]:
     return read_prompts(Path(path), count)
 
@@ -57,7 +72,7 @@ def main() -> None:
     full = {method: server(*layout, method).serve(prompts, clients=CLIENTS_A_RANK * args.ranks) for method in METHODS}
     best = max(full[method].throughput for method in METHODS[:-1])
     for method, outcome in full.items():
-        waits = server(*layout, method).serve(prompts, rate=args.load * best).waits
+        waits = first_token_waits(server(*layout, method), prompts, args.load * best)
         cached = outcome.cached / sum(prompt.length for prompt in prompts)
         print(
             f"{method:21} throughput {outcome.throughput / best:.3f}, cached {cached:.2f}; "

@@ -18,13 +18,13 @@ _METHOD = "--load-balance-method"
 
 def usual_settings(given: Resolved, command: Command, keeps_replicas: bool) -> Iterator[Result]:
     """List what to run where there is no load to go by, as rows of `simulate`'s. Each is for if the last is refused."""
-    present, model = given.setting, given.whole.model
+    present, model, priced = given.setting, given.whole.model, given.deployment.crossings_count
     if given.plan.moonep or (given.plan.incremental and (given.plan.balanced or not command.has(_DISPATCH))):
         return
     fills = given.phase != DECODE and given.setup.offers_waterfill(plain=False)
     usual = Setting("balanced", present.redundant, waterfill=present.waterfill or fills)
     wide = model.experts <= _FEW_EXPERTS * given.ranks
-    if wide and not (present.redundant or keeps_replicas or usual.waterfill or given.cuts_crossings):
+    if wide and not (present.redundant or keeps_replicas or usual.waterfill or priced):
         more = usual._replace(redundant=usual_redundant(model.experts, given.ranks, given.ranks))
         before, after = (given.memory(each) for each in (usual, more))
         if after["fits"] and after["kv_tokens_per_rank"] >= _LEAST_CACHE_LEFT * before["kv_tokens_per_rank"]:
@@ -32,7 +32,7 @@ def usual_settings(given: Resolved, command: Command, keeps_replicas: bool) -> I
     settings = [usual, usual._replace(waterfill=False)]
     if present.redundant:
         settings.append(present._replace(chosen_dispatch=BALANCED))
-    yield from (setting.as_row(given.cuts_crossings) for setting in dict.fromkeys(settings))
+    yield from (setting.as_row(priced) for setting in dict.fromkeys(settings))
 
 
 def edit_for(row: Result, given: Resolved, command: Command) -> Flags:

@@ -64,11 +64,6 @@ class Resolved:
         """None for a server that does both."""
         return self.args.disaggregation_mode if self.args.disaggregation_mode in (PREFILL, DECODE) else None
 
-    @property
-    def cuts_crossings(self) -> bool:
-        """Whether the balancer would, if it ran."""
-        return self.deployment.crossings_count
-
     @cached_property
     def setup(self) -> Setup:
         """Its model's sizes are cut to what one rank has."""

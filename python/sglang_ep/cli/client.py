@@ -32,14 +32,11 @@ class Client:
         self._api_key, self._admin_api_key = api_key, admin_api_key
 
     def server_info(self) -> dict[str, Any]:
-        refusal = f"{self.url}: it is not an SGLang server; behind a router, name one of its workers"
-        try:
+        with suppress(NoSuchRouteError):
             info = self._json(self._request("GET", "/server_info"))
-        except NoSuchRouteError:
-            raise NoSuchRouteError(refusal) from None
-        if not isinstance(info, dict) or "model_path" not in info:
-            raise NoSuchRouteError(refusal)
-        return info
+            if isinstance(info, dict) and "model_path" in info:
+                return info
+        raise NoSuchRouteError(f"{self.url}: it is not an SGLang server; behind a router, name one of its workers")
 
     def servers(self) -> list["Client"]:
         """Return this server, or its workers if it is SGLang's router. They are given the same keys."""
@@ -72,14 +69,12 @@ class Client:
 
     def set_state(self, **values: float) -> list[bool]:
         """Whether each DP replica took them."""
-        return list(
-            self._json(self._request("POST", "/set_internal_state", control=True, json={"server_args": values}))
-        )
+        response = self._request("POST", "/set_internal_state", control=True, json={"server_args": values})
+        return list(self._json(response))
 
     def generate(self, **body: object) -> Any:
-        return (
-            self.router.generate(**body) if self.router else self._json(self._request("POST", "/generate", json=body))
-        )
+        client = self.router or self
+        return client._json(client._request("POST", "/generate", json=body))
 
     def _request(self, method: str, route: str, control: bool = False, **options: Any) -> requests.Response:
         key = (control and self._admin_api_key) or self._api_key

@@ -180,9 +180,8 @@ def read_prompts(path: Path) -> list[str]:
     with naming(path):
         require_size(path.stat().st_size, "the file", 16 * 2**20)
         content = path.read_bytes()
-        if not (
-            prompts := [line for line in content.decode(json.detect_encoding(content)).splitlines() if line.strip()]
-        ):
+        lines = content.decode(json.detect_encoding(content)).splitlines()
+        if not (prompts := [line for line in lines if line.strip()]):
             raise ValueError("it is empty")
         return prompts
 

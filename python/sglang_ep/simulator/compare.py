@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import product
 
 from sglang_ep.balancing.windows import DECODE, PREFILL
@@ -89,14 +89,10 @@ def _swept(comparison: Comparison, named: dict[str, Setting]) -> list[Setting]:
         ]
     if moonep := named.get("incremental_moonep"):
         count = named["none"].redundant if setup.redundant is None else moonep.redundant
-        sizes = (
-            _SLOTS
-            if setup.prefetch_slots is None
-            else [(moonep.slots, shared) for shared in (False, True) if moonep.slots]
-        )
+        given = [(moonep.slots, shared) for shared in (False, True) if moonep.slots]
         settings += [
             moonep._replace(redundant=count, slots=slots, shared=shared)
-            for slots, shared in sizes
+            for slots, shared in (_SLOTS if setup.prefetch_slots is None else given)
             if slots <= experts and not (shared and comparison.timeline.phase == DECODE)
         ]
     return settings
@@ -138,13 +134,7 @@ def compare(traffic: Traffic, setups: list[Setup], advance: Callable[[float], No
                 f"On {ranks} ranks, MoonEP's rule copies between nodes, which it can only under one NVSwitch."
             )
 
-    cases = [
-        (index, replace(setup, phase=phase))
-        for setup in setups
-        for index, phase in enumerate(
-            [setup.phase] if setup.phase else traffic.phases(setup.ranks, hardware.model.top_k)
-        )
-    ]
+    cases = [case for setup in setups for case in enumerate(traffic.in_each_phase(setup))]
     layouts: list[Result] = []
     guesses, only_totals = traffic.guesses(hardware.model), False
     for _, setup in sorted(cases, key=lambda case: case[0]):

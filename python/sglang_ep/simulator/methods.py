@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.planner import TABLE
 from sglang_ep.balancing.replay import Replay, StepWork
 from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.config import BALANCED, MOE_SHARE, MOONEP
@@ -236,14 +235,12 @@ class Comparison:
         if setting.placement != "incremental":
             return by_sglang(deployment, first, timeline) if setting.placement == "eplb" else Placements(first)
 
-        def plan_steps(job: str, seconds: float) -> int:
-            """Decode's table has no bearing on the placement, so its first plan is never taken up."""
-            return 2**62 if job == TABLE else self._plan_steps(job, seconds)
-
         def as_sglang(load: np.ndarray) -> np.ndarray:
             return by_sglangs_rule(load.sum(axis=0), setting.redundant, deployment, setup.node_groups)
 
-        replay = Replay(deployment, first, plan_steps, as_sglang)
+        replay = Replay(deployment, first, self._plan_steps, as_sglang)
+        # Decode's table is slow to plan, and has no bearing on the placement.
+        replay.controller.tables = None
         if plans_crossings(timeline.later, setup.hardware.model, deployment):
             replay.tokens = timeline.sample
         return by_controller(replay, timeline)

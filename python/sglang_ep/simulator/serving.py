@@ -7,7 +7,7 @@ step's time with noise.
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -33,16 +33,16 @@ class _TraceIndex(PrefixIndex):
 @dataclass
 class _Job:
     prompt: Prompt
-    arrived: float
+    key: int
     done: int
     begun: bool = False
 
 
 @dataclass
 class Outcome:
-    """waits: each finished prompt's time to first token. tokens: of prompts, the `cached` too; or those generated."""
+    """finished: the prompts that have been prefilled. tokens: of prompts, the `cached` too; or those generated."""
 
-    waits: list[float] = field(default_factory=list)
+    finished: int = 0
     seconds: float = 0
     steps: int = 0
     tokens: int = 0
@@ -50,7 +50,7 @@ class Outcome:
 
     @property
     def throughput(self) -> float:
-        return len(self.waits) / self.seconds
+        return self.finished / self.seconds
 
 
 def _by_sglang(method: str, key: int, requests: list[int], tokens: list[int], rng: np.random.Generator) -> int:
@@ -75,36 +75,27 @@ class PrefillServer:
         self._ranks, self._method, self._seconds = range(ranks), method, seconds
         self._capacity, self._chunk, self._queues = capacity, chunk, [deque[_Job]() for _ in range(ranks)]
         self._caches, self._sent = _TraceIndex(ranks, BLOCK), _TraceIndex(ranks, BLOCK)
-        self._fit, self._rng, self._keys, self._outcome = (
-            CostFit(guess),
-            np.random.default_rng(0),
-            [0] * ranks,
-            Outcome(),
-        )
+        self._fit, self._rng, self._keys = CostFit(guess), np.random.default_rng(0), [0] * ranks
+        self.outcome = Outcome()
         self._chooser = RankChooser(ranks, guess, self._sent, prefills=True, decodes=False)
         self._earlier: np.ndarray | None = None
         self._tell()
 
-    def serve(self, prompts: list[Prompt], *, clients: int = 0, rate: float = 0) -> Outcome:
-        """Keep so many requests open until the last has been sent, or else take so many a second at random times."""
-        arrivals = np.random.default_rng(0).exponential(1 / (rate or 1), len(prompts)).cumsum()
-        waiting, outcome = deque(enumerate(prompts)), self._outcome
-        while waiting or (rate and any(self._queues)):
-            if rate and not any(self._queues):
-                outcome.seconds = max(outcome.seconds, arrivals[waiting[0][0]])
-            while waiting and (
-                arrivals[waiting[0][0]] <= outcome.seconds if rate else sum(map(len, self._queues)) < clients
-            ):
-                number, prompt = waiting.popleft()
-                self._receive(number + 1, prompt, arrivals[number] if rate else outcome.seconds)
-            self._step()
-        return outcome
+    def serve(self, prompts: list[Prompt], *, clients: int) -> Outcome:
+        """Keep so many requests open until the last has been sent."""
+        waiting = deque(enumerate(prompts, 1))
+        while waiting:
+            while waiting and sum(map(len, self._queues)) < clients:
+                self.receive(*waiting.popleft())
+            self.step()
+        return self.outcome
 
-    def _receive(self, key: int, prompt: Prompt, arrived: float) -> None:
+    def receive(self, key: int, prompt: Prompt) -> None:
+        """key: rises from 1."""
         rank = self._choose(key, prompt)
         done = min(self._caches.cached(rank, prompt.blocks), prompt.length - 1)
-        self._queues[rank].append(_Job(prompt, arrived, done))
-        self._keys[rank], self._outcome.cached = key, self._outcome.cached + done
+        self._queues[rank].append(_Job(prompt, key, done))
+        self._keys[rank], self.outcome.cached = key, self.outcome.cached + done
 
     def _choose(self, key: int, prompt: Prompt) -> int:
         if self._method == BALANCED:
@@ -123,8 +114,9 @@ class PrefillServer:
     def _uncut(self, rank: int) -> list[Span]:
         return uncut_batch(((job.done, job.prompt.length - job.done) for job in self._queues[rank]), self._chunk)
 
-    def _step(self) -> None:
-        finished, outcome = list[_Job](), self._outcome
+    def step(self) -> list[int]:
+        """Run a step, and return the keys of the prompts that it finishes."""
+        finished, outcome = list[int](), self.outcome
         batches = [self._form_batch(rank, finished) for rank in self._ranks]
         self._tell()
         seconds = self._seconds(batches)
@@ -134,9 +126,10 @@ class PrefillServer:
                 self._fit.add(self._earlier, counts, seconds * self._rng.lognormal(0, _NOISE))
             self._earlier = counts if any(self._queues) else None
         outcome.seconds, outcome.steps = outcome.seconds + seconds, outcome.steps + 1
-        outcome.waits += [outcome.seconds - job.arrived for job in finished]
+        outcome.finished += len(finished)
+        return finished
 
-    def _form_batch(self, rank: int, finished: list[_Job]) -> list[Span]:
+    def _form_batch(self, rank: int, finished: list[int]) -> list[Span]:
         queue, batch, left, limit = self._queues[rank], [], self._chunk, math.inf
         if self._method == BALANCED and queue:
             limit = time_limit([*self._told[:rank], self._uncut(rank), *self._told[rank + 1 :]], self._fit.cost)
@@ -144,11 +137,11 @@ class PrefillServer:
         while queue and (tokens := budget.allows((job := queue[0]).done, min(job.prompt.length - job.done, left))):
             budget.spend(job.done, tokens)
             batch.append((job.done, tokens))
-            self._outcome.tokens += tokens + job.done * (not job.begun)
+            self.outcome.tokens += tokens + job.done * (not job.begun)
             job.done, job.begun, left = job.done + tokens, True, left - tokens
             if job.done < job.prompt.length:
                 break
-            finished.append(queue.popleft())
+            finished.append(queue.popleft().key)
             self._caches.add(rank, job.prompt.blocks, self._capacity)
         return batch
 
@@ -178,10 +171,8 @@ class DecodeServer:
         self._ranks, self._method, self._seconds = range(ranks), method, seconds
         self._capacity, self._batch, self._queues = capacity, batch, [deque[Prompt]() for _ in range(ranks)]
         self._running, self._used, self._keys = np.zeros((3, ranks), np.int64)
-        self._chooser, self._rng = (
-            RankChooser(ranks, guess, None, prefills=False, decodes=True),
-            np.random.default_rng(0),
-        )
+        self._chooser = RankChooser(ranks, guess, None, prefills=False, decodes=True)
+        self._rng = np.random.default_rng(0)
 
     def serve(self, prompts: list[Prompt], *, clients: int) -> Outcome:
         """Keep so many requests open until the last has been sent."""

@@ -45,7 +45,7 @@ def _choose(liking: np.ndarray, router: Router, tokens: int, rng: np.random.Gene
     return np.argpartition(scores.reshape(tokens, -1), -router.top_k, axis=1)[:, -router.top_k :]
 
 
-# The tokens that a load is replayed with: its own, or else ones that are drawn to have its counts.
+# Take a load's tokens, and suit them to a step's counts.
 
 
 # So many rounds weigh a sample's tokens by how well they suit a step's counts.

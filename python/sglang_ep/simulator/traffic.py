@@ -1,5 +1,6 @@
 """Which traffic `simulate` fits placements on, and which it replays."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -89,35 +90,39 @@ class Traffic:
         """Say so, if the tokens have to be drawn for either load."""
         return [note for load in (self.load, self.other) if load for note in guess_note(load, model)][-1:]
 
-    def sizes(self, ranks: int, top_k: int, phase: str | None = None) -> np.ndarray:
+    def sizes(self, setup: Setup) -> np.ndarray:
         """Count a rank's tokens in each step that may be scored."""
         if not self.has_steps:
-            return np.array([self.tokens_a_rank[phase or PREFILL]])
-        return self.later.trace.steps[:, self.moe_layers[1][0]].sum(axis=1, dtype=np.float64) / top_k / ranks
+            return np.array([self.tokens_a_rank[setup.phase or PREFILL]])
+        routes = self.later.trace.steps[:, self.moe_layers[1][0]].sum(axis=1, dtype=np.float64)
+        return routes / setup.hardware.model.top_k / setup.ranks
 
-    def largest_decode(self, ranks: int, top_k: int, phase: str | None) -> float:
+    def largest_decode(self, setup: Setup) -> float:
         """Return the most tokens of a rank in a step that counts as decode's.
 
         If the server has counted its prefill steps, they are taken to be the largest.
         """
-        if phase:
-            return np.inf if phase == DECODE else -1
-        scored = self.other or self.load
+        if setup.phase:
+            return np.inf if setup.phase == DECODE else -1
+        scored, top_k = self.other or self.load, setup.hardware.model.top_k
         if not (launch := scored.trace.launch) or launch.prefills is None:
             return _SURELY_DECODE
         routes = np.sort(scored.trace.steps.sum(axis=2, dtype=np.float64).max(axis=1))[::-1]
-        return (routes[launch.prefills] + 0.5) / top_k / ranks if launch.prefills < len(routes) else -1
+        return (routes[launch.prefills] + 0.5) / top_k / setup.ranks if launch.prefills < len(routes) else -1
 
-    def phases(self, ranks: int, top_k: int) -> tuple[str | None, ...]:
-        """Say which phases to simulate, if none is given.
+    def in_each_phase(self, setup: Setup) -> list[Setup]:
+        """Return the setup in each phase to simulate, which is its own if it has one.
 
-        That is the recorded server's; or None, to go by each step's size; or both, where the sizes do not tell.
+        Otherwise that is the recorded server's; or None, to go by each step's size; or both, if the sizes do not tell.
         """
+        if setup.phase:
+            return [setup]
         if (launch := self.later.trace.launch) and (launch.phase or launch.prefills is not None):
-            return (launch.phase,)
-        tokens = self.sizes(ranks, top_k)
+            return [replace(setup, phase=launch.phase)]
+        tokens = self.sizes(setup)
         unclear = tokens[(tokens > _SURELY_DECODE) & (tokens <= _SURELY_PREFILL)].sum() > tokens.sum() / 2
-        return PHASES if unclear or not (self.has_steps or self.step_tokens) else (None,)
+        both = unclear or not (self.has_steps or self.step_tokens)
+        return [replace(setup, phase=phase) for phase in PHASES] if both else [setup]
 
 
 class Timeline:
@@ -130,10 +135,9 @@ class Timeline:
 
     def __init__(self, traffic: Traffic, setup: Setup, tokens_matter: bool) -> None:
         """tokens_matter: prefill's steps need tokens, and then only `setup.max_layers` layers stand for all."""
-        model, ranks, interval, phase = setup.hardware.model, setup.ranks, setup.rebalance_interval, setup.phase
+        model, ranks, interval = setup.hardware.model, setup.ranks, setup.rebalance_interval
         self._traffic, self._model, self._ranks = traffic, model, ranks
-        sizes = traffic.sizes(ranks, model.top_k, phase)
-        limit = traffic.largest_decode(ranks, model.top_k, phase)
+        sizes, limit = traffic.sizes(setup), traffic.largest_decode(setup)
         self._decode_routes, self.tokens = limit * ranks * model.top_k, round(float(np.median(sizes)))
         self._usual_phase = PREFILL if self.tokens > limit else DECODE
         self.routes_tokens, count = bool(tokens_matter and sizes.max() > limit), len(traffic.moe_layers[0])

@@ -10,9 +10,16 @@ from transformers import DeepseekV3Config
 from sglang_ep.planning.cost.model_shape import from_config
 from sglang_ep.simulator.crossings import filled
 from support.command import result_of, run
+from support.replays import shared_replays
 
 INPUTS = Path(__file__).parents[2] / "inputs"
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _shared_replays():
+    with shared_replays():
+        yield
 
 
 @pytest.fixture(autouse=True)

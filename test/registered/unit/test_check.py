@@ -20,6 +20,7 @@ from sglang_ep.cli import check
 from sglang_ep.planning.cost.model_shape import MODELS, from_config
 from support.command import refusal, result_of, run, run_apart
 from support.monitoring import DEPLOY
+from support.replays import shared_replays
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +42,12 @@ TRTLLM = "--moe-runner-backend flashinfer_trtllm"
 FLASH = "--model-path DeepSeek-V4-Flash --tp 8 --attn-dp-size 8"
 OURS = {"--enable-eplb": [], "--eplb-algorithm": ["incremental"], "--ep-dispatch-algorithm": ["balanced"]}
 OURS |= {"--load-balance-method": ["balanced"]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _shared_replays():
+    with shared_replays():
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -136,19 +136,17 @@ def _launch(info: dict[str, Any]) -> RecordedLaunch:
     if os.access(file := path / "config.json", os.R_OK):
         with naming(file):
             config = json.loads(file.read_bytes())
-    nodes = Deployment.of(Arguments(ranks, info.get("nnodes") or 1, info.get("pp_size") or 1), EpConfig()).nodes
-    return RecordedLaunch(
-        path.name, config, phase if phase in PHASES else None, info.get("device") == "cpu", ranks, nodes
-    )
+    arguments = Arguments(ranks, nnodes=info.get("nnodes") or 1, pp_size=info.get("pp_size") or 1)
+    nodes, on_cpu = Deployment.of(arguments, EpConfig()).nodes, info.get("device") == "cpu"
+    return RecordedLaunch(path.name, config, phase if phase in PHASES else None, on_cpu, ranks, nodes)
 
 
 def _costs(info: dict[str, Any]) -> RecordedCosts | None:
     status = info.get("sglang_ep", {})
-    if not (costs := status.get("costs")) or not (
-        any(costs[name] for name in FIGURES) or set(costs["slowness"]) != {1}
-    ):
+    if not (costs := status.get("costs")):
         return None
-    figures = [costs[name] for name in FIGURES]
+    if not any(figures := [costs[name] for name in FIGURES]) and set(costs["slowness"]) == {1}:
+        return None
     return RecordedCosts(np.array(figures, np.float64), np.array(costs["slowness"], np.float64), status["nodes"])
 
 

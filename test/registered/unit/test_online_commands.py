@@ -49,6 +49,13 @@ def test_the_recorder_is_left_as_it_was_found(recording, tmp_path, info, routes)
     assert np.array_equal(read_load(tmp_path / "load.json"), STEPS)
 
 
+@pytest.mark.parametrize(("stages", "nodes"), [(1, 4), (2, 2)])
+def test_a_recording_has_the_nodes_that_the_experts_span(recording, tmp_path, stages, nodes):
+    result_of(*recording(ep_size=16, nnodes=4, pp_size=stages)[0])
+    launch = load.read_trace(tmp_path / "load.json").launch
+    assert (launch.ranks, launch.nodes) == (16, nodes)
+
+
 def test_plain_sglangs_eplb_is_reset_only_on_request_and_never_stopped(recording):
     arguments, posted = recording(enable_eplb=True)
     assert "--allow-reset" in refusal(*arguments)

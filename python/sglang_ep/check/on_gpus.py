@@ -67,13 +67,15 @@ def _import_once() -> None:
 
     # As the model_registry patch has it, or every stock model would be imported.
     with envs.SGLANG_EXTERNAL_MODEL_PACKAGE.override("sglang_ep.models.common"):
-        importlib.import_module("sglang.srt.models.registry")
+        from sglang.srt.models.registry import ModelRegistry
     # Importing a patch does not apply it.
     patches = (f"sglang_ep.patches.{name}" for name in (*series.ENTRY, *series.ANY_HOST, *series.BALANCER))
-    for name in ("sglang.srt.entrypoints.http_server", "sglang.srt.models.deepseek_v2", "sglang_ep.launch.resolve"):
+    for name in ("sglang.srt.entrypoints.http_server", "sglang_ep.launch.resolve", *patches):
         importlib.import_module(name)
-    for name in patches:
-        importlib.import_module(name)
+    from sglang.srt.models import deepseek_v2, deepseek_v4
+
+    # To find a class that it lacks, the registry imports every stock model, and would do so for each launch.
+    ModelRegistry.models |= {each.__name__: each for each in (*deepseek_v2.EntryClass, *deepseek_v4.EntryClass)}
 
 
 def resolve_arguments(launch: dict[str, Any]) -> Any:

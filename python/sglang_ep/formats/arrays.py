@@ -11,8 +11,6 @@ import numpy as np
 
 from sglang_ep.formats.faults import quoted, require_model, require_room, require_size
 
-# From nested lists and tensors to arrays.
-
 
 def as_array(value: object, name: str, ends_with_layers: bool = True) -> np.ndarray:
     """A list, tensor or array as an array of numbers, without a copy where possible.

@@ -94,7 +94,7 @@ def _require_table(rows: np.ndarray) -> None:
 
 def _to_placement(content: object) -> Placement:
     if isinstance(content, Table):
-        return Placement(placement_layout(content).counts)
+        return Placement(placement_layout(content))
     if not isinstance(content, dict):
         return Placement(as_array(content, "its content"))
     # TensorRT-LLM also accepts the placement nested within its other options.

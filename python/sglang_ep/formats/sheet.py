@@ -80,7 +80,7 @@ def label_numbers(labels: list[str]) -> list[int]:
     return [int(part[1]) for part in parts] if len(parts) == len(labels) and len(set(map(stem, labels))) == 1 else []
 
 
-# Find the table in a CSV file: its separator, its header and its rows, without titles, remarks and totals.
+# Rows, and which of them are the table's.
 
 
 TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average|avg)\W*", re.IGNORECASE)

@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TextIO
 
 import numpy as np
@@ -25,7 +25,7 @@ from sglang_ep.formats.sheet import (
     stem,
     usual_width,
 )
-from sglang_ep.formats.trace import Trace
+from sglang_ep.formats.trace import AXES, Trace
 
 # A CSV file's columns: which hold labels and which values.
 
@@ -39,19 +39,19 @@ _AXIS_TITLE = re.compile(
 _INDEX_TITLE = re.compile(r"|index|unnamed: 0", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
-    """A table's numbers and labels.
+    """A table's numbers and labels. Reading it as a load or a placement changes it.
 
     values: [rows, columns]. titles: those columns', or empty. keys: each row's label on an axis, by the axis.
-    key_titles: those of the keys' columns, where they have one.
+    layer_title: that of the layers' labels, or empty. doubts: what has been assumed.
     """
 
     values: np.ndarray
-    titles: list[str] = field(default_factory=list)
-    keys: dict[str, list[str]] = field(default_factory=dict)
-    doubts: list[str] = field(default_factory=list)
-    key_titles: dict[str, str] = field(default_factory=dict)
+    titles: list[str]
+    keys: dict[str, list[str]]
+    layer_title: str
+    doubts: list[str]
 
 
 def read_table(text: TextIO) -> Table:
@@ -73,9 +73,8 @@ def read_table(text: TextIO) -> Table:
             values.append(_values(row, columns, point))
             require_room((len(values), len(columns)), values[-1].itemsize)
     titles = [sheet.header[column] for column in columns if sheet.header]
-    return Table(
-        np.stack(values), titles, keys, doubts, {axis: sheet.header[axes[axis]] for axis in axes if sheet.header}
-    )
+    layer_title = sheet.header[axes["layer"]] if sheet.header and "layer" in axes else ""
+    return Table(np.stack(values), titles, keys, layer_title, doubts)
 
 
 def _cells(sheet: Sheet, column: int) -> list[str]:
@@ -92,9 +91,8 @@ def _columns(sheet: Sheet, width: int) -> tuple[dict[str, int], list[int], list[
     # A sheet need not start in its first column.
     margin = next((column for column in range(width) if _cells(sheet, column)), 0)
     rest = [column for column in range(margin, width) if column not in axes.values()]
-    usual, alike = (
-        Counter(stem(header[column]) for column in rest if header).most_common(1)[0] if header and rest else ("", 0)
-    )
+    stems = Counter(stem(header[column]) for column in rest if header)
+    usual, alike = stems.most_common(1)[0] if stems else ("", 0)
 
     def holds_values(column: int) -> bool:
         if alike > max(len(rest) // 2, 1):
@@ -108,18 +106,12 @@ def _columns(sheet: Sheet, width: int) -> tuple[dict[str, int], list[int], list[
     if not columns:
         raise ValueError("it is empty: it has no column of counts")
     others = sorted(set(rest) - set(columns))
-    if (
-        "layer" not in axes
-        and "expert" not in axes
-        and (leading := [column for column in others if column < columns[0]])
-    ):
+    leading = [column for column in others if column < columns[0]]
+    if leading and "layer" not in axes and "expert" not in axes:
         axes["layer"] = leading[-1]
     left_out = [header[column] for column in others if column not in axes.values() and header[column]]
-    return (
-        axes,
-        columns,
-        [f"its column {quoted(title)} was left out" for title in left_out if not TOTAL.fullmatch(title)],
-    )
+    doubts = [f"its column {quoted(title)} was left out" for title in left_out if not TOTAL.fullmatch(title)]
+    return axes, columns, doubts
 
 
 def _values(row: Row, columns: list[int], point: str | None) -> np.ndarray:
@@ -138,7 +130,6 @@ def _values(row: Row, columns: list[int], point: str | None) -> np.ndarray:
 # Turn a table into [layers, columns] or [steps, layers, columns].
 
 
-_AXES = ("step", "layer", "expert")
 # A row or column of this many consecutive numbers is taken for labels, since counts are unlikely to form one.
 _SURE_ROW, _SURE_COLUMN = 16, 4
 # No model has this many dense layers first, so a column that counts up from further on is of counts.
@@ -154,55 +145,58 @@ def load_layout(table: Table, experts: int | None = None, of_a_rank: bool = Fals
     experts: the model's, if known. of_a_rank: other files have the rest of the load, so any row may be missing.
     """
     if list(table.keys) == ["expert"] and all(re.match(r"l(ayer)?[\W_]*\d", title, re.I) for title in table.titles):
-        table = Table(table.values.T, table.keys["expert"], {"layer": table.titles}, table.doubts)
+        table = Table(table.values.T, table.keys["expert"], {"layer": table.titles}, "", table.doubts)
     if not table.titles and not table.keys and _is_header(table.values):
-        table = _without_first_row(table)
-    table, (rows, columns) = _without_summaries(table), table.values.shape
+        _take_header(table)
+    _drop_summaries(table)
     # Few models have an odd number of experts, so an odd column count suggests a column of row numbers.
+    rows, columns = table.values.shape
     if experts != columns and (rows >= _SURE_COLUMN or columns % 2):
-        table = _without_row_numbers(table)
+        _take_row_numbers(table)
     trace = _arranged(table, experts, of_a_rank)
-    if "layer" in table.keys and re.search("layer", table.key_titles.get("layer", "") + trace.labels[0], re.IGNORECASE):
-        return _at_their_numbers(trace, of_a_rank or bool(_ID_TITLE.fullmatch(table.key_titles.get("layer", ""))))
-    if (numbers := label_numbers(trace.labels or [""])) and not counts_up(numbers):
+    if not (numbers := label_numbers(trace.labels)):
+        return trace
+    if re.search("layer", table.layer_title + trace.labels[0], re.IGNORECASE):
+        return _at_their_numbers(trace, numbers, of_a_rank or bool(_ID_TITLE.fullmatch(table.layer_title)))
+    if not counts_up(numbers):
         trace.doubts.append("its layers' numbers have gaps, and were taken only for their order")
     return trace
 
 
-def placement_layout(table: Table) -> Trace:
-    """Read a table as a placement, whose rows are the result's `counts`."""
+def placement_layout(table: Table) -> np.ndarray:
+    """Read a table as a placement, [layers, slots]."""
     values = table.values
     # A row that counts up is a placement too, unless it names more experts than the others.
     if not table.titles and len(values) > 1 and counts_up(values[0]) and values[0, -1] > values[1:].max():
-        table = _without_first_row(table)
-    return _arranged(_without_row_numbers(table) if values.shape[1] % 2 else table)
+        _take_header(table)
+    if values.shape[1] % 2:
+        _take_row_numbers(table)
+    return _arranged(table).counts
 
 
-def _at_their_numbers(trace: Trace, are_ids: bool) -> Trace:
+def _at_their_numbers(trace: Trace, numbers: list[int], are_ids: bool) -> Trace:
     """Put rows that are called layers at the model's numbers. The layers that have no row are dense."""
-    if not (numbers := label_numbers(trace.labels)):
+    if not counts_up(numbers):
+        trace.doubts.append("its layers' numbers have gaps, which were taken for dense layers")
+    elif numbers[0] == 1 and not are_ids:
+        advice = "if it is layer 1, title them layer_id"
+        trace.doubts.append(f"its layers are numbered from 1, and the first was taken for layer 0; {advice}")
         return trace
-    if numbers[0] == 1 and counts_up(numbers) and not are_ids:
-        doubt = (
-            "its layers are numbered from 1, and the first was taken for layer 0; if it is layer 1, title them layer_id"
-        )
-        return replace(trace, doubts=[*trace.doubts, doubt])
     shape = (*trace.counts.shape[:-2], numbers[-1] + 1, trace.counts.shape[-1])
     require_fit(shape, trace.counts.itemsize)
     counts, named = trace.counts, dict(zip(numbers, trace.labels, strict=True))
     if len(numbers) < shape[-2]:
         counts = np.zeros(shape, counts.dtype)
         counts[..., numbers, :] = trace.counts
-    gaps = [] if counts_up(numbers) else ["its layers' numbers have gaps, which were taken for dense layers"]
     labels = [named.get(layer, str(layer)) for layer in range(shape[-2])]
-    return replace(trace, counts=counts, labels=labels, numbered=numbers[0] > 0 or are_ids, doubts=trace.doubts + gaps)
+    return replace(trace, counts=counts, labels=labels, numbered=numbers[0] > 0 or are_ids)
 
 
-def _without_summaries(table: Table) -> Table:
+def _drop_summaries(table: Table) -> None:
     """Leave out rows such as `max`: those that are called so, and those with no number that sum up the others."""
     labels = table.keys.get("layer", [])
     distinct = list(dict.fromkeys(labels))
-    odd, doubts = [label for label in distinct if _SUMMARY.fullmatch(label)], list(table.doubts)
+    odd = [label for label in distinct if _SUMMARY.fullmatch(label)]
     numbered = [label for label in distinct if re.search(r"\d", label) and label not in odd]
     if len(numbered) > 1 and 2 * len(numbered) >= len(distinct) > len(numbered) and "expert" not in table.keys:
         layers = table.values[np.isin(labels, numbered)].astype(np.float64)
@@ -212,13 +206,12 @@ def _without_summaries(table: Table) -> Table:
             if (abs(summaries - table.values[labels.index(label)]) < 1).all(axis=1).any():
                 odd.append(label)
             else:
-                doubts.append(f"its row {quoted(label)} has no number, and was still taken for a layer")
-    if not odd or len(odd) == len(distinct):
-        return replace(table, doubts=doubts)
-    kept = ~np.isin(labels, odd)
-    keys = {axis: list(itertools.compress(own, kept)) for axis, own in table.keys.items()}
-    doubts += [f"its row {quoted(label)} is no layer's, and was left out" for label in odd]
-    return replace(table, values=table.values[kept], keys=keys, doubts=doubts)
+                table.doubts.append(f"its row {quoted(label)} has no number, and was still taken for a layer")
+    if 0 < len(odd) < len(distinct):
+        kept = ~np.isin(labels, odd)
+        table.values = table.values[kept]
+        table.keys = {axis: list(itertools.compress(own, kept)) for axis, own in table.keys.items()}
+        table.doubts += [f"its row {quoted(label)} is no layer's, and was left out" for label in odd]
 
 
 def _is_header(values: np.ndarray) -> bool:
@@ -230,29 +223,31 @@ def _is_header(values: np.ndarray) -> bool:
     return values[0].sum() not in sums and (values[0, 0] == 0 or values.shape[1] >= _SURE_ROW or odd_one_out)
 
 
-def _without_first_row(table: Table) -> Table:
-    doubt = f"its first row counts from {table.values[0, 0]:g}, and was taken for a header"
-    keys = {axis: labels[1:] for axis, labels in table.keys.items()}
-    return Table(table.values[1:], [f"{title:g}" for title in table.values[0]], keys, [*table.doubts, doubt])
+def _take_header(table: Table) -> None:
+    table.doubts.append(f"its first row counts from {table.values[0, 0]:g}, and was taken for a header")
+    table.titles, table.values = [f"{title:g}" for title in table.values[0]], table.values[1:]
+    table.keys = {axis: labels[1:] for axis, labels in table.keys.items()}
 
 
-def _without_row_numbers(table: Table) -> Table:
+def _take_row_numbers(table: Table) -> None:
+    """Take the first column for the layers' labels, if it counts up."""
     values, titled_alike = table.values, len(set(map(stem, table.titles))) == 1
     if table.keys or titled_alike or min(values.shape) < 2 or not counts_up(values[:, 0]):
-        return table
+        return
     # Every token passes every layer, so equal sums show that the column is of counts.
     if np.ptp(values.sum(axis=1)) == 0:
-        return table
+        return
     if values[0, 0] > _MOST_DENSE:
-        return replace(table, doubts=[*table.doubts, "its first column counts up, and was still taken for counts"])
-    doubt = f"its first column counts from {values[0, 0]:g}, and was taken for the layers' numbers"
-    labels = [f"{number:g}" for number in values[:, 0]]
-    return Table(values[:, 1:], table.titles[1:], {"layer": labels}, [*table.doubts, doubt])
+        table.doubts.append("its first column counts up, and was still taken for counts")
+        return
+    table.doubts.append(f"its first column counts from {values[0, 0]:g}, and was taken for the layers' numbers")
+    table.keys["layer"] = [f"{number:g}" for number in values[:, 0]]
+    table.values, table.titles = values[:, 1:], table.titles[1:]
 
 
 def _arranged(table: Table, experts: int | None = None, of_a_rank: bool = False) -> Trace:
     if (numbers := label_numbers(table.titles)) and sorted(numbers) != numbers:
-        table = replace(table, values=table.values[:, np.argsort(numbers)])
+        table.values = table.values[:, np.argsort(numbers)]
     if len(set(numbers)) < len(numbers):
         raise ValueError("it is ambiguous: two of its columns have the same number")
     if numbers and (min(numbers) > 1 or not counts_up(sorted(numbers))):
@@ -261,17 +256,16 @@ def _arranged(table: Table, experts: int | None = None, of_a_rank: bool = False)
         return Trace(table.values, doubts=table.doubts)
     if "layer" not in table.keys:
         raise ValueError(f"it is ambiguous: its rows are {next(iter(table.keys))}s, and no column is titled `layer`")
-    if "expert" not in table.keys:
-        return _gathered(table, table.values, experts, of_a_rank)
-    if table.values.shape[1] > 1:
+    if "expert" in table.keys and table.values.shape[1] > 1:
         raise ValueError(f"it is ambiguous: any of {', '.join(map(quoted, table.titles[:4]))} may be the count")
-    return _gathered(table, table.values[:, 0], experts, of_a_rank)
+    return _gathered(table, experts, of_a_rank)
 
 
-def _gathered(table: Table, values: np.ndarray, experts: int | None, of_a_rank: bool) -> Trace:
-    """Arrange rows by their step, layer and expert. values: [rows, columns], or [rows] if a row is one expert's."""
-    keys, doubts = table.keys, list(table.doubts)
-    axes = [axis for axis in _AXES if axis in keys]
+def _gathered(table: Table, experts: int | None, of_a_rank: bool) -> Trace:
+    """Arrange rows by their step, layer and expert."""
+    keys, doubts = table.keys, table.doubts
+    values = table.values[:, 0] if "expert" in keys else table.values
+    axes = [axis for axis in AXES if axis in keys]
     names = {axis: _in_order(keys[axis], axis, numbered="expert" in keys) for axis in axes}
     if "expert" in keys and not of_a_rank and names["expert"][0] not in keys["expert"]:
         last = len(names["expert"]) - 1
@@ -295,13 +289,12 @@ def _gathered(table: Table, values: np.ndarray, experts: int | None, of_a_rank: 
         # An expert with no routes may have no row, but a file that has them all and then stops was cut.
         if "expert" not in keys or times[: len(flat)].all():
             raise ValueError(f"it is truncated: no row is of {where(times == 0)}")
-        doubts = [*doubts, f"it has no row of {where(times == 0)}; every count that it lacks was taken for 0"]
+        doubts.append(f"it has no row of {where(times == 0)}; every count that it lacks was taken for 0")
     if not np.array_equal(flat, np.arange(len(times))):
         rows, values = values, np.zeros((len(times), *values.shape[1:]), values.dtype)
         values[flat] = rows
-    return Trace(
-        values.reshape(*shape, *values.shape[1:]), labels=names["layer"], by_id="expert" in keys, doubts=doubts
-    )
+    counts = values.reshape(*shape, *values.shape[1:])
+    return Trace(counts, labels=names["layer"], by_id="expert" in keys, doubts=doubts)
 
 
 def _in_order(labels: list[str], axis: str, numbered: bool) -> list[str]:

@@ -91,7 +91,7 @@ class RecordedCosts(NamedTuple):
 
 
 _LARGEST_COUNT = 2**53
-_AXES = ("step", "layer", "expert")
+AXES = ("step", "layer", "expert")
 
 
 @dataclass(frozen=True)
@@ -173,32 +173,24 @@ def checked(trace: Trace) -> Trace:
     # If any count is NaN, so are the minimum and the maximum.
     lowest, highest = counts.min(), counts.max()
     if np.isnan(lowest):
-        raise ValueError(f"the count at {first(np.isnan(counts), _AXES)} is NaN")
+        raise ValueError(f"the count at {first(np.isnan(counts), AXES)} is NaN")
     if lowest < 0:
-        raise ValueError(f"counts are not negative, but that at {first(counts == lowest, _AXES)} is {lowest:g}")
+        raise ValueError(f"counts are not negative, but that at {first(counts == lowest, AXES)} is {lowest:g}")
     if float(highest) > _LARGEST_COUNT:
-        raise ValueError(f"the count at {first(counts == highest, _AXES)} is {highest:g}, which is too large")
+        raise ValueError(f"the count at {first(counts == highest, AXES)} is {highest:g}, which is too large")
     if not highest:
         raise ValueError("it is empty: every count is zero. Record while the server has requests")
     return replace(trace, counts=narrowed(counts)) if counts.ndim == 2 else trace
 
 
-def doubting_placement(trace: Trace) -> Trace:
-    """For a bare array, which does not say what it is."""
-    counts = trace.counts
+def likeness_to_placement(counts: np.ndarray) -> str:
+    """Say why a bare array, which does not say what it is, looks like a placement; or nothing."""
     if counts.max() == 1 and counts.min() == 0 and np.isin(counts, (0, 1)).all():
-        doubt = "it looks like a placement, as a mask that has only 0 and 1, and was read as a load"
-    elif (
-        counts.ndim == 2
-        and 3 < (ids := counts.max() + 1) <= counts.shape[1]
-        and all(len(set(row)) == ids for row in counts)
-    ):
-        doubt = (
-            f"it looks like a placement, since every row has each number from 0 to {ids - 1}, and was read as a load"
-        )
-    else:
-        return trace
-    return replace(trace, doubts=[*trace.doubts, doubt])
+        return "as a mask that has only 0 and 1"
+    ids = counts.max() + 1
+    if counts.ndim == 2 and 3 < ids <= counts.shape[1] and all(len(set(row)) == ids for row in counts):
+        return f"since every row has each number from 0 to {ids - 1}"
+    return ""
 
 
 def oldest_first(trace: Trace, is_ring: bool) -> Trace:

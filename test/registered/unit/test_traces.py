@@ -330,7 +330,8 @@ def test_a_bad_large_dump_in_json(tmp_path, large_dump, form, expected):
 
 
 def test_a_ring_is_unwound_in_its_own_memory(tmp_path):
-    ring = RNG.integers(1, 99, (200, 61, 384), np.int32)
+    # A step's layers are alike only so that the file is quick to compress.
+    ring = RNG.integers(1, 99, (200, 1, 384), np.int32).repeat(61, axis=1)
     ring[70:90] = 0
     steps, peak = peak_memory(read_load, saved(tmp_path / "ring.npz", {"logical_count": ring}))
     assert np.array_equal(steps, np.roll(ring, -90, axis=0)[:180])

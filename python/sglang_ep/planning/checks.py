@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sglang_ep.jit import cached
-from sglang_ep.planning.split import Ints
+from sglang_ep.planning.split import EMPTY, Ints, column_sums
 
 # Sums over a million such values still fit in int64.
 _LARGEST_COUNT = 2**40
@@ -30,7 +30,7 @@ def whole_matrix(name: str, value: ArrayLike, shape: str, lowest: int, highest: 
     if array.dtype.kind == "f" and (fractional := array[array != np.floor(array)]).size:
         raise ValueError(f"{name} must hold whole numbers, got {fractional[0]}")
     if array.dtype.kind == "i":
-        # One compiled pass, since a server calls this for every layer of every step.
+        # One compiled pass, since `plan_step` is called for every layer of every step.
         whole, within = _copy_within(np.ascontiguousarray(array, np.int64), lowest, highest)
         if within:
             return whole
@@ -49,6 +49,21 @@ def _copy_within(array: Ints, lowest: int, highest: int) -> tuple[Ints, bool]:
         copy[index] = values[index]
         outside |= (values[index] - lowest) | (highest - values[index])
     return copy.reshape(array.shape), outside >= 0
+
+
+def require_resident(name: str, counts: Ints, resident: Ints) -> None:
+    """counts: [sources, experts]. resident: [ranks, m], -1 for an empty slot."""
+    if (expert := _first_unplaced(counts, resident)) != EMPTY:
+        raise ValueError(f"expert {expert} has routes in {name}, but is resident on no rank")
+
+
+@cached()
+def _first_unplaced(counts: Ints, resident: Ints) -> int:
+    unserved = column_sums(counts)
+    for expert in resident.ravel():
+        if expert != EMPTY:
+            unserved[expert] = 0
+    return int(unserved.argmax()) if unserved.max() > 0 else EMPTY
 
 
 def whole_number(name: str, value: object, lowest: int, highest: int) -> int:

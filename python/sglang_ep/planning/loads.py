@@ -23,7 +23,7 @@ def rank_loads(load: ArrayLike, placement: ArrayLike, ranks: int) -> np.ndarray:
     """
     load, placement = np.asarray(load), np.asarray(placement)
     layers = np.arange(len(placement))[:, None]
-    replicas = _holdings(placement, 1, load.shape[-1])[:, 0]
+    replicas = np.array([np.bincount(row, minlength=load.shape[-1]) for row in placement])
     shares = load[..., layers, placement] / replicas[layers, placement]
     return shares.reshape(*shares.shape[:-1], ranks, -1).sum(axis=-1)
 
@@ -31,15 +31,15 @@ def rank_loads(load: ArrayLike, placement: ArrayLike, ranks: int) -> np.ndarray:
 def arrivals(before: ArrayLike, after: ArrayLike, ranks: int) -> np.ndarray:
     """Count the experts that each rank gains, [layers, ranks]. before, after: placements, [layers, slots]."""
     before, after = np.asarray(before), np.asarray(after)
-    experts = int(max(before.max(), after.max())) + 1
-    return ((_holdings(after, ranks, experts) > 0) & (_holdings(before, ranks, experts) == 0)).sum(axis=2)
+    shape = len(before) * ranks, int(max(before.max(), after.max())) + 1
+    return (holders(after, *shape) & ~holders(before, *shape)).sum(axis=1).reshape(-1, ranks)
 
 
-def _holdings(placement: np.ndarray, ranks: int, experts: int) -> np.ndarray:
-    """Count the slots that each expert has on each rank. Returns [layers, ranks, experts]."""
-    rows = placement.reshape(len(placement) * ranks, -1)
-    flat = rows + np.arange(len(rows))[:, None] * experts
-    return np.bincount(flat.ravel(), minlength=len(rows) * experts).reshape(len(placement), ranks, experts)
+def holders(slots: np.ndarray, owners: int, experts: int) -> np.ndarray:
+    """Mark the experts that each rank or node has, bool [owners, experts]. Each owns an equal run of the slots."""
+    held = np.zeros((owners, experts + 1), np.bool_)
+    held[np.arange(owners)[:, None], slots.reshape(owners, -1)] = True
+    return held[:, :experts]
 
 
 # Divide recorded steps into those that a plan is fitted to and those that judge it, and let few stand for many.

@@ -6,7 +6,7 @@ from scipy.optimize import linprog
 
 from sglang_ep import plan_placement, plan_step
 from sglang_ep.planning.loads import arrivals, balancedness, rank_loads
-from sglang_ep.planning.placement import from_current
+from sglang_ep.planning.placement import search
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 
 
@@ -59,7 +59,7 @@ def test_with_few_slots_an_assignment_saves_moves(ranks, share, monkeypatch):
     (first, second), layout = drifted(1, 0.3), {"ranks": ranks, "redundant": 16}
     current = plan_placement(first, **layout)
     matched = plan_placement(second, **layout, current=current)
-    monkeypatch.setattr(from_current, "FEW_SLOTS", 0)
+    monkeypatch.setattr(search, "FEW_SLOTS", 0)
     descended = plan_placement(second, **layout, current=current)
     reached = [balancedness(rank_loads(second, plan, ranks)) for plan in (matched, descended)]
     assert reached[0] > 0.995 * reached[1]

@@ -52,24 +52,16 @@ def busiest_link(sent: np.ndarray) -> np.ndarray:
 # How each of SGLang's all-to-all backends carries a token, which decides what a crossing is.
 
 
-class _Sending(NamedTuple):
-    """by_node: on several nodes the unit is the node, and otherwise always the rank. The rest are `Links`'."""
-
-    by_node: bool
-    once_in_prefill: bool
-    once_in_decode: bool
-
-
-# By backend and mode.
+# By backend and mode: whether the unit is the node where there are several, and the two other fields of `Links`.
 _BACKENDS = {
-    ("deepep", "normal"): _Sending(True, True, True),
-    ("deepep", "auto"): _Sending(True, True, False),
-    ("deepep_v2", "hybrid"): _Sending(True, True, True),
-    ("deepep_v2", "direct"): _Sending(False, True, True),
-    ("flashinfer", None): _Sending(False, True, True),
+    ("deepep", "normal"): (True, True, True),
+    ("deepep", "auto"): (True, True, False),
+    ("deepep_v2", "hybrid"): (True, True, True),
+    ("deepep_v2", "direct"): (False, True, True),
+    ("flashinfer", None): (False, True, True),
 }
 # DeepEP's low-latency mode and `megamoe` send a token once for each route. So may any backend that is not listed.
-_FOR_EACH_ROUTE = _Sending(True, False, False)
+_FOR_EACH_ROUTE = (True, False, False)
 
 
 def links_of(backend: str, deepep_mode: str, deepep_v2_mode: str, ranks: int, nodes: int) -> Links:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sglang_ep.jit import cached
-from sglang_ep.planning.checks import checked_nodes, whole_matrix, whole_number
+from sglang_ep.planning.checks import checked_nodes, require_resident, whole_matrix, whole_number
 from sglang_ep.planning.cost.measured import rank_shares
 from sglang_ep.planning.split import EMPTY, Ints
 
@@ -44,11 +44,14 @@ def split_routes(counts: ArrayLike, resident: ArrayLike, *, rank: int | None = N
     held = checked_resident(resident, len(routes), nodes)
     ranks = len(held)
     source = EMPTY if rank is None else whole_number("rank", rank, 0, ranks - 1)
+    require_resident("counts", routes[None], held)
 
     holds = first_rows(held, len(routes)) >= 0
-    if (unplaced := np.flatnonzero(~holds.any(axis=1) & (routes > 0))).size:
-        raise ValueError(f"expert {unplaced[0]} has routes in counts, but is resident on no rank")
-    return split_over(routes, holds, source, ranks // int(nodes))
+    shared = holds.sum(axis=1) > 1
+    split = routes[:, None] * (holds & ~shared[:, None])
+    fixed, node_size = split.sum(axis=0), ranks // int(nodes)
+    split[shared] = share_out(routes[shared], fixed, holds[shared], rank_shares(ranks), source, node_size)
+    return split
 
 
 def checked_resident(resident: ArrayLike, experts: int, nodes: int) -> Ints:
@@ -57,15 +60,6 @@ def checked_resident(resident: ArrayLike, experts: int, nodes: int) -> Ints:
         raise ValueError("resident needs at least one rank")
     checked_nodes(nodes, ranks)
     return held
-
-
-def split_over(routes: Ints, holds: np.ndarray, source: int = EMPTY, node_size: int = 1) -> Ints:
-    """`split_routes` with no checks. holds: bool [experts, ranks]."""
-    shared = holds.sum(axis=1) > 1
-    split = routes[:, None] * (holds & ~shared[:, None])
-    alike = rank_shares(holds.shape[1])
-    split[shared] = share_out(routes[shared], split.sum(axis=0), holds[shared], alike, source, node_size)
-    return split
 
 
 @cached(nogil=True)

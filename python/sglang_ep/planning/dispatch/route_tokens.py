@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sglang_ep.planning.checks import non_negative, whole_matrix, whole_number
+from sglang_ep.planning.checks import non_negative, require_resident, whole_matrix, whole_number
 from sglang_ep.planning.cost.crossings import unit_of
 from sglang_ep.planning.cost.measured import rank_shares
 from sglang_ep.planning.cost.model import gpu_costs
 from sglang_ep.planning.dispatch.joint_choice import ChoiceSetting, choose_rows, crossing_price, offer_rows, state_of
-from sglang_ep.planning.dispatch.local_split import checked_resident, first_rows, split_over
+from sglang_ep.planning.dispatch.local_split import checked_resident, split_routes
 from sglang_ep.planning.split import EMPTY, Ints
 
 # The kernels keep a row in 16 bits.
@@ -47,13 +47,12 @@ def route_tokens(
     (ranks, width), experts = held.shape, max(int(held.max(initial=0)), int(ids.max(initial=0))) + 1
     source, node_size = whole_number("rank", rank, 0, ranks - 1), ranks // int(nodes)
     cost = checked_crossing_cost(crossing_cost, int(nodes))
-    holds, counts = first_rows(held, experts) >= 0, np.bincount(ids[ids >= 0], minlength=experts)
-    if (unplaced := np.flatnonzero(~holds.any(axis=1) & (counts > 0))).size:
-        raise ValueError(f"expert {unplaced[0]} is in topk_ids, but is resident on no rank")
+    counts = np.bincount(ids[ids >= 0], minlength=experts)
+    require_resident("topk_ids", counts[None], held)
 
     if not cost and not shared:
         # An expert's routes go to its replicas in token order, the lowest rank's first.
-        quotas, to = split_over(counts, holds, source, node_size), np.full(ids.size, EMPTY)
+        quotas, to = split_routes(counts, held, rank=source, nodes=nodes), np.full(ids.size, EMPTY)
         routed = np.argsort(ids, axis=None, kind="stable")[ids.size - counts.sum() :]
         to[routed] = np.tile(np.arange(ranks), experts).repeat(quotas.ravel())
         return to.reshape(ids.shape)

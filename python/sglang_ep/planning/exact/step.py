@@ -7,11 +7,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sglang_ep.jit import cached, lean
-from sglang_ep.planning.checks import checked_nodes, non_negative, whole_matrix, whole_number
-from sglang_ep.planning.exact.active_experts import balance
-from sglang_ep.planning.exact.copies import choose_copies
-from sglang_ep.planning.flow import drain, lower_peak
-from sglang_ep.planning.split import EMPTY, Ints, Split, column_sums, is_replicated, nearest_split, route_table
+from sglang_ep.planning.checks import checked_nodes, non_negative, require_resident, whole_matrix, whole_number
+from sglang_ep.planning.exact.copies import balance, choose_copies
+from sglang_ep.planning.split import (
+    EMPTY,
+    Ints,
+    Split,
+    drain,
+    is_replicated,
+    lower_peak,
+    nearest_split,
+    route_table,
+)
 
 # Among the splits with the same peak, one that keeps routes on their own rank, and then in their own node.
 
@@ -151,12 +158,9 @@ def plan_step(
     for name, table in (("resident", resident), ("prefetched", prefetched)):
         if len(table) != ranks:
             raise ValueError(f"{name} has {len(table)} rows, but counts has {ranks} ranks")
-    unplaced = _first_unplaced(counts, resident)
-    if unplaced != EMPTY:
-        raise ValueError(f"expert {unplaced} has routes in counts, but is resident on no rank")
-    checked_nodes(nodes, ranks)
+    require_resident("counts", counts, resident)
 
-    node_size = ranks // int(nodes)
+    node_size = ranks // checked_nodes(nodes, ranks)
     routes, slots = plan_checked_step(
         counts,
         resident,
@@ -167,14 +171,6 @@ def plan_step(
         node_size,
     )
     return StepPlan(routes, slots, counts, node_size)
-
-
-@cached()
-def _first_unplaced(counts: Ints, resident: Ints) -> int:
-    unserved = column_sums(counts)
-    for expert in resident.ravel():
-        unserved[expert] = 0
-    return int(unserved.argmax()) if unserved.max() > 0 else EMPTY
 
 
 @cached()

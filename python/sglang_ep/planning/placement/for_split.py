@@ -9,14 +9,21 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_ep.jit import cached, copy_into, highest, lean
-from sglang_ep.planning.flow import drain_with, lower_peak
-from sglang_ep.planning.placement.descent import LEAST_COST
-from sglang_ep.planning.placement.layout import NONE, Floats, Options, Problem
-from sglang_ep.planning.split import EMPTY, Ints, Split, add_routes, empty_split, occupy, vacate
+from sglang_ep.planning.placement.layout import LEAST_COST, NONE, Floats, Options, Problem, keep_if_best
+from sglang_ep.planning.split import (
+    EMPTY,
+    MEAN_ROUTES,
+    Ints,
+    Split,
+    add_routes,
+    best_split,
+    drain_with,
+    lower_peak,
+    occupy,
+    vacate,
+)
 
-# Loads are scaled to this many routes a rank, so that the max-flow can work in whole numbers.
-_UNITS = 2**20
-_PLENTY = 4 * _UNITS
+_PLENTY = 4 * MEAN_ROUTES
 # Changes are ranked by an estimate, and this many of the best are tried.
 _TRIED = 16
 
@@ -40,12 +47,6 @@ class _Work(NamedTuple):
     demerit: Floats
 
 
-def split_peak(problem: Problem, placement: Ints) -> float:
-    """The busiest rank's load under the best split."""
-    lower_peak(split := _split_of(problem, placement))
-    return float(split.cost.max() / _UNITS)
-
-
 def search_for_split(problem: Problem, placement: Ints, ceiling: float, options: Options) -> float:
     """Change a placement until the split gets under the ceiling, and return the last peak.
 
@@ -57,36 +58,18 @@ def search_for_split(problem: Problem, placement: Ints, ceiling: float, options:
     (routes, loss), (cost, margin) = np.empty((2, slots), np.int64), np.empty((2, ranks), np.int64)
     stuck, trail = np.empty(ranks, np.bool_), np.empty((ranks, 4), np.int64)
     work = _Work(holds, routes, cost, stuck, trail, margin, loss, np.empty((_TRIED, 3), np.int64), np.empty(_TRIED))
-    return float(_search(problem, _split_of(problem, placement), int(ceiling * _UNITS), options, work))
-
-
-def _split_of(problem: Problem, placement: Ints) -> Split:
-    split = empty_split(placement.reshape(-1, problem.width), len(problem.weight), 0)
-    split.routes[split.first] = problem.weight * _UNITS
-    split.cost[:] = split.routes.reshape(-1, problem.width).sum(axis=1)
-    return split
+    split = best_split(placement.reshape(ranks, -1), problem.weight)
+    return float(_search(problem, split, int(ceiling * MEAN_ROUTES), options, work))
 
 
 @cached(nogil=True, error_model="numpy")
 def _search(problem: Problem, split: Split, ceiling: int, options: Options, work: _Work) -> float:
     for _ in range(len(split.expert)):
-        lower_peak(split)
-        peak = _offer(problem, split, options)
+        peak = split.cost[highest(split.cost)] / MEAN_ROUTES
+        keep_if_best(problem, split.expert, peak, options)
         if not _change_best(problem, split, ceiling, work):
             break
-    return peak
-
-
-@lean
-def _offer(problem: Problem, split: Split, options: Options) -> float:
-    moves, peak = 0, 0.0
-    for slot in range(len(split.expert)):
-        moves += problem.price[split.rank[slot], split.expert[slot]] > 0
-        peak = max(peak, split.cost[split.rank[slot]] / _UNITS)
-    if peak < options.score[moves]:
-        options.score[moves] = peak
-        for slot in range(len(split.expert)):
-            options.placement[moves, slot] = split.expert[slot]
+        lower_peak(split)
     return peak
 
 

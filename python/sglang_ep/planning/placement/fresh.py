@@ -3,14 +3,14 @@
 import numpy as np
 
 from sglang_ep.jit import copy_into, entry, highest, inner, lean, next_random
-from sglang_ep.planning.placement.descent import NARROW, descend
 from sglang_ep.planning.placement.layout import (
+    NARROW,
     NONE,
     Floats,
     Layout,
     Options,
     Problem,
-    Scratch,
+    descend,
     lay_out,
     new_layout,
     peak_of,
@@ -29,12 +29,12 @@ _WIDTH_TO_SPARE = 5
 
 
 @lean
-def add_replicas(problem: Problem, domain: Ints, replicas: Ints, scratch: Floats) -> None:
+def add_replicas(problem: Problem, domain: Ints, replicas: Ints) -> None:
     """Give each spare slot to the expert whose replicas are heaviest, which makes that as light as it can be.
 
     replicas: [experts] the counts to start from, and then the result.
     """
-    weight, need = problem.weight, scratch[0][: len(domain)]
+    weight, need = problem.weight, problem.floats[0][: len(domain)]
     for own in range(len(problem.price) // problem.domain_size):
         spare = problem.domain_size * problem.width
         for expert in range(len(domain)):
@@ -52,7 +52,7 @@ def add_replicas(problem: Problem, domain: Ints, replicas: Ints, scratch: Floats
 
 
 @lean
-def pack(problem: Problem, layout: Layout, placement: Ints, replicas: Ints, scratch: Scratch) -> None:
+def pack(problem: Problem, layout: Layout, placement: Ints, replicas: Ints) -> None:
     """Keep what `placement` has, as far as the domains and `replicas` allow, and put no expert twice on a rank."""
     (ranks, experts), width, domain = problem.price.shape, problem.width, layout.domain
     lay_out(problem, layout, placement)
@@ -60,8 +60,8 @@ def pack(problem: Problem, layout: Layout, placement: Ints, replicas: Ints, scra
         rank, expert = slot // width, placement[slot]
         if expert != EMPTY and (domain[expert] != rank // problem.domain_size or layout.holds[rank, expert] > 1):
             put(problem, layout, slot, NONE)
-    share, key, load = scratch.floats[0], scratch.floats[1], scratch.floats[2]
-    free, linked, order = scratch.ints[0], scratch.ints[1][:ranks], scratch.ints[2][:experts]
+    share, key, load = problem.floats[0], problem.floats[1], problem.floats[2]
+    free, linked, order = problem.ints[0], problem.ints[1][:ranks], problem.ints[2][:experts]
     for expert in range(experts):
         while layout.replicas[expert] > replicas[expert]:
             put(problem, layout, _on_busiest_rank(problem, layout, expert), NONE)
@@ -155,7 +155,7 @@ def _make_room(problem: Problem, layout: Layout, expert: int, start: int, free: 
     return slot // problem.width
 
 
-# The best placement that can be found with no regard to where the experts are.
+# Search over the replica counts, by packing and descending with each.
 
 
 # Closer to the bound than this is not worth the time.
@@ -167,7 +167,7 @@ _SETBACK = 0.06
 
 
 @lean
-def lower_bounds(problem: Problem, domain: Ints, replicas: Ints, scratch: Floats) -> tuple[float, float]:
+def lower_bounds(problem: Problem, domain: Ints, replicas: Ints) -> tuple[float, float]:
     """Return two bounds on the peak: the busiest domain's mean, and the heaviest replica that cannot be avoided.
 
     replicas: [experts], to be filled with the counts that have that replica.
@@ -179,34 +179,32 @@ def lower_bounds(problem: Problem, domain: Ints, replicas: Ints, scratch: Floats
             total += problem.weight[expert] * (domain[expert] == own)
             replicas[expert] = 1
         busiest = max(busiest, total)
-    add_replicas(problem, domain, replicas, scratch)
+    add_replicas(problem, domain, replicas)
     for expert in range(len(domain)):
         heaviest = max(heaviest, problem.weight[expert] / replicas[expert])
     return busiest / problem.domain_size, heaviest
 
 
-def fresh_layout(problem: Problem, domain: Ints, options: Options, scratch: Scratch) -> Layout:
+def fresh_layout(problem: Problem, domain: Ints, options: Options) -> Layout:
     """Search for the best layout from nothing. The problem's prices must all be 0, so that moves are free."""
     layouts, empty = (new_layout(problem, domain), new_layout(problem, domain)), np.full_like(problem.rank_of, EMPTY)
-    return layouts[_search(problem, layouts, empty, np.empty((3, len(domain)), np.int64), options, scratch)]
+    return layouts[_search(problem, layouts, empty, np.empty((3, len(domain)), np.int64), options)]
 
 
 @entry
-def _search(
-    problem: Problem, layouts: tuple[Layout, Layout], empty: Ints, by_expert: Ints, options: Options, scratch: Scratch
-) -> int:
+def _search(problem: Problem, layouts: tuple[Layout, Layout], empty: Ints, by_expert: Ints, options: Options) -> int:
     """Pack and descend with varied replica counts, and return the index of the layout that is best.
 
     by_expert: [3, experts] working memory.
     """
     domain, replicas, trial = layouts[0].domain, by_expert[0], by_expert[1]
-    mean, heaviest = lower_bounds(problem, domain, trial, scratch.floats)
+    mean, heaviest = lower_bounds(problem, domain, trial)
     bound, best, lowest, soft_peak, state = max(mean, heaviest), 1, np.inf, np.inf, np.int64(1)
     # With few slots a rank, the greedy replica counts may pack badly. Give replicas to other experts, and pack again.
     trials = min(_WORK // (len(empty) * (len(problem.price) + 16)), _MOST_TRIALS)
     for done in range(trials + 1):
         layout = layouts[1 - best]
-        pack(problem, layout, empty, trial, scratch)
+        pack(problem, layout, empty, trial)
         packed = _soft_peak(layout.load)
         # A worse packing is accepted if there are enough trials to improve on it again.
         promising = packed < soft_peak * (1 + _SETBACK * trials / _MOST_TRIALS)
@@ -214,7 +212,7 @@ def _search(
             copy_into(replicas, trial)
             soft_peak = packed
         if promising or trials == _MOST_TRIALS:
-            descend(problem, layout, options, bound, bound * CLOSE_ENOUGH, NARROW, scratch.floats)
+            descend(problem, layout, options, bound, bound * CLOSE_ENOUGH, NARROW)
             if peak_of(layout) < lowest:
                 best, lowest = 1 - best, peak_of(layout)
         # With few trials a small gain is unlikely to be found, so stop further from the bound.
@@ -254,21 +252,3 @@ def _soft_peak(load: Floats) -> float:
     for value in load:
         total += value**16
     return np.sqrt(np.sqrt(np.sqrt(np.sqrt(total))))
-
-
-def nearest_order(problem: Problem, placement: Ints) -> Ints:
-    """Permute the ranks within each domain, so that each gets the set of experts that it already has the most of."""
-    ranks, sets = len(problem.price), placement.reshape(len(problem.price), -1)
-    domain = np.arange(ranks) // problem.domain_size
-    cost = np.where(domain[:, None] == domain, problem.price[:, sets].sum(axis=2), np.inf)
-    source_of = np.full(ranks, EMPTY)
-    _match_cheapest(cost.argsort(axis=None, kind="stable"), source_of, np.zeros(ranks, np.int64))
-    return sets[source_of].ravel()
-
-
-@entry
-def _match_cheapest(pairs: Ints, source_of: Ints, taken: Ints) -> None:
-    for pair in pairs:
-        rank, source = pair // len(taken), pair % len(taken)
-        if source_of[rank] == EMPTY and not taken[source]:
-            source_of[rank], taken[source] = source, 1

@@ -1,37 +1,28 @@
 """`plan_placement`: check the arguments, search each layer, and choose among what the searches offer."""
 
+import heapq
 import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sglang_ep.jit import cached
 from sglang_ep.planning.checks import checked_nodes, load_steps, non_negative, regular_array, whole_matrix, whole_number
 from sglang_ep.planning.cost.crossings import unit_of
 from sglang_ep.planning.dispatch.route_tokens import checked_crossing_cost
-from sglang_ep.planning.placement.budget import Choices, choose
-from sglang_ep.planning.placement.from_current import warm_up_from_current
+from sglang_ep.planning.loads import arrivals, holders
 from sglang_ep.planning.placement.layout import Floats
-from sglang_ep.planning.placement.search import search_layer
+from sglang_ep.planning.placement.search import Found, Request, search_layer
 from sglang_ep.planning.split import EMPTY, Ints
-from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled
-from sglang_ep.planning.traffic.moves import holders, keep_rows, keeps_groups
-from sglang_ep.planning.traffic.placement import fresh_by_time, moved_by_time
+from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS, Evidence, list_options, plan_layer
+from sglang_ep.planning.traffic.layer_traffic import Search, TimeModel, shuffled
+from sglang_ep.planning.traffic.moves import keep_rows, move_prices, within_groups
 
 _MOST_SLOTS = 2**13
-# From this many steps on, half are fitted and half are scored, so that no move is spent on fitting noise.
-_STEPS_TO_HOLD_OUT = 32
-_MOST_STEPS = 256
-
-
-class _Found(NamedTuple):
-    """What `search_layer` returns."""
-
-    moves: Ints
-    peaks: Floats
-    placements: np.ndarray
-    enough: float
-    now: float
 
 
 def plan_placement(
@@ -86,64 +77,13 @@ def plan_placement(
     sample = None if tokens is None else _checked_tokens(tokens, layers, experts)
     old = None if current is None else _checked(current, layers, experts, slots)
 
-    planned = _by_counts(steps, slots, ranks, nodes, groups, old, tolerance, budget, split)
+    split = bool(split and slots > experts and old is not None)
+    request = Request(experts, slots, ranks, nodes, groups, tolerance, budget, split)
+    planned = _by_counts(request, steps, old)
     if sample is None or not price or ranks == 1:
         return planned
     model = TimeModel(ranks, unit_of(ranks, nodes), price, int(bool(shared)))
-    given = model, steps.swapaxes(0, 1), sample, planned, nodes, groups
-    if old is None:
-        return fresh_by_time(*given)
-    return moved_by_time(*given, current=old, tolerance=tolerance, max_moves=budget)
-
-
-def _by_counts(
-    steps: np.ndarray,
-    slots: int,
-    ranks: int,
-    nodes: int,
-    groups: int,
-    current: Ints | None,
-    tolerance: float,
-    budget: float,
-    split: bool,
-) -> Ints:
-    layers, experts = steps.shape[1:]
-    if current is None:
-        placement = np.tile(_in_order(experts, slots, nodes if groups else 1), (layers, 1))
-    else:
-        placement = current.copy()
-    start = placement[:, : 0 if current is None else slots].copy()
-    mean_loads = steps.sum(axis=(0, 2), dtype=np.float64) / ranks
-
-    split = bool(split and slots > experts and current is not None)
-    steps = steps.sum(axis=0, keepdims=True, dtype=np.float64) if split else steps
-
-    def search(layer: int, thorough: bool) -> _Found:
-        samples = _samples(steps[:, layer], mean_loads[layer])
-        return _Found(*search_layer(*samples, start[layer], slots, ranks, nodes, groups, tolerance, thorough, split))
-
-    found = {layer: search(layer, budget == math.inf) for layer in np.flatnonzero(mean_loads).tolist()}
-    # A thorough search only adds options with many moves, so it is run only if the budget has moves to spare.
-    if sum(options.moves[-1] for options in found.values()) < budget < math.inf:
-        unsure = [layer for layer, options in found.items() if options.peaks[-1] > options.enough]
-        found |= {layer: search(layer, True) for layer in unsure}
-    if current is None:
-        for layer, options in found.items():
-            placement[layer] = options.placements[-1]
-        return placement
-
-    choices, goal = [], 0.0
-    for layer, (moves, peaks, _, enough, now) in found.items():
-        # Every option is valid. So if none equals the current placement, that is invalid and needs a repair.
-        mends = peaks <= now + 1e-9 if keeps_groups(start[layer], experts, nodes, groups) else peaks < np.inf
-        repair = 0 if moves[0] == 0 and peaks[0] >= now - 1e-9 else int(mends.argmax()) + int(mends.any())
-        choices.append(Choices(np.append(0, moves), np.append(now, peaks) * mean_loads[layer], repair))
-        goal += enough * mean_loads[layer]
-    chosen = choose(choices, goal * (1 - 1e-9), budget, must_repair=groups > 0)
-    for (layer, options), choice in zip(found.items(), chosen, strict=True):
-        if choice:
-            placement[layer] = keep_rows(start[layer], options.placements[choice - 1], ranks)
-    return placement
+    return _by_time(request, model, steps, sample, planned, old)
 
 
 def warm_up_placement() -> None:
@@ -151,7 +91,8 @@ def warm_up_placement() -> None:
     for current in (None, [[0, 1, 2, 3]]):
         plan_placement([[[3, 3, 1, 1]], [[4, 2, 1, 1]]], ranks=2, current=current)
     plan_placement([[3, 3, 1]], ranks=2, redundant=1, current=[[0, 1, 2, 0]], split=True)
-    warm_up_from_current()
+    # With groups, the search also imports SciPy.
+    plan_placement([[1, 1]], ranks=2, nodes=2, groups=2, current=[[0, 1]])
 
 
 def _checked(current: ArrayLike, layers: int, experts: int, slots: int) -> Ints:
@@ -173,26 +114,171 @@ def _checked_tokens(tokens: ArrayLike, layers: int, experts: int) -> list[Ints]:
     return [shuffled(whole_matrix("tokens", own, "", lowest=EMPTY, highest=experts - 1)) for own in by_layer]
 
 
-def _in_order(experts: int, slots: int, domains: int) -> Ints:
+# Spend moves on the layers where they gain the most.
+
+
+class Choices(NamedTuple):
+    """One layer's choices: the moves of each, rising from 0, and its summed peaks. Choice 0 changes nothing.
+
+    repair: the first choice that fixes an invalid current placement, or 0 if that is valid.
+    """
+
+    moves: Ints
+    peaks: Floats
+    repair: int
+
+
+def _choose(layers: Sequence[Choices], goal: float, max_moves: float, *, must_repair: bool) -> list[int]:
+    """Pick each layer's choice, so that the peaks add up to the goal in few moves, or as near as `max_moves` allows."""
+    chosen, left = [0] * len(layers), max_moves
+    for index in np.argsort([layer.moves[layer.repair] for layer in layers], kind="stable"):
+        if (moves := layers[index].moves[layers[index].repair]) <= left:
+            chosen[index], left = layers[index].repair, left - moves
+    excess = _improve(layers, chosen, goal, left)
+    if excess > 0 and max_moves < math.inf and not must_repair:
+        # There are too few moves for the goal, so those spent on repairs may do more for the balance elsewhere.
+        unrepaired = [0] * len(layers)
+        if _improve(layers, unrepaired, goal, max_moves) < excess:
+            return unrepaired
+    return chosen
+
+
+def _improve(layers: Sequence[Choices], chosen: list[int], goal: float, left: float) -> float:
+    """Advance `chosen` in place, spending at most `left` moves. Returns how far above the goal the peaks end."""
+
+    def next_step(index: int) -> None:
+        """Queue the later choice that gains the most for each further move."""
+        (moves, peaks, _), now = layers[index], chosen[index]
+        later, merit = _best_step(moves, peaks, now, float(left), excess)
+        if later > now:
+            heapq.heappush(queue, (-merit, index, later))
+
+    queue: list[tuple[float, int, int]] = []
+    excess = sum(layer.peaks[choice] for layer, choice in zip(layers, chosen, strict=True)) - goal
+    for index in range(len(layers)):
+        next_step(index)
+    while queue and excess > 0:
+        _, index, later = heapq.heappop(queue)
+        (moves, peaks, _), now = layers[index], chosen[index]
+        if moves[later] - moves[now] <= left:
+            left -= moves[later] - moves[now]
+            excess -= peaks[now] - peaks[later]
+            chosen[index] = later
+        next_step(index)
+    return excess
+
+
+@cached()
+def _best_step(moves: Ints, peaks: Floats, now: int, left: float, wanted: float) -> tuple[int, float]:
+    best, highest = now, 0.0
+    for later in range(now + 1, len(moves)):
+        merit = min(peaks[now] - peaks[later], wanted) / max(moves[later] - moves[now], 0.5)
+        if merit > highest and moves[later] - moves[now] <= left:
+            best, highest = later, merit
+    return best, highest
+
+
+# Plan from the counts.
+
+
+def _by_counts(request: Request, steps: np.ndarray, current: Ints | None) -> Ints:
+    placement = np.tile(_in_order(request), (steps.shape[1], 1)) if current is None else current.copy()
+    start = placement[:, :0] if current is None else current
+    mean_loads, budget = steps.sum(axis=(0, 2), dtype=np.float64) / request.ranks, request.max_moves
+    steps = steps.sum(axis=0, keepdims=True, dtype=np.float64) if request.split else steps
+
+    def search(layer: int, thorough: bool) -> Found:
+        return search_layer(request, steps[:, layer], mean_loads[layer], start[layer], thorough)
+
+    found = {layer: search(layer, budget == math.inf) for layer in np.flatnonzero(mean_loads).tolist()}
+    # A thorough search only adds options with many moves, so it is run only if the budget has moves to spare.
+    if sum(options.moves[-1] for options in found.values()) < budget < math.inf:
+        unsure = [layer for layer, options in found.items() if options.peaks[-1] > options.enough]
+        found |= {layer: search(layer, True) for layer in unsure}
+    if current is None:
+        for layer, options in found.items():
+            placement[layer] = options.placements[-1]
+        return placement
+
+    choices, goal = [], 0.0
+    for layer, (moves, peaks, _, enough, now) in found.items():
+        # Every option is valid. So if none equals the current placement, that is invalid and needs a repair.
+        mends = peaks <= now + 1e-9 if _keeps_groups(request, current[layer]) else peaks < np.inf
+        repair = 0 if moves[0] == 0 and peaks[0] >= now - 1e-9 else int(mends.argmax()) + int(mends.any())
+        choices.append(Choices(np.append(0, moves), np.append(now, peaks) * mean_loads[layer], repair))
+        goal += enough * mean_loads[layer]
+    chosen = _choose(choices, goal * (1 - 1e-9), budget, must_repair=request.groups > 0)
+    for (layer, options), choice in zip(found.items(), chosen, strict=True):
+        if choice:
+            placement[layer] = keep_rows(current[layer], options.placements[choice - 1], request.ranks)
+    return placement
+
+
+def _in_order(request: Request) -> Ints:
     """Return the experts in order within each domain. With one domain, that is SGLang's trivial placement."""
-    return (np.arange(experts).reshape(domains, -1)[:, np.arange(slots // domains) % (experts // domains)]).ravel()
+    domains = np.arange(request.experts).reshape(request.nodes if request.groups else 1, -1)
+    return domains[:, np.arange(request.slots // len(domains)) % domains.shape[1]].ravel()
 
 
-def _samples(steps: np.ndarray, mean_load: float) -> tuple[Floats, Floats]:
-    """Divide steps, [steps, experts], into those to fit and those to score, as `search_layer` takes them."""
-    if len(steps) > 1:
-        steps = steps[steps.any(axis=1)]
-    if len(steps) < _STEPS_TO_HOLD_OUT:
-        whole = np.ascontiguousarray(steps.T / np.float64(mean_load), np.float64)
-        return whole, whole
-    totals = steps.sum(axis=0, dtype=np.float64) / mean_load
-    # By the golden ratio, so that no period in the traffic lines up with the choice.
-    order = np.argsort(np.arange(len(steps)) * 0.6180339887498949 % 1)
-    samples = []
-    for half in np.array_split(order, 2):
-        sample = steps[half[:: -(-len(half) // _MOST_STEPS)]].T.astype(np.float64, order="C")
-        sizes = sample.sum(axis=0)
-        sample *= totals.sum() / sizes.sum()
-        # Keep how the sampled steps vary, but correct each expert's total to its total over all steps.
-        samples.append(sample + np.outer(totals - sample.sum(axis=1), sizes / sizes.sum()))
-    return samples[0], samples[1]
+def _keeps_groups(request: Request, slots: Ints) -> bool:
+    """Whether each group of experts is in one node only."""
+    experts, nodes, groups = request.experts, request.nodes, request.groups
+    return not groups or bool(holders(slots // (experts // groups), nodes, groups).sum() == groups)
+
+
+# Improve on the plan for the counts by each layer's estimated time, where other tokens than those fitted agree.
+
+
+# From a current placement, there is a search for each of these: the part of the time that moving every slot must save.
+_MOVE_PRICES = (1.0, 0.25, 0.06)
+_MOST_THREADS = 8
+
+
+def _by_time(
+    request: Request, model: TimeModel, steps: np.ndarray, tokens: list[Ints], planned: Ints, current: Ints | None
+) -> Ints:
+    """From `current`, take the fewest moves that come within the tolerance of the best time."""
+
+    def evidence(layer: int) -> Evidence:
+        return Evidence(model, steps[:, layer], tokens[layer])
+
+    usable = [layer for layer, own in enumerate(tokens) if len(own) >= LEAST_TOKENS and steps[:, layer].any()]
+    # Threads suffice, since the searches release the GIL.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        if current is None:
+            plans = pool.map(lambda layer: _quickest(request, evidence(layer), planned[layer]), usable)
+        else:
+            found = list(
+                pool.map(lambda layer: _options(request, evidence(layer), planned[layer], current[layer]), usable)
+            )
+            left = request.max_moves - np.delete(arrivals(current, planned, request.ranks), usable, axis=0).sum()
+            goal = sum(choices.peaks[choices.repair :].min() for choices, _ in found) / (1 - request.tolerance)
+            chosen = _choose([choices for choices, _ in found], goal, left, must_repair=True)
+            plans = (placements[choice] for (_, placements), choice in zip(found, chosen, strict=True))
+    for layer, placement in zip(usable, plans, strict=True):
+        planned[layer] = placement
+    return planned
+
+
+def _quickest(request: Request, evidence: Evidence, planned: Ints) -> Ints:
+    """Search one layer's placements where moves cost nothing."""
+    prices = within_groups(np.zeros((request.ranks, request.experts)), planned, request.nodes, request.groups)
+    searches = [Search(planned, prices, effort=0.25), Search(planned, prices, hot=True)]
+    return plan_layer(evidence, planned, [], searches, lambda option: option.doubt).placement
+
+
+def _options(request: Request, evidence: Evidence, planned: Ints, old: Ints) -> tuple[Choices, Ints]:
+    """List one layer's placements by their moves."""
+    experts, slots, ranks, nodes, groups = request[:5]
+    # The plan for the counts has mended a placement that has an expert twice on a rank, or splits a group.
+    once = holders(old, ranks, experts).sum() == slots or slots // ranks > experts
+    start = old if once and _keeps_groups(request, old) else planned
+    searches, each_slot = [], evidence.fitted.time(old) / slots
+    for part in (*_MOVE_PRICES, request.tolerance):
+        prices = move_prices(old, ranks, nodes, experts, 0.9 * part * each_slot, part * each_slot)
+        searches.append(Search(start, within_groups(prices, start, nodes, groups), hot=part < 0.1, effort=0.5))
+    unchanged, *others = list_options(evidence, old, [start, planned], searches)
+    options = [unchanged, *sorted(others, key=lambda option: option.moves)]
+    times = np.array([option.time + option.doubt * bool(option.search) for option in options]) * evidence.steps.sum()
+    moves, placements = np.array([option.moves for option in options]), [option.placement for option in options]
+    return Choices(moves, times, int(start is not old)), np.array(placements)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.planning.loads import LEAST_STEPS, judging, with_totals
+from sglang_ep.planning.loads import LEAST_STEPS, holders, judging, with_totals
 from sglang_ep.planning.split import Ints
-from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel
-from sglang_ep.planning.traffic.moves import holders, keep_rows
+from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, Search, TimeModel
+from sglang_ep.planning.traffic.moves import keep_rows
 
 # With fewer sampled tokens, a layer is planned from its counts alone.
 LEAST_TOKENS = 128
@@ -26,16 +26,6 @@ _FITTED_STEPS, _JUDGED_STEPS = 96, 192
 # falls faster than a square root, since few tokens are also of few prompts.
 _DRIFT_TOKENS, _MOST_DRIFT = 600, 0.9
 _LAST_EFFORT = 0.3
-
-
-class Search(NamedTuple):
-    """One search to run: the arguments of `LayerTraffic.improve`."""
-
-    start: Ints
-    prices: np.ndarray
-    hot: bool = False
-    effort: float = 1
-    movable: Ints | None = None
 
 
 class Option(NamedTuple):
@@ -53,9 +43,9 @@ class Evidence:
 
     def __init__(self, model: TimeModel, steps: np.ndarray, tokens: Ints) -> None:
         """steps: [steps, experts], oldest first, with some route. tokens: from `shuffled`."""
-        self.model, self._steps, self._tokens = model, steps[steps.any(axis=1)].astype(np.float64), tokens
-        judges = judging(len(self._steps))
-        halves = (self._steps[~judges], self._steps[judges]) if len(judges) >= LEAST_STEPS else (self._steps,) * 2
+        self.model, self.steps, self._tokens = model, steps[steps.any(axis=1)].astype(np.float64), tokens
+        judges = judging(len(self.steps))
+        halves = (self.steps[~judges], self.steps[judges]) if len(judges) >= LEAST_STEPS else (self.steps,) * 2
         self.fitted = self._traffic(halves[0], tokens[::2], _FITTED_STEPS, seed=0)
         self.judged = self._traffic(halves[1], tokens[1::2], _JUDGED_STEPS, seed=1)
         self._judging = halves[1], tokens[1::2]
@@ -63,7 +53,7 @@ class Evidence:
 
     @cached_property
     def whole(self) -> LayerTraffic:
-        return self._traffic(self._steps, self._tokens, _FITTED_STEPS, seed=2)
+        return self._traffic(self.steps, self._tokens, _FITTED_STEPS, seed=2)
 
     @cached_property
     def as_recorded(self) -> LayerTraffic:
@@ -72,7 +62,7 @@ class Evidence:
 
     def judge(self, current: Ints, plans: Sequence[tuple[Ints, Search | None]]) -> list[Option]:
         """Time the current placement, which comes first, and each plan. plans: a placement, and its search if any."""
-        shape = self.model.ranks, self._steps.shape[1]
+        shape = self.model.ranks, self.steps.shape[1]
         old, held = self.judged.times(current).sum(axis=0), holders(current, *shape)
         options = [Option(current, 0, float(old.mean()), 0.0)]
         for placement, search in plans:
@@ -130,9 +120,8 @@ def plan_layer(
 
 
 def _run(search: Search, traffic: LayerTraffic, current: Ints) -> Ints:
-    start, prices, hot, effort, movable = search
-    found = traffic.improve(start, prices, hot=hot, effort=effort, movable=movable)
-    return found if movable is not None else keep_rows(current, found, traffic.model.ranks)
+    found = traffic.improve(search)
+    return found if search.movable is not None else keep_rows(current, found, traffic.model.ranks)
 
 
 def _chosen_with(tokens: Ints, experts: int) -> np.ndarray:

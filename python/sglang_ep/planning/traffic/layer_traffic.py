@@ -19,6 +19,7 @@ from sglang_ep.planning.traffic.estimate import (
     list_copies,
     mean_time,
 )
+from sglang_ep.planning.traffic.moves import keep_rows
 
 # More tokens than this hardly improve a plan, and the search takes time in proportion.
 SAMPLED_TOKENS = 8192
@@ -42,6 +43,21 @@ class TimeModel(NamedTuple):
     shared: int = 0
     slowness: tuple[float, ...] = ()
     evening: float = 0.7
+
+
+class Search(NamedTuple):
+    """One search to run, from the placement `start`.
+
+    prices: [ranks, experts] of having each expert on each rank; inf where it must not be.
+    hot: look far from `start` too. effort: 1 for a thorough search.
+    movable: the only slots that may change, and may be left empty. By default all may change, and none is empty.
+    """
+
+    start: Ints
+    prices: np.ndarray
+    hot: bool = False
+    effort: float = 1
+    movable: Ints | None = None
 
 
 class LayerTraffic:
@@ -75,15 +91,9 @@ class LayerTraffic:
         """Estimate by how much the sample may misjudge the gain from changing this fraction of the slots."""
         return self.model.price * math.sqrt(self.model.ranks / self.model.unit * changed / self.tokens)
 
-    def improve(
-        self, slots: Ints, prices: np.ndarray, *, hot: bool, effort: float = 1, movable: Ints | None = None
-    ) -> Ints:
-        """Search from a placement for a quicker one. Deterministic.
-
-        prices: [ranks, experts] of having each expert on each rank; inf where it must not be.
-        hot: look far from `slots` too. effort: 1 for a thorough search.
-        movable: the only slots that may change, and may be left empty. By default all may change, and none is empty.
-        """
+    def improve(self, search: Search) -> Ints:
+        """Search from a placement for a quicker one. Deterministic."""
+        slots, prices, hot, effort, movable = search
         layer, model, experts = self._layer(slots), self.model, len(self._weight) - 1
         (held, scratch), (saved, _) = hold(layer, slots), hold(layer, slots)
         units, spare, free = model.ranks // model.unit, len(slots) - experts, np.arange(len(slots))
@@ -95,8 +105,8 @@ class LayerTraffic:
         trials = min(_TRIALS_A_PAIR * len(slots) * len(movable), _MOST_NANOSECONDS / nanoseconds) * effort
         scale = self.top_k / experts * math.sqrt(max(model.price, 1))
         temperatures = scale * (_HOT if hot else _WARM), scale * _COLD
-        search = Annealing(prices, movable, spare > 0, int(trials) + 100, *temperatures)
-        anneal(layer, held, scratch, search, saved, best := np.empty_like(held.expert))
+        annealing = Annealing(prices, movable, spare > 0, int(trials) + 100, *temperatures)
+        anneal(layer, held, scratch, annealing, saved, best := np.empty_like(held.expert))
         return np.where(best == experts, EMPTY, best)
 
     def _layer(self, slots: Ints) -> Layer:
@@ -114,7 +124,8 @@ def shuffled(tokens: np.ndarray) -> Ints:
 
 def warm_up_traffic() -> None:
     traffic = LayerTraffic(TimeModel(2, 1, 1), np.ones((1, 2)), np.zeros((1, 1), np.int64))
-    traffic.time(traffic.improve(np.arange(2), np.zeros((2, 2)), hot=False))
+    found = traffic.improve(Search(np.arange(2), np.zeros((2, 2))))
+    traffic.time(keep_rows(np.arange(2), found, 2))
 
 
 # Lower a layer's estimated time, plus the price of its moves, by simulated annealing.

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sglang_ep.planning.loads import holders
 from sglang_ep.planning.slots.plan import SlotPolicy
 from sglang_ep.planning.split import Ints
-from sglang_ep.planning.traffic.layer_plan import Evidence, Option, Search, plan_layer
-from sglang_ep.planning.traffic.layer_traffic import TimeModel
-from sglang_ep.planning.traffic.moves import holders, keep_rows, move_prices, price_of, within_groups
+from sglang_ep.planning.traffic.layer_plan import Evidence, Option, plan_layer
+from sglang_ep.planning.traffic.layer_traffic import Search, TimeModel
+from sglang_ep.planning.traffic.moves import keep_rows, move_prices, within_groups
 from sglang_ep.planning.transfers import layer_moves, link_time
 
 # The part of a rebalance that uses tokens: one layer's placement by its time, and by the cost of its moves.
@@ -113,7 +114,7 @@ def slots_by_time(
 
     def hurdle(option: Option) -> float:
         doubt = option.doubt + policy.tolerance * top_k if option.search else 0
-        return price_of(option.placement, prices) + doubt
+        return float(prices[holders(option.placement, ranks, experts)].sum()) + doubt
 
     offered, movable = np.hstack((homes, planned)).ravel(), np.flatnonzero(np.arange(held.size) % width >= placed)
     search = Search(offered, prices, effort=_SLOTS_EFFORT, movable=movable)

@@ -26,7 +26,12 @@ print("loaded" if compiled.stats.cache_hits else "compiled")
 @pytest.fixture
 def package(tmp_path):
     warm_up_ahead()
-    return shutil.copytree(Path(sglang_ep.__file__).parent, tmp_path / "sglang_ep", copy_function=shutil.copy)
+    source, target = Path(sglang_ep.__file__).parent, tmp_path / "sglang_ep"
+    # Most of the package's size is compiled code that the script does not load.
+    shutil.copytree(source, target, copy_function=shutil.copy, ignore=shutil.ignore_patterns("*.nb?", "*.pyc"))
+    for file in source.glob("planning/__pycache__/checks.*.nb?"):
+        shutil.copy(file, target / "planning/__pycache__")
+    return target
 
 
 def run(package, read_only=False, **variables):

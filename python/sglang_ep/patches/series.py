@@ -6,12 +6,15 @@ import logging
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import yaml
 
 from sglang_ep import host
 from sglang_ep.config import BALANCED, INCREMENTAL_ALGORITHMS, MOONEP, OPTIONS, EpConfig, LaunchError, flag
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 logger = logging.getLogger(__name__)
 
@@ -49,17 +52,7 @@ CPU_PLATFORM = (
     "cpu.prompts",
 )
 
-
-class GivenArguments(Protocol):
-    """Those of SGLang's that can ask for us, as the user gave them."""
-
-    moe_a2a_backend: str
-    ep_dispatch_algorithm: str | None
-    eplb_algorithm: str
-    enable_waterfill: bool
-    load_balance_method: str
-
-
+# The values of SGLang's arguments, as the user gave them, that ask for us.
 _OUR_CHOICES = {
     "moe_a2a_backend": (MOONEP,),
     "ep_dispatch_algorithm": (BALANCED,),
@@ -84,7 +77,7 @@ def install() -> None:
         logger.warning("%s. This launch has none of its flags, and goes on as plain SGLang.", error)
 
 
-def needs_us(server_args: GivenArguments) -> bool:
+def needs_us(server_args: "ServerArgs") -> bool:
     config = EpConfig.of(server_args)
     return (
         host.needs_cpu_platform()
@@ -94,7 +87,7 @@ def needs_us(server_args: GivenArguments) -> bool:
     )
 
 
-def apply_for(server_args: GivenArguments, *, runs_model: bool = True) -> None:
+def apply_for(server_args: "ServerArgs", *, runs_model: bool = True) -> None:
     """Apply what this launch needs. The launcher does so too, so that a failure stops it before any rank starts."""
     if host.needs_cpu_platform():
         apply_patches(CPU_PLATFORM if runs_model else CPU_PLATFORM[:1])

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from devtools import docs
+from devtools.ranks import run_ranks
 from sglang_ep import host, patches
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.patches import hooks, series
-from support.command import run_apart
+from support.command import run
 
 pytestmark = pytest.mark.each_release
 
@@ -43,25 +44,25 @@ def test_every_patch_is_in_the_series_and_in_the_docs():
     assert docs.PATCHES.read_text() == docs.patches(), "run python -m devtools.docs"
 
 
-CHANGED_SGLANG = """
-import atexit, json, sys
-from sglang.srt.distributed import bootstrap
-def changed(group, *, size=2): ...
-changed.__module__, bootstrap._prewarm_eplb_p2p = bootstrap.__name__, changed
-from sglang_ep.patches import hooks
-atexit.register(lambda: print("hooked:", json.dumps(list(hooks.signatures())), file=sys.stderr))
-"""
+def doctor_after_a_change():
+    """Also returns the functions that it has hooked."""
+    from sglang.srt.distributed import bootstrap
+
+    def changed(group, *, size=2): ...
+
+    changed.__module__, bootstrap._prewarm_eplb_p2p = bootstrap.__name__, changed
+    return run("doctor", "--json"), list(hooks.signatures())
 
 
 @pytest.mark.slow
 def test_hooked_functions_have_their_recorded_signatures_and_doctor_names_one_that_has_changed():
     assert {file.stem for file in hooks.SIGNATURES.iterdir()} == set(host.TESTED_SGLANG)
     recorded = json.loads((hooks.SIGNATURES / f"{host.installed_sglang()}.json").read_text())
-    status, out, err = run_apart("doctor", "--json", prelude=CHANGED_SGLANG)
+    (((status, out, _), hooked),) = run_ranks(1, doctor_after_a_change)
     result, target = json.loads(out), "sglang.srt.distributed.bootstrap._prewarm_eplb_p2p"
     files = Path(patches.__file__).parent.glob("*/[!_]*.py")
     assert {patch["name"] for patch in result["patches"]} == {f"{file.parent.name}.{file.stem}" for file in files}
-    assert json.loads(re.search("hooked: (.*)", err)[1]) == list(recorded), "run python -m devtools.signatures"
+    assert hooked == list(recorded), "run python -m devtools.signatures"
     expected = f"takes (group, *, size=2), but in SGLang {host.installed_sglang()} it takes {recorded[target]}"
     assert (status, result["problems"]) == (1, [f"A patched function has changed: {target} {expected}"])
 

@@ -106,7 +106,8 @@ def contenders(placement: np.ndarray, slots: int, nodes: int, device: torch.devi
         layer = build_layer(placement, device)
         runtime = EpRuntime(torch.nn.ModuleList([layer, TopK(TOP_K, layer_id=0)]), model_config())
         balanced = run(
-            layer, lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), prefill=runtime.rank.balances_batch(True))
+            layer,
+            lambda ids: runtime.balancer.rewrite(0, ids, Tokens(), prefill=runtime.rank.balances_batch(True)).rows,
         )
 
         def step(hidden: torch.Tensor, *routes: torch.Tensor) -> torch.Tensor:

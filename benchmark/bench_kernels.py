@@ -40,8 +40,8 @@ def contenders(
         priced, links = source._replace(crossing=crossing_price(crossing), shared=shared), Links(unit_of(ranks, nodes))
         balancer = Balancer(placement[None], rows, priced, 0, torch.device(device), top_k=TOP_K, links=links)
         balancer._kernels = kernels or balancer._kernels
-        balancer.sampler.before_step(tokens, 0, ranks)
-        return lambda: balancer.rewrite(0, ids, Tokens(), prefill=split)
+        balancer.before_step(tokens, 0)
+        return lambda: balancer.rewrite(0, ids, Tokens(), prefill=split).rows
 
     ids, static, slots, replicas, counts = (
         torch.tensor(array, dtype=torch.int32, device=device)

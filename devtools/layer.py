@@ -103,7 +103,7 @@ class RankLayer:
         if balances:
             ids = self.balancer.rewrite(
                 0, routes.ids, Tokens(), prefill=self.method != "table" and parts.balances_batch(prefill)
-            )
+            ).rows
         else:
             ids = self._static[routes.ids]
         if self.controller.plans_batch:

@@ -3,6 +3,7 @@
 import pickle
 from collections import defaultdict
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import torch.distributed as dist
@@ -35,7 +36,7 @@ def keep_journal():
         step = {
             "phase": controller.phase,
             "updates": controller._updates,
-            "baseline": controller.eplb.rebalancer.baseline,
+            "baseline": controller.eplb.baseline.placement,
             "counts": rank.step_counts().by_expert.numpy(),
         }
         after_step(rank)
@@ -83,7 +84,7 @@ def replayed(steps, delay=0):
     for ranks in steps:
         for _ in range(updates, updates := ranks[0]["updates"]):
             replay.controller.weights_changed()
-        replay.controller.eplb.rebalancer.baseline = ranks[0]["baseline"]
+        replay.controller.eplb.rebalancer.baseline = SimpleNamespace(placement=ranks[0]["baseline"])
         replay.tokens = {layer: tokens for rank in ranks for layer, tokens in rank["tokens"].items()}
         replay.step(np.stack([rank["counts"] for rank in ranks]), ranks[0]["phase"], scored=False)
         yield decided(replay.controller)

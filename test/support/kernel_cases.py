@@ -79,8 +79,8 @@ def build(case, device="cpu", kernels=None, seed=0):
     balancer.set_costs(Costs(0, 0, 0, crossing=case.crossing, slowness=case.slowness))
     balancer.pause(case.paused)
     # After enough earlier tokens that only some are sampled.
-    for size in (3 * balancer.sampler.tokens.shape[1], case.tokens):
-        balancer.sampler.before_step(size, case.alone, case.ranks)
+    for size in (3 * balancer.sample.shape[1], case.tokens):
+        balancer.before_step(size, case.alone)
     balancer._kernels = kernels or balancer._kernels
     # With one more column, as a router that fuses a shared expert gives.
     chosen = np.argsort(rng.exponential(size=(case.tokens, case.experts)) / popularity)[:, : case.top_k]
@@ -100,9 +100,9 @@ def run(case, split, device="cpu", kernels=None, seed=0):
     balancer, ids, tokens = build(case, device, kernels, seed)
     # As under capture, so that a pause does not change the kernel.
     balancer.paused = False
-    rows, counts = balancer.rewrite(1, ids, tokens, prefill=split), balancer.step_counts()
-    results = rows, counts.computed, counts.traffic, balancer.sampler.tokens
-    return [result.cpu() for result in (*results, *([balancer.with_shared(1)] if case.shared else []))]
+    (rows, with_shared), counts = balancer.rewrite(1, ids, tokens, prefill=split), balancer.step_counts()
+    results = rows, counts.computed, counts.traffic, balancer.sample
+    return [result.cpu() for result in (*results, *([with_shared] if case.shared else []))]
 
 
 def run_all(device):

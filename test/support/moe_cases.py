@@ -88,7 +88,7 @@ def summed_locally(placement, split):
     """No all-to-all: every rank has the same tokens, and their outputs are summed."""
     layer, routes = Layer(placement), draw_routes(0, 9, hot=(0,), dead=0.2)
     balancer = Balancer(placement[None], layer.rows, Source(-1, layer.ranks), None, CPU)
-    rows = balancer.rewrite(0, routes.ids, Tokens(), prefill=split)
+    rows = balancer.rewrite(0, routes.ids, Tokens(), prefill=split).rows
     own = torch.where(rows // layer.rows.width == layer.rank, rows % layer.rows.width, -1)
     actual = run_experts(routes.hidden, RowLayout.group(own, routes.weights, layer.rows.width), *layer.tensors)
     dist.all_reduce(actual)

@@ -13,8 +13,9 @@ from sglang_ep.balancing.collectives import GlooMessages, HostCollectives
 from sglang_ep.balancing.controller import CostFitter
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.observer import Observer
-from sglang_ep.balancing.planner import COSTS, Planner
+from sglang_ep.balancing.planner import Planner
 from sglang_ep.balancing.timers import RankTimes, StepTimer
+from sglang_ep.balancing.windows import COSTS
 from sglang_ep.config import EpConfig
 from sglang_ep.distributed.transport import HostTransport
 from sglang_ep.kernels.choice import clock_for

@@ -12,7 +12,8 @@ import torch
 from sglang_ep.balancing.collectives import to_device, write_layers
 from sglang_ep.balancing.holdings import Holdings, SlotUse, rows_in_turn
 from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, RowIds, Rows
-from sglang_ep.kernels.balance import BY_RANK, LayerTables, Source, Tokens, step_word
+from sglang_ep.balancing.windows import SampleSchedule
+from sglang_ep.kernels.balance import BY_RANK, LayerTables, Rewritten, Source, Tokens, step_word
 from sglang_ep.kernels.choice import kernels_for
 from sglang_ep.planning.cost.crossings import NO_LINKS, Links
 from sglang_ep.planning.cost.measured import rank_shares
@@ -21,7 +22,6 @@ from sglang_ep.planning.dispatch import joint_choice
 from sglang_ep.planning.dispatch.local_split import first_rows
 from sglang_ep.planning.dispatch.plain import replica_numbers, slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.replica_table import TURNS, nearer_turns
-from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
 
 # Where SGLang's own dispatch would send this rank's routes under a placement.
 
@@ -72,63 +72,16 @@ class PlainDispatch:
         return np.zeros_like(placement), divisors, slots
 
 
-# Keep a sample of the routers' choices on the device. The balancer's kernels write it as they go.
-#
-# Routes can give away a prompt, above all where a layer routes by the token's id. So a token's row is not its place in
-# the batch, each layer takes other tokens, and a sample is sorted before it leaves the server.
-
-
-_LEAST_ROWS = 64
-# A row is expected to be replaced within this many of a rank's tokens, however long ago the sample was last taken.
-_LONGEST_PERIOD = 2**22
-
-
-def sample_rows(ranks: int) -> int:
-    """Return the tokens that each rank keeps of a layer."""
-    return max(_power_of_two(-(-SAMPLED_TOKENS // ranks)), _LEAST_ROWS)
-
-
-class Sampler:
-    """Says at each step how sparsely to sample, so that all tokens since `restart` are about as likely to be kept.
-
-    tokens: int16 [layers, rows, top_k], -1 for none. step: the kernels' `LayerTables.step`.
-    """
-
-    def __init__(self, tokens: torch.Tensor) -> None:
-        self.tokens, self.step = tokens, tokens.new_zeros(1, dtype=torch.int64)
-        self._position = self._seen = 0
-
-    def before_step(self, own: int, share: float, ranks: int) -> None:
-        """own: the tokens that this rank will route. share: their part of all ranks'."""
-        self._seen += own
-        period = _power_of_two(max(min(self._seen, _LONGEST_PERIOD), own, self.tokens.shape[1], 1))
-        local_share = round(256 * min(max(share * ranks - 1, 0) / max(ranks - 1, 1), 1))
-        self.step.fill_(step_word(self._position, period, local_share))
-        self._position += own
-
-    def clear(self) -> None:
-        self.tokens.fill_(-1)
-        self.step.zero_()
-        self._position = self._seen = 0
-
-    def restart(self) -> None:
-        """Let the next tokens replace the sample, which stays until they have."""
-        self._seen = 0
-
-
 def without_order(tokens: np.ndarray) -> np.ndarray:
-    """Sort each token's experts, and then each layer's tokens. tokens: [layers, rows, top_k]."""
+    """Sort each token's experts, and then each layer's tokens. tokens: [layers, rows, top_k].
+
+    Routes can give away a prompt, above all where a layer routes by the token's id. So a token's row is not its place
+    in the batch, each layer samples other tokens, and a sample is sorted before it leaves the server.
+    """
     tokens = np.sort(tokens, axis=2)
     for layer in tokens:
         layer[:] = layer[np.lexsort(layer.T)]
     return tokens
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-# The balancer: it rewrites the router's expert ids into physical rows, from small tables on the device.
 
 
 class StepCounts(NamedTuple):
@@ -148,6 +101,8 @@ class Balancer(Holdings):
     """Holdings that also keep the device's tables up to date, and run the kernels that read them.
 
     Every write goes on the serving stream, and so falls between two steps.
+
+    sample: int16 [layers, rows, top_k] some tokens' experts, -1 for none. The kernels write it, as `sampling` says.
     """
 
     def __init__(
@@ -172,7 +127,7 @@ class Balancer(Holdings):
         self.source, self._kernels = source, kernels_for(device)
         layout = rows.ranks, rows.ranks // source.node_size, max(source.rank, 0) if static_rank is None else static_rank
         self._plain = self._baseline = PlainDispatch(placements, *layout, static_rank is not None, device)
-        self._links, self._with_shared = links, dict[int, torch.Tensor | None]()
+        self._links = links
         joint = bool(source.shared or (source.crossing and links.once_in_prefill and self.shared))
         self.chooses_jointly = joint and links.unit > 0
 
@@ -181,7 +136,8 @@ class Balancer(Holdings):
 
         # One tensor, so that one launch clears it.
         self._tallies = zeros(rows.total + BY_RANK + rows.ranks)
-        self.sampler = Sampler(zeros(sample_rows(rows.ranks) * bool(top_k), top_k, dtype=torch.int16) - 1)
+        self.sampling, self._step = SampleSchedule(rows.ranks), torch.zeros(1, dtype=torch.int64, device=device)
+        self.sample = zeros(self.sampling.rows * bool(top_k), top_k, dtype=torch.int16) - 1
         counts, traffic = self._tallies.tensor_split([rows.total], dim=1)
         self._tables = LayerTables(
             turns=zeros(experts, TURNS),
@@ -193,18 +149,25 @@ class Balancer(Holdings):
             plain=zeros(experts),
             counts=counts,
             traffic=traffic,
-            sample=self.sampler.tokens,
-            step=self.sampler.step.expand(layers, 1),
+            sample=self.sample,
+            step=self._step.expand(layers, 1),
         )
         self._layers = [LayerTables(*views) for views in zip(*self._tables, strict=True)]
         self._expert_of_row = zeros(rows.total, dtype=torch.int64)
         self.place(np.arange(layers), placements)
 
-    def rewrite(self, layer: int, ids: torch.Tensor, tokens: Tokens, *, prefill: bool) -> torch.Tensor:
+    def before_step(self, own: int, share: float) -> None:
+        """Clear the counts. own: the tokens that this rank will route. share: their part of all ranks'."""
+        ranks = self.rows.ranks
+        local_share = round(256 * min(max(share * ranks - 1, 0) / max(ranks - 1, 1), 1))
+        self._step.fill_(step_word(*self.sampling.advance(own), local_share))
+        self.clear_counts()
+
+    def rewrite(self, layer: int, ids: torch.Tensor, tokens: Tokens, *, prefill: bool) -> Rewritten:
         """Turn a router's experts into rows, and count them.
 
         ids: [tokens, top_k] logical experts. prefill: it is a prefill batch, which is balanced for its own routes.
-        Returns their rows. Any other batch takes them from the table.
+        Any other batch takes its rows from decode's table.
         """
         # A graph keeps the kernel that it is captured with, and must balance once the pause has ended.
         balances = prefill and not (self.paused and not (ids.is_cuda and torch.cuda.is_current_stream_capturing()))
@@ -216,14 +179,7 @@ class Balancer(Holdings):
         if len(tables.sample) and ids.shape[1] != tables.sample.shape[1]:
             tables = tables._replace(sample=tables.sample[:0])
         source = self.source._replace(unit=links.unit, once=links.once_in_prefill if prefill else links.once_in_decode)
-        rows, self._with_shared[layer] = kernel(ids, tables, tokens, source)
-        return rows
-
-    def with_shared(self, layer: int) -> torch.Tensor:
-        """Return the layer's last rows with their shared experts, as `Rewritten.with_shared` has them."""
-        ids = self._with_shared[layer]
-        assert ids is not None
-        return ids
+        return kernel(ids, tables, tokens, source)
 
     def place(self, layers: np.ndarray, placements: np.ndarray) -> None:
         super().place(layers, placements)
@@ -284,6 +240,11 @@ class Balancer(Holdings):
 
     def clear_counts(self) -> None:
         self._tallies.zero_()
+
+    def clear_sample(self) -> None:
+        self.sampling = SampleSchedule(self.rows.ranks)
+        self.sample.fill_(-1)
+        self._step.zero_()
 
     def step_counts(self) -> StepCounts:
         """Add up the routes since `clear_counts`."""

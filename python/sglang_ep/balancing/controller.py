@@ -16,10 +16,22 @@ from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.interfaces import Device, LaggedVote, Messages, PlanBaseline, Requests, Times, TrialRequest
 from sglang_ep.balancing.moonep.ahead import SlotsAhead
 from sglang_ep.balancing.observer import Observer
-from sglang_ep.balancing.planner import COSTS, PLACEMENT, SLOTS, TABLE, PendingPlan, Planner
+from sglang_ep.balancing.planner import PendingPlan, Planner
 from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.trial import Trial
-from sglang_ep.balancing.windows import DECODE, FIRST_WINDOW, LONGEST_WINDOW, PHASES, PREFILL, WINDOW_FOR_SLOTS, Window
+from sglang_ep.balancing.windows import (
+    COSTS,
+    DECODE,
+    FIRST_WINDOW,
+    LONGEST_WINDOW,
+    PHASES,
+    PLACEMENT,
+    PREFILL,
+    SLOTS,
+    TABLE,
+    WINDOW_FOR_SLOTS,
+    Window,
+)
 from sglang_ep.config import BASELINE, OFF, ON, TRIAL
 from sglang_ep.planning.cost.measured import Measured
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from sglang_ep.balancing.moonep.batch_planner import BatchPlanner
-from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE, WATCH
-from sglang_ep.balancing.windows import DECODE, PREFILL
+from sglang_ep.balancing.windows import DECODE, PLACEMENT, PREFILL, SLOTS, TABLE, WATCH
 from sglang_ep.config import HIERARCHICAL, EpConfig
 from sglang_ep.planning.cost.crossings import NO_LINKS, Links, links_of
 from sglang_ep.planning.cost.measured import Measured

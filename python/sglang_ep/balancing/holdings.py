@@ -5,6 +5,7 @@ import enum
 import numpy as np
 
 from sglang_ep.balancing.rows import LogicalIds, RowIds, Rows
+from sglang_ep.balancing.windows import power_of_two
 from sglang_ep.config import EpConfig
 from sglang_ep.planning.dispatch.replica_table import TURNS
 from sglang_ep.planning.transfers import copy_sources
@@ -45,7 +46,7 @@ class Holdings:
         self.held = LogicalIds(np.full((layers, rows.ranks, rows.width), -1))
         self.turns = np.zeros((layers, self.experts, TURNS), np.int16)
         self.shared = min((slots if slot_use is SlotUse.NEITHER else rows.total) - self.experts, self.experts)
-        self.can_split = 0 < _padded(self.shared) * _padded(rows.ranks) <= _LARGEST_SPLIT
+        self.can_split = 0 < power_of_two(self.shared) * power_of_two(rows.ranks) <= _LARGEST_SPLIT
 
     @staticmethod
     def of(placements: np.ndarray, rows: Rows, node_size: int, slot_use: SlotUse = SlotUse.NEITHER) -> "Holdings":
@@ -129,7 +130,3 @@ def rows_in_turn(held: np.ndarray) -> RowIds:
     # Rows that hold nothing sort first.
     by_expert, copies = np.argsort(held, kind="stable"), np.bincount(held + 1)
     return RowIds(by_expert[copies.cumsum()[:-1, None] + np.arange(TURNS) % copies[1:, None]])
-
-
-def _padded(size: int) -> int:
-    return size and 1 << (size - 1).bit_length()

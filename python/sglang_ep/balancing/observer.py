@@ -1,4 +1,4 @@
-"""[]"""
+"""What the outside sees of the balancing: the latest figures, Prometheus metrics, and the placement on disk."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from sglang_ep.balancing.jobs import Job, Late
-from sglang_ep.balancing.telemetry import AUDITED, Metrics, TimeFigures
+from sglang_ep.balancing.telemetry import AUDITED, NO_METRICS, Metrics, TimeFigures
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.config import MODES, OFF, TRIAL
 from sglang_ep.formats.faults import FileError
@@ -19,10 +19,8 @@ from sglang_ep.formats.writing import keep_copy, write_arrays
 
 logger = logging.getLogger(__name__)
 
-# What the outside sees of the balancing: the latest figures, Prometheus metrics, and the placement on disk.
-
-
-STAGES, _CROSSING_STAGES = ("baseline", "routed", "computed"), ("baseline", "computed")
+# The figures of recent steps, each a ratio, and the stages that it is given for. `Metrics` has a gauge for each.
+_STAGES = {"balancedness": ("baseline", "routed", "computed"), "crossings": ("baseline", "computed")}
 # The figures follow about the last fifty steps.
 _DECAY = 0.98
 
@@ -46,6 +44,12 @@ class Balance:
 
     def __add__(self, other: "Balance") -> "Balance":
         return Balance(*(own + more for own, more in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def ratio(self, figure: str, stage: str) -> tuple[float, float]:
+        """Return a figure's numerator and denominator."""
+        if figure == "balancedness":
+            return self.mean_load, getattr(self, f"peak_as_{stage}")
+        return getattr(self, f"crossings_as_{stage}"), self.tokens
 
 
 @dataclass
@@ -85,7 +89,7 @@ class Observer:
     last_rebalance: the last that was carried out. last_skip: the last that was not.
     """
 
-    def __init__(self, metrics: Metrics | None = None, *, logs: bool = False, slots_last: bool = False) -> None:
+    def __init__(self, metrics: Metrics = NO_METRICS, *, logs: bool = False, slots_last: bool = False) -> None:
         """Start with no figures.
 
         logs: this rank logs for all. slots_last: a prefetch slot is filled before the steps that use it.
@@ -102,82 +106,59 @@ class Observer:
         self.last_skip: dict[str, object] | None = None
         self.late_jobs: dict[str, int] = {}
         self.audit = dict.fromkeys(AUDITED, 0)
-        # The mean load and the peak, by stage and phase.
-        self._recent: dict[tuple[str, str], np.ndarray] = {}
-        # The tokens, and their crossings as the baseline and as computed, by phase.
-        self._crossed: dict[str, np.ndarray] = {}
+        # By figure, phase and stage: the two sums whose ratio it is.
+        self._recent: dict[tuple[str, ...], np.ndarray] = {}
         self._moves, self._mode = 0, ""
 
-    def crossings(self) -> dict[str, dict[str, float | None]]:
-        """Give a token's recent crossings in a layer, by phase and stage. None where they have not been counted."""
-        recent = {phase: self._crossed.get(phase, np.zeros(3)) for phase in PHASES}
-        return {
-            phase: {
-                stage: float(each / tokens) if tokens and self._shows(stage) else None
-                for stage, each in zip(_CROSSING_STAGES, by, strict=True)
-            }
-            for phase, (tokens, *by) in recent.items()
-        }
-
-    def balancedness(self) -> dict[str, dict[str, float | None]]:
-        """Give the recent balancedness, by phase and stage. None where this mode has had no step yet."""
-        return {phase: {stage: self._ratio(stage, phase) for stage in STAGES} for phase in PHASES}
+    def recent(self, figure: str) -> dict[str, dict[str, float | None]]:
+        """Give the balancedness, or a token's crossings in a layer, by phase and stage. None before any step."""
+        return {phase: {stage: self._ratio(figure, phase, stage) for stage in _STAGES[figure]} for phase in PHASES}
 
     def measured(self, phase: str, window: Balance) -> None:
         self.totals[phase] += window
-        if self._shows("baseline"):
-            self._add("baseline", phase, window.steps, window.mean_load, window.peak_as_baseline)
-        self._add("routed", phase, window.steps, window.mean_load, window.peak_as_routed)
-        self._add("computed", phase, window.steps, window.mean_load, window.peak_as_computed)
-        if window.tokens:
-            counts = window.tokens, window.crossings_as_baseline, window.crossings_as_computed
-            self._crossed[phase] = self._crossed.get(phase, np.zeros(3)) * _DECAY**window.steps + counts
-            self._export_crossings(phase)
-        if self.metrics:
-            self.metrics.steps.labels(phase).inc(window.steps)
+        self.metrics.steps.labels(phase).inc(window.steps)
+        for figure, stages in _STAGES.items():
+            # Nothing is planned while the mode is off, and so there is no baseline.
+            for stage in stages[self._mode == OFF :]:
+                key = figure, phase, stage
+                earlier = self._recent.get(key, np.zeros(2)) * _DECAY**window.steps
+                self._recent[key] = earlier + (added := window.ratio(figure, stage))
+                if added[1]:
+                    self._export(*key)
 
     def mode_changed(self, mode: str) -> None:
         earlier, self._recent, self._mode = self._recent, {}, mode
         self.times.restart()
-        for stage, phase in list(earlier):
-            self._export(stage, phase)
-        for phase in list(self._crossed):
-            del self._crossed[phase]
-            self._export_crossings(phase)
-        if self.metrics:
-            for each in (*MODES, TRIAL):
-                self.metrics.mode.labels(each).set(each == mode)
+        for key, (_, denominator) in earlier.items():
+            if denominator:
+                self._export(*key)
+        for each in (*MODES, TRIAL):
+            self.metrics.mode.labels(each).set(each == mode)
 
     def takes(self, use: str, nbytes: int) -> None:
         self.memory[use] = nbytes
-        if self.metrics:
-            self.metrics.memory.labels(use).set(nbytes)
+        self.metrics.memory.labels(use).set(nbytes)
 
     def planned(self, planner: str, seconds: float) -> None:
-        if self.metrics:
-            self.metrics.planner.labels(planner).observe(seconds)
+        self.metrics.planner.labels(planner).observe(seconds)
 
     def late(self, job: str, seconds: float) -> None:
         logger.warning("The background job `%s` has not finished in %g s. Serving goes on without it", job, seconds)
         self.late_jobs[job] = self.late_jobs.get(job, 0) + 1
-        if self.metrics:
-            self.metrics.late.labels(job).inc()
+        self.metrics.late.labels(job).inc()
 
     def audited(self, **totals: int) -> None:
         for kind, total in totals.items():
-            if self.metrics:
-                self.metrics.audited.labels(kind).inc(total - self.audit[kind])
+            self.metrics.audited.labels(kind).inc(total - self.audit[kind])
             self.audit[kind] = total
 
     def prefetched(self, copies: int) -> None:
         self.slots.copies += copies
-        if self.metrics:
-            self.metrics.copies.inc(copies)
+        self.metrics.copies.inc(copies)
 
     def slots_hit(self, hits: int) -> None:
         self.slots.slot_hits += hits
-        if self.metrics:
-            self.metrics.hits.inc(hits)
+        self.metrics.hits.inc(hits)
 
     def slots_used(self, uses: int, routes: int) -> None:
         """Count the prefetch slots that had routes in a window's steps, and those routes."""
@@ -188,24 +169,21 @@ class Observer:
     def skipped(self, reason: str, why: str) -> None:
         self._log("EPLB rebalance skipped: %s", why)
         self.last_skip = {"time": time.time(), "reason": reason, "why": why}
-        if self.metrics:
-            self.metrics.skipped.labels(reason).inc()
+        self.metrics.skipped.labels(reason).inc()
 
     def moved(self, moves: int, placement: np.ndarray) -> None:
         """Take note that some layers have changed. placement: the live one."""
         self._moves, self.moves = self._moves + moves, self.moves + moves
         if self.file:
             self.file.save(placement)
-        if self.metrics:
-            self.metrics.moves.inc(moves)
+        self.metrics.moves.inc(moves)
 
     def rebalanced(self, record: Rebalance | None = None) -> None:
         """Take note that a rebalance has ended. record: None for one of SGLang's own."""
         figures = {name: getattr(record, name, None) for name in ("before", "after", "speed_up", "steps")}
         figures["by_sglang"] = not record or record.by_sglang
         self.last_rebalance, self._moves = {"time": time.time(), "moves": self._moves, **figures}, 0
-        if self.metrics:
-            self.metrics.rebalances.inc()
+        self.metrics.rebalances.inc()
         if record:
             seconds, remark = time.perf_counter() - record.started, ". It is the baseline's" * record.by_sglang
             if record.speed_up:
@@ -223,28 +201,14 @@ class Observer:
             self._log("EPLB rebalance given up after %d moves, since the mode has changed", self._moves)
         self._moves = 0
 
-    def _shows(self, stage: str) -> bool:
-        """Nothing is planned while the mode is off, and so there is no baseline."""
-        return stage != "baseline" or self._mode != OFF
+    def _ratio(self, *key: str) -> float | None:
+        numerator, denominator = self._recent.get(key, (0, 0))
+        return float(numerator / denominator) if denominator else None
 
-    def _add(self, stage: str, phase: str, steps: int, mean_load: float, peak: float) -> None:
-        self._recent[stage, phase] = self._recent.get((stage, phase), np.zeros(2)) * _DECAY**steps + (mean_load, peak)
-        if mean_load:
-            self._export(stage, phase)
-
-    def _ratio(self, stage: str, phase: str) -> float | None:
-        mean_load, peak = self._recent.get((stage, phase), (0, 0))
-        return float(mean_load / peak) if peak else None
-
-    def _export_crossings(self, phase: str) -> None:
-        if self.metrics:
-            for stage, value in self.crossings()[phase].items():
-                self.metrics.crossings.labels(phase, stage).set(math.nan if value is None else value)
-
-    def _export(self, stage: str, phase: str) -> None:
-        if self.metrics:
-            # A series cannot be removed from SGLang's multiprocess registry.
-            self.metrics.balancedness.labels(phase, stage).set(self._ratio(stage, phase) or math.nan)
+    def _export(self, figure: str, phase: str, stage: str) -> None:
+        ratio = self._ratio(figure, phase, stage)
+        # A series cannot be removed from SGLang's multiprocess registry.
+        getattr(self.metrics, figure).labels(phase, stage).set(math.nan if ratio is None else ratio)
 
 
 # `--eplb-save-placement`: keep the live placement on disk, and lose none that was there before.

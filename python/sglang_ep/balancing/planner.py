@@ -12,7 +12,6 @@ from sglang_ep.balancing.interfaces import LaggedVote, Messages, Share, Shares
 from sglang_ep.balancing.observer import Observer
 from sglang_ep.balancing.windows import Window
 
-SLOTS, TABLE, PLACEMENT, WATCH, SGLANGS, COSTS = "slots", "table", "placement", "watch", "baseline", "costs"
 # Is given some layers' numbers, and returns arrays that have a row for each.
 PlanLayers = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 

@@ -22,11 +22,10 @@ from sglang_ep.balancing.meter import BalanceMeter
 from sglang_ep.balancing.moonep.exact import ExactSlots
 from sglang_ep.balancing.moonep.peer_slots import PagedWeights, PeerCopier, PeerWeights, SharedSlots
 from sglang_ep.balancing.observer import Observer
-from sglang_ep.balancing.planner import COSTS, SGLANGS
 from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.sender import TensorsOf, WeightSender
 from sglang_ep.balancing.timers import RankTimes, StepTimer
-from sglang_ep.balancing.windows import PREFILL
+from sglang_ep.balancing.windows import COSTS, PREFILL, SGLANGS
 from sglang_ep.config import ON
 from sglang_ep.distributed.pages import pages_for
 from sglang_ep.distributed.transport import Transport
@@ -174,7 +173,7 @@ class Rank:
             holdings.pause(self.controller.serving != ON)
             if self.balancer:
                 self.balancer.clear_counts()
-                self.balancer.sampler.clear()
+                self.balancer.clear_sample()
 
     # The step, as the server runs it.
 
@@ -189,8 +188,7 @@ class Rank:
             self.times.before_step(phase, controller.serving, stage, tokens)
         self._counts = None
         if self.balancer:
-            self.balancer.clear_counts()
-            self.balancer.sampler.before_step(tokens, share, self.rows.ranks)
+            self.balancer.before_step(tokens, share)
         if self._shared_slots and self.controller.fills_shared_slots:
             self._shared_slots.begin()
 
@@ -278,8 +276,8 @@ class Rank:
     def take_sample(self, restart: bool) -> Sample:
         assert self.balancer
         if restart:
-            self.balancer.sampler.restart()
-        return self.collectives.deal(self.balancer.sampler.tokens)
+            self.balancer.sampling.restart()
+        return self.collectives.deal(self.balancer.sample)
 
     def fill_slots(self, copies: Transfers) -> None:
         self.sender.fill_slots(copies)

@@ -13,7 +13,7 @@ from sglang_ep.balancing.holdings import Holdings, slot_use_of
 from sglang_ep.balancing.interfaces import PlanBaseline, Sample, Share, Times, Transfers
 from sglang_ep.balancing.observer import Observer
 from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, Rows
-from sglang_ep.balancing.windows import PHASES, PREFILL, Window, summed
+from sglang_ep.balancing.windows import PHASES, PREFILL, SampleSchedule, Window, summed
 from sglang_ep.config import ON
 from sglang_ep.planning.cost.measured import rank_shares
 from sglang_ep.planning.cost.model import Costs
@@ -21,7 +21,6 @@ from sglang_ep.planning.dispatch.expected_routes import by_local_split, by_turns
 from sglang_ep.planning.dispatch.joint_choice import ChoiceSetting, choose_rows, crossing_price, offer_rows, state_of
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.replica_table import TURNS
-from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
 from sglang_ep.planning.transfers import TARGET, link_time
 
 # Play all the ranks' parts of planning and voting in one process.
@@ -64,8 +63,8 @@ class _HeldBack:
 # Drive a controller with steps' counts or tokens, on the host: what each rank would compute, and what is copied.
 
 
-# As a server's sampler and kernels have them, which need torch. A test holds the two samples equal.
-_LEAST_ROWS, _LONGEST_PERIOD, _SAMPLE_STRIDE, _LAYER_OFFSET = 64, 2**22, 0x1E3779B1, 0x05EBCA6B
+# As the kernels have them, which need torch. A test holds the two samples equal.
+_SAMPLE_STRIDE, _LAYER_OFFSET = 0x1E3779B1, 0x05EBCA6B
 
 
 class StepWork(NamedTuple):
@@ -84,28 +83,6 @@ class StepWork(NamedTuple):
     within: np.ndarray
     after: np.ndarray
     chosen: np.ndarray | None = None
-
-
-class _Sampler:
-    """Keeps the tokens that a server's ranks would."""
-
-    def __init__(self, layers: int, ranks: int, top_k: int) -> None:
-        rows = max(1 << (-(-SAMPLED_TOKENS // ranks) - 1).bit_length(), _LEAST_ROWS)
-        self._kept, self._position, self._seen = np.full((layers, ranks, rows, top_k), -1, np.int16), 0, 0
-
-    def add(self, tokens: np.ndarray) -> None:
-        """tokens: [layers, ranks, tokens, top_k]."""
-        count, rows = tokens.shape[2], self._kept.shape[2]
-        self._seen += count
-        period = 1 << (max(min(self._seen, _LONGEST_PERIOD), count, rows) - 1).bit_length()
-        for layer, (kept, own) in enumerate(zip(self._kept, tokens, strict=True)):
-            places = ((np.arange(count) + self._position % 2**24) * _SAMPLE_STRIDE + layer * _LAYER_OFFSET) % period
-            kept[:, places[places < rows]] = own[:, places < rows]
-        self._position += count
-
-    def take(self, restart: bool) -> dict[int, np.ndarray]:
-        self._seen *= not restart
-        return {layer: np.concatenate(kept) for layer, kept in enumerate(self._kept)}
 
 
 class Replay:
@@ -133,7 +110,9 @@ class Replay:
         self._batches = [deployment.batch_planner() for _ in range(layers * config.plans_batches)]
         self._windows = {phase: np.zeros((layers, self.holdings.experts), np.int64) for phase in PHASES}
         self.tokens: dict[int, np.ndarray] = {}
-        self._sampler: _Sampler | None = None
+        # [layers, ranks, rows, top_k] the tokens that a server's ranks would keep, once a step has had any.
+        self._sample: np.ndarray | None = None
+        self._sampling = SampleSchedule(deployment.ranks)
         self._plain_for: np.ndarray = np.empty(0)
 
     def step(self, counts: np.ndarray, phase: str, scored: bool = True, tokens: np.ndarray | None = None) -> StepWork:
@@ -148,8 +127,7 @@ class Replay:
         self._copies, self._within, self._after = np.zeros((layers, ranks), np.int64), np.zeros(layers), 0.0
         controller.before_step(phase)
         if tokens is not None and not self.tokens:
-            self._sampler = self._sampler or _Sampler(layers, ranks, tokens.shape[3])
-            self._sampler.add(tokens)
+            self._add_to_sample(tokens)
         for layer in range(layers * controller.fills_shared_slots):
             self._copy_within(layer, self.holdings.prefetched[layer])
         chosen, uneven = None, np.zeros((layers, ranks), np.int64)
@@ -167,6 +145,15 @@ class Replay:
         """Leave out so many steps, and give the controller only their sum. routes: [layers, experts]."""
         self._ranks.steps += steps
         self.controller.pass_over(Window(phase, steps, summed(routes)))
+
+    def _add_to_sample(self, tokens: np.ndarray) -> None:
+        (layers, ranks, count, top_k), rows = tokens.shape, self._sampling.rows
+        if self._sample is None:
+            self._sample = np.full((layers, ranks, rows, top_k), -1, np.int16)
+        position, period = self._sampling.advance(count)
+        for layer, (kept, own) in enumerate(zip(self._sample, tokens, strict=True)):
+            places = ((np.arange(count) + position % 2**24) * _SAMPLE_STRIDE + layer * _LAYER_OFFSET) % period
+            kept[:, places[places < rows]] = own[:, places < rows]
 
     @property
     def _chooses_jointly(self) -> bool:
@@ -255,8 +242,10 @@ class Replay:
         return summed(routes)
 
     def take_sample(self, restart: bool) -> Sample:
+        if restart:
+            self._sampling.restart()
         sample: Sample = Future()
-        sample.set_result(self._sampler.take(restart) if self._sampler else self.tokens)
+        sample.set_result(self.tokens if self._sample is None else dict(enumerate(map(np.concatenate, self._sample))))
         return sample
 
     def fill_slots(self, copies: Transfers) -> None:

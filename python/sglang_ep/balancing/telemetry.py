@@ -6,16 +6,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from sglang_ep.balancing.windows import PHASES
+from sglang_ep.balancing.windows import PHASES, PLANS
 from sglang_ep.config import MODES, TRIAL
 from sglang_ep.planning.cost.measured import Measured, Work
-
-# Our Prometheus metrics. One rank keeps them, and they cover all ranks.
-
 
 SKIP_REASONS = ("balanced", "not_worth_it", "no_load", "failed")
 TRIAL_FIGURES = ("speed_up", "low", "high")
@@ -23,10 +20,11 @@ TRIAL_FIGURES = ("speed_up", "low", "high")
 NO_INTERVAL: dict[str, Any] = dict.fromkeys(TRIAL_FIGURES)
 NO_STEPS = NO_INTERVAL | {"steps": 0, "pairs": 0, "seconds": 0.0}
 AUDITED = ("experts", "routes")
-JOBS = ("counts", "slots", "table", "placement", "baseline", "costs", "save")
 
 
 class Metrics:
+    """One rank keeps them, and they cover all ranks."""
+
     def __init__(self) -> None:
         # Only now: the library looks for SGLang's multiprocess folder when it is imported.
         from prometheus_client import Counter, Gauge, Summary
@@ -56,9 +54,9 @@ class Metrics:
         self.audited = Counter("sglang_ep_audited", "Experts in rows, and routes, that the audit has checked.", ["of"])
         # An alert cannot see the first increase of a series that did not exist before.
         for metric, labels in (
-            (self.planner, ("step", "slots", "table", "placement", "baseline", "costs")),
+            (self.planner, ("step", *PLANS)),
             (self.skipped, SKIP_REASONS),
-            (self.late, JOBS),
+            (self.late, ("counts", *PLANS, "save")),
             (self.audited, AUDITED),
             (self.steps, PHASES),
             (self.mode, (*MODES, TRIAL)),
@@ -67,6 +65,19 @@ class Metrics:
                 metric.labels(label)
         for phase, figure in product(PHASES, TRIAL_FIGURES):
             self.trial.labels(phase, figure).set(math.nan)
+
+
+class _Unexported:
+    """Stands for any metric, and any of its methods."""
+
+    def __getattr__(self, _: str) -> "_Unexported":
+        return self
+
+    def __call__(self, *_: object) -> "_Unexported":
+        return self
+
+
+NO_METRICS = cast(Metrics, _Unexported())
 
 
 # Divide a timed step into compute, waiting for the busiest rank, links, and the rest.
@@ -123,7 +134,7 @@ _RECENT = 16
 class TimeFigures:
     """parts: by phase, from `parts_of`. trial: the last one's figures, on the first rank."""
 
-    def __init__(self, metrics: Metrics | None, log: Callable[..., None]) -> None:
+    def __init__(self, metrics: Metrics, log: Callable[..., None]) -> None:
         self._metrics, self._log = metrics, log
         self._recent = {phase: deque[tuple[float, ...]](maxlen=_RECENT) for phase in PHASES}
         self.parts: dict[str, dict[str, float] | None] = dict.fromkeys(PHASES)
@@ -144,17 +155,15 @@ class TimeFigures:
             slow = ", ".join(f"rank {rank} takes {own:.2f}x" for rank, own in enumerate(measured.slowness) if own != 1)
             self._log("Of a typical rank's time for the same load, %s", slow or "every rank takes as much")
         self.measured = measured
-        if self._metrics:
-            for rank, own in enumerate(measured.slowness or [1] * ranks):
-                self._metrics.slowness.labels(rank).set(own)
-            for name, routes in (("route", 1), ("crossing", measured.crossing), ("move", measured.move)):
-                self._metrics.costs.labels(name).set(routes * measured.route_us / 1e6 or math.nan)
+        for rank, own in enumerate(measured.slowness or [1] * ranks):
+            self._metrics.slowness.labels(rank).set(own)
+        for name, routes in (("route", 1), ("crossing", measured.crossing), ("move", measured.move)):
+            self._metrics.costs.labels(name).set(routes * measured.route_us / 1e6 or math.nan)
 
     def tried(self, figures: dict[str, Any]) -> None:
         self.trial = figures
-        if self._metrics:
-            for phase, figure in product(PHASES, TRIAL_FIGURES):
-                self._metrics.trial.labels(phase, figure).set(figures[phase][figure] or math.nan)
+        for phase, figure in product(PHASES, TRIAL_FIGURES):
+            self._metrics.trial.labels(phase, figure).set(figures[phase][figure] or math.nan)
 
     def log_trial(self) -> None:
         if self.trial:
@@ -163,6 +172,5 @@ class TimeFigures:
 
     def _update(self, phase: str) -> None:
         self.parts[phase] = shares = parts_of(self._recent[phase])
-        if self._metrics:
-            for part in PARTS:
-                self._metrics.step_share.labels(phase, part).set(shares[part] if shares else math.nan)
+        for part in PARTS:
+            self._metrics.step_share.labels(phase, part).set(shares[part] if shares else math.nan)

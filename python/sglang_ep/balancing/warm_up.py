@@ -3,7 +3,7 @@
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.moonep.batch_planner import warm_up_batches
-from sglang_ep.balancing.planner import PLACEMENT, SLOTS, TABLE
+from sglang_ep.balancing.windows import PLACEMENT, SLOTS, TABLE
 from sglang_ep.planning.dispatch.expected_routes import warm_up_expected_routes
 from sglang_ep.planning.dispatch.local_split import split_routes
 from sglang_ep.planning.dispatch.replica_table import warm_up_nearer, warm_up_table

@@ -24,7 +24,7 @@ from sglang_ep.balancing.interfaces import PlanBaseline
 from sglang_ep.balancing.observer import Observer, PlacementFile
 from sglang_ep.balancing.rank import Rank, RankExperts
 from sglang_ep.balancing.sender import TensorsOf
-from sglang_ep.balancing.telemetry import Metrics
+from sglang_ep.balancing.telemetry import NO_METRICS, Metrics
 from sglang_ep.config import TRIVIAL_LOCATION, EpConfig, LaunchError
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.formats.containers import read_content
@@ -141,7 +141,7 @@ def _describe_deployment(
 def _make_observer(config: EpConfig) -> Observer:
     parallel, initial = get_parallel(), get_exec().moe.init_expert_location
     first = parallel.tp_rank == 0
-    metrics = Metrics() if get_server_args().enable_metrics and first else None
+    metrics = Metrics() if get_server_args().enable_metrics and first else NO_METRICS
     observer = Observer(metrics, logs=first, slots_last=config.slots_serve_decode)
     # On every node, so that each finds the file when it restarts.
     if (path := config.eplb_save_placement) and parallel.tp_rank % max(parallel.tp_size // parallel.nnodes, 1) == 0:

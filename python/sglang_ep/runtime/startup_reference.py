@@ -23,6 +23,7 @@ from torch.nn.functional import silu
 
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.rows import PlacedSlots
+from sglang_ep.kernels.balance import Rewritten
 from sglang_ep.layers.moe.cpu_method import runs_on_cpu
 from sglang_ep.layers.moe.dispatcher import StandardInputDispatcher
 
@@ -161,15 +162,14 @@ class FirstSlots:
     def __init__(self, holdings: Holdings, shared: int) -> None:
         self._holdings, self._shared = holdings, shared
 
-    def rewrite(self, layer: int, ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+    def rewrite(self, layer: int, ids: torch.Tensor, *_: object, **__: object) -> Rewritten:
         first = np.unique(self._holdings.placements[layer], return_index=True)[1]
-        self._rows = ids.new_tensor(self._holdings.rows.of_slots(PlacedSlots(first)))[ids.long()]
-        return self._rows
-
-    def with_shared(self, _: int) -> torch.Tensor:
-        rows, width, shared = self._rows, self._holdings.rows.width, self._shared
+        rows = ids.new_tensor(self._holdings.rows.of_slots(PlacedSlots(first)))[ids.long()]
+        if not (shared := self._shared):
+            return Rewritten(rows, None)
+        width = self._holdings.rows.width
         own = rows.new_tensor(get_parallel().moe_ep_rank * (width + shared) + width + np.arange(shared))
-        return torch.cat((rows + rows // width * shared, own.expand(len(rows), -1)), dim=1)
+        return Rewritten(rows, torch.cat((rows + rows // width * shared, own.expand(len(rows), -1)), dim=1))
 
 
 def reference_of(layer: FusedMoE, run_block: Callable[[], torch.Tensor]) -> Reference:

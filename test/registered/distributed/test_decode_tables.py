@@ -44,7 +44,7 @@ class Decoder:
             self.plans.append(self.tables.plans)
             ranks = []
             for layer, placement in enumerate(self.balancer.placements):
-                slots = self.balancer.rewrite(layer, experts, Tokens(), prefill=False).numpy()
+                slots = self.balancer.rewrite(layer, experts, Tokens(), prefill=False).rows.numpy()
                 assert np.array_equal(placement[slots], experts), "a route went to another expert's slot"
                 ranks.append(set((slots[:, 0] // 2).tolist()))
             self.rank.after_step()

@@ -52,13 +52,18 @@ def in_rows(wrong, layer=LAST):
     """wrong: is given the balancer's rows, the balancer and whether in prefill. It says which rows become the next."""
 
     def rewrite(real, balancer, index, ids, tokens, *, prefill):
-        rows = real(balancer, index, ids, tokens, prefill=prefill)
+        rows, with_shared = rewritten = real(balancer, index, ids, tokens, prefill=prefill)
         if index == layer:
-            own = (balancer.with_shared(index) if balancer.source.shared else rows)[:, 0]
+            own = (with_shared if balancer.source.shared else rows)[:, 0]
             own.copy_(torch.where((own >= 0) & wrong(rows, balancer, prefill), (own + 1) % 24, own))
-        return rows
+        return rewritten
 
     return wrapping(Balancer, "rewrite", rewrite)
+
+
+def lowering_the_shared_row(real, *args, **options):
+    rewritten = real(*args, **options)
+    return rewritten._replace(with_shared=rewritten.with_shared - torch.tensor([0, 0, 0, 3]) * is_later())
 
 
 def in_routes(change):
@@ -186,8 +191,7 @@ AT_START_UP = AT_ANY_TIME | {
         in_routes(lambda routes: routes._replace(ids=routes.ids - (routes.ids % 13 == 10) * 10)), "slots.*" + DIFFERS),
     "the shared expert's weight": (wrapping(SparseBlock, "_with_shared", weighing_the_shared_expert_wrongly), DIFFERS),
     "the shared expert's row": (
-        wrapping(Balancer, "with_shared", lambda real, *args: real(*args) - torch.tensor([0, 0, 0, 3]) * is_later()),
-        "sent a route for the shared expert to row 9"),
+        wrapping(Balancer, "rewrite", lowering_the_shared_row), "sent a route for the shared expert to row 9"),
 }
 WHILE_SERVING = AT_ANY_TIME | {
     "the next row in one layer": (in_rows(lambda *_: True, MIDDLE), f"in layer {MIDDLE}, rank . sent a route"),

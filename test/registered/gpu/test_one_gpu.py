@@ -49,7 +49,7 @@ def test_a_captured_rewrite_follows_the_batch_the_padding_and_the_placement(spli
     balancer.rewrite(1, ids, tokens, prefill=split)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        rows = balancer.rewrite(1, ids, tokens, prefill=split)
+        rows = balancer.rewrite(1, ids, tokens, prefill=split).rows
 
     ids.copy_(ids.flip(0))
     tokens.live.fill_(1234)
@@ -57,7 +57,9 @@ def test_a_captured_rewrite_follows_the_batch_the_padding_and_the_placement(spli
         each.place(np.array([1]), twin.placements[:1])
         each.clear_counts()
     graph.replay()
-    assert torch.equal(rows.cpu(), twin.rewrite(1, ids.cpu(), tokens._replace(live=tokens.live.cpu()), prefill=split))
+    assert torch.equal(
+        rows.cpu(), twin.rewrite(1, ids.cpu(), tokens._replace(live=tokens.live.cpu()), prefill=split).rows
+    )
     torch.testing.assert_close(balancer.step_counts(), twin.step_counts(), check_device=False)
 
 

@@ -24,7 +24,7 @@ def live_routes(case, ids):
 def test_a_route_goes_to_a_row_of_its_expert_and_is_counted_there(name, split):
     case = (CASES | JOINT_CASES)[name]
     balancer, ids, tokens = build(case)
-    given, rows = ids.clone(), balancer.rewrite(1, ids, tokens, prefill=split)
+    given, rows = ids.clone(), balancer.rewrite(1, ids, tokens, prefill=split).rows
     assert torch.equal(ids, given)
     assert (rows.shape, rows.dtype) == (ids.shape, ids.dtype)
     live, real = live_routes(case, ids), case.tokens if case.live is None else case.live
@@ -43,7 +43,7 @@ def test_a_route_goes_to_a_row_of_its_expert_and_is_counted_there(name, split):
 def test_split_routes_states_what_the_kernel_does(name):
     case = CASES[name]
     balancer, ids, tokens = build(case)
-    rows, live = balancer.rewrite(1, ids, tokens, prefill=True), live_routes(case, ids)
+    rows, live = balancer.rewrite(1, ids, tokens, prefill=True).rows, live_routes(case, ids)
     done = np.zeros((case.experts, case.ranks), np.int64)
     np.add.at(done, (ids[live].numpy(), rows[live].numpy() // balancer.rows.width), 1)
     stated = split_routes(
@@ -57,7 +57,8 @@ def test_split_routes_states_what_the_kernel_does(name):
 def test_the_crossings_and_the_shared_experts_are_counted_where_they_go(name, split):
     case = (CASES | JOINT_CASES)[name]
     balancer, ids, tokens = build(case)
-    rows, live, width = balancer.rewrite(1, ids, tokens, prefill=split), live_routes(case, ids), balancer.rows.width
+    rows, with_shared = balancer.rewrite(1, ids, tokens, prefill=split)
+    live, width = live_routes(case, ids), balancer.rows.width
     static = static_targets(balancer.placements[1], case.ranks, case.nodes)[case.rank] // balancer.rows.placed
     if case.dynamic:
         replicas = (np.flatnonzero(balancer.placements[1] == expert) for expert in range(case.experts))
@@ -65,7 +66,7 @@ def test_the_crossings_and_the_shared_experts_are_counted_where_they_go(name, sp
     to = [(row[own] // width).tolist() for row, own in zip(rows, live, strict=True)]
     plain, by_rank = [static[each[own].numpy()].tolist() for each, own in zip(ids, live, strict=True)], [0] * case.ranks
     if case.shared:
-        spaced, columns = balancer.with_shared(1).tensor_split([case.top_k], dim=1)
+        spaced, columns = with_shared.tensor_split([case.top_k], dim=1)
         assert torch.equal(spaced, torch.where(live, rows + rows // width * case.shared, rows))
         for ranks, own in zip(to, columns.tolist(), strict=True):
             rank = own[0] // (width + case.shared)
@@ -89,8 +90,8 @@ def test_route_tokens_states_what_the_balancer_does(nodes, cost, shared):
     case = Case(700, 4, 24, 6, 12, rank=4, nodes=nodes, prefetch=1, crossing=cost, shared=shared)
     balancer, ids, tokens = build(case)
     ids[ids == case.experts] = -1
-    rows = balancer.rewrite(1, ids, tokens, prefill=True)
-    done = (balancer.with_shared(1) if shared else rows) // (balancer.rows.width + shared)
+    rows, with_shared = balancer.rewrite(1, ids, tokens, prefill=True)
+    done = (with_shared if shared else rows) // (balancer.rows.width + shared)
     stated = route_tokens(ids, balancer.held[1], rank=4, nodes=nodes, shared=bool(shared), crossing_cost=cost)
     assert np.array_equal(done, stated)
 
@@ -135,10 +136,10 @@ def test_a_move_and_a_new_table_are_written_where_a_graph_reads():
     balancer.place(np.array([1]), moved[None])
     live = live_routes(CASES["padding"], ids)
     for split in (True, False):
-        assert moved[balancer.rewrite(1, ids, tokens, prefill=split)[live]].tolist() == ids[live].tolist()
+        assert moved[balancer.rewrite(1, ids, tokens, prefill=split).rows[live]].tolist() == ids[live].tolist()
     first_slots = np.unique(moved, return_index=True)[1]
     balancer.set_turns(np.array([1]), first_slots[None, :, None].repeat(TURNS, axis=2))
-    assert balancer.rewrite(1, ids, tokens, prefill=False)[live].tolist() == first_slots[ids[live]].tolist()
+    assert balancer.rewrite(1, ids, tokens, prefill=False).rows[live].tolist() == first_slots[ids[live]].tolist()
     assert addresses == [tensor.data_ptr() for tensor in balancer._layers[1]]
 
 

@@ -1,5 +1,6 @@
 """When `incremental` plans before its interval has ended, in a replay."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -82,7 +83,7 @@ def test_a_placement_that_is_behind_the_baselines_is_left_at_once_though_moves_a
     def steps_behind(baseline):
         replay = server(fitted_to(0), 200_000, baseline)
         if baseline:
-            replay.controller.eplb.rebalancer.baseline = baseline(TASKS[[1]])
+            replay.controller.eplb.rebalancer.baseline = SimpleNamespace(placement=baseline(TASKS[[1]]))
         theirs = balancedness(rank_loads(TASKS[1], sglangs(TASKS[[1]]), RANKS))
         return (serve(replay, TASKS[[1] * 150]) < theirs - 0.08).sum()
 

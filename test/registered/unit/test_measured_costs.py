@@ -155,7 +155,7 @@ def test_the_kernels_give_a_slow_rank_fewer_routes(crossing):
         source = Source(rank, 2, crossing=crossing_price(crossing))
         balancer = Balancer(placement, Rows(2, 10), source, rank, ids.device, links=Links(1))
         balancer.set_costs(Costs(0, 0, 0, crossing=crossing, slowness=(1, 1.3)))
-        loads += (balancer.rewrite(0, ids[rank::2], Tokens(), prefill=True) // 10).flatten().bincount()
+        loads += (balancer.rewrite(0, ids[rank::2], Tokens(), prefill=True).rows // 10).flatten().bincount()
     assert float(loads[0] / loads[1]) == pytest.approx(1.3, abs=0.06)
 
 

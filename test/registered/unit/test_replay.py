@@ -24,7 +24,9 @@ COUNTS = np.stack([own.flatten().bincount(minlength=8).numpy() for own in IDS])[
 
 def test_a_replayed_prefill_is_the_kernels_split():
     balancers = [Balancer(PLACEMENT, Rows(4, 3), Source(rank, 2), rank, CPU) for rank in range(4)]
-    rows = torch.stack([each.rewrite(0, ids, Tokens(), prefill=True) for each, ids in zip(balancers, IDS, strict=True)])
+    rows = torch.stack(
+        [each.rewrite(0, ids, Tokens(), prefill=True).rows for each, ids in zip(balancers, IDS, strict=True)]
+    )
     replay = Replay(Deployment(EpConfig(plan=Plan(balanced=True)), 4, 2, CPU_COSTS), PLACEMENT, plan_in_one_step)
     assert replay.step(COUNTS, "prefill").routes.tolist() == [(rows // 3).flatten().bincount().tolist()]
 

@@ -25,12 +25,12 @@ def sample_of(steps, size, restart_at=None):
     balancer = build(Case(0, 2, 256, 32, 0))[0]
     for step in range(steps):
         if step in (0, restart_at):
-            balancer.sampler.restart()
-        balancer.sampler.before_step(size, 1 / 32, 32)
+            balancer.sampling.restart()
+        balancer.before_step(size, 1 / 32)
         numbers = torch.arange(step * size, (step + 1) * size, dtype=torch.int32)
         for layer in (0, 1):
             balancer.rewrite(layer, torch.stack((numbers // 256, numbers % 256), dim=1), Tokens(), prefill=True)
-    return [layer[layer[:, 0] >= 0] @ [256, 1] for layer in balancer.sampler.tokens.numpy().astype(int)]
+    return [layer[layer[:, 0] >= 0] @ [256, 1] for layer in balancer.sample.numpy().astype(int)]
 
 
 @pytest.mark.parametrize(("steps", "size"), [(1, 20000), (50, 400), (2000, 10)])

@@ -32,13 +32,13 @@ class EplbSchedule:
         self._holdings, self._device = holdings, device
         self.recent = LoadHistory(len(holdings.held), holdings.experts, deployment.interval)
         self.migrator = Migrator(deployment, holdings, device, observer)
-        self.rebalancer = Rebalancer(deployment, holdings, self.recent, planner, device, observer)
         self.baseline = algorithm and Baseline(
             deployment, holdings.placements, algorithm, self.recent, planner, observer
         )
+        self.rebalancer = Rebalancer(deployment, holdings, self.recent, planner, device, observer, self.baseline)
         self._sides: dict[str, Side] = {ON: self.rebalancer}
         if self.baseline:
-            self._sides[BASELINE], self.rebalancer.baseline = self.baseline, self.baseline.placement
+            self._sides[BASELINE] = self.baseline
         self._serving, self._in_trial = OFF, False
         # The side whose placement the experts are still to go to.
         self._awaited: Side | None = None
@@ -93,7 +93,6 @@ class EplbSchedule:
             return
         records = {name: side.after_step() for name, side in self._sides.items()}
         if self.baseline and records[BASELINE]:
-            self.rebalancer.baseline = self.baseline.placement
             self._device.baseline_changed(self.baseline.placement)
         record = None if self._in_trial else records.get(self._serving)
         if record and not self._awaited:

@@ -13,8 +13,8 @@ from sglang_ep.balancing.eplb.watch import Alarm, Watch, score
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.interfaces import Device, PlanBaseline, Sample
 from sglang_ep.balancing.observer import Observer, Rebalance
-from sglang_ep.balancing.planner import PLACEMENT, SGLANGS, PendingPlan, Planner
-from sglang_ep.balancing.windows import LENGTHS, Window
+from sglang_ep.balancing.planner import PendingPlan, Planner
+from sglang_ep.balancing.windows import LENGTHS, PLACEMENT, SGLANGS, Window
 from sglang_ep.planning.loads import rank_loads
 from sglang_ep.planning.placement.rebalance import Decision, Findings, RebalancePolicy
 from sglang_ep.planning.traffic.moves import keep_rows
@@ -80,7 +80,7 @@ class Rebalancer(Side):
     """Plans our side's placement.
 
     policy: for the next plan.
-    history: the load since the last rebalance, or since an alarm. baseline: SGLang's placement, if that is planned too.
+    history: the load since the last rebalance, or since an alarm. baseline: the other side, if that plans too.
     """
 
     def __init__(
@@ -91,11 +91,12 @@ class Rebalancer(Side):
         planner: Planner,
         device: Device,
         observer: Observer,
+        baseline: Side | None,
     ) -> None:
         super().__init__(deployment.interval, recent, planner, observer)
         self._holdings, self._device, self.policy = holdings, device, deployment.rebalance_policy()
         self.history = LoadHistory(len(holdings.held), holdings.experts, max(deployment.interval, MEMORY_STEPS))
-        self.baseline: np.ndarray | None = None
+        self.baseline = baseline
         self._watch = Watch(planner) if deployment.follows_traffic else None
         # From an alarm until its plan is settled: the traffic before it, and whether the baseline was ahead.
         self._earlier: _Traffic | None = None
@@ -118,7 +119,7 @@ class Rebalancer(Side):
             self._start(self.history.parts, scheduled=True)
         elif (plan := self._pending) and plan.ready:
             return self._take_up(plan)
-        elif self._watch and (alarm := self._watch.after_step(self.policy, self._holdings.placements, self.baseline)):
+        elif self._watch and (alarm := self._watch.after_step(self.policy, self._holdings.placements, self._theirs)):
             self._plan_soon(alarm)
         return None
 
@@ -127,6 +128,10 @@ class Rebalancer(Side):
         self._earlier, self._behind = None, False
         if self._watch:
             self._watch.restart()
+
+    @property
+    def _theirs(self) -> np.ndarray | None:
+        return self.baseline.placement if self.baseline else None
 
     def _plan_soon(self, alarm: Alarm) -> None:
         self._earlier, self._behind = _Traffic(self._recent.parts, self._take_sample()), alarm.behind
@@ -151,7 +156,7 @@ class Rebalancer(Side):
             lasted = min(self._planned_from / max(self._interval, MEMORY_STEPS), 1)
             policy = replace(policy, move_cost=policy.move_cost * lasted)
         traffic, earlier = _Traffic(parts, self._take_sample()), self._earlier
-        plan = partial(_plan, policy, traffic, earlier, self.placement, self.baseline)
+        plan = partial(_plan, policy, traffic, earlier, self.placement, self._theirs)
         self._pending = self._planner.start(PLACEMENT, plan, windows_of(parts + (earlier.parts if earlier else ())))
 
     def _take_up(self, plan: PendingPlan) -> Rebalance | None:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.balancing.planner import WATCH, PendingPlan, Planner
-from sglang_ep.balancing.windows import LENGTHS, Window
+from sglang_ep.balancing.planner import PendingPlan, Planner
+from sglang_ep.balancing.windows import LENGTHS, WATCH, Window
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ import numpy as np
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.holdings import Holdings
 from sglang_ep.balancing.interfaces import Sample, Transfers
-from sglang_ep.balancing.planner import SLOTS, PendingPlan, Planner
+from sglang_ep.balancing.planner import PendingPlan, Planner
 from sglang_ep.balancing.rows import LogicalIds
-from sglang_ep.balancing.windows import DECODE, PREFILL, Window
+from sglang_ep.balancing.windows import DECODE, PREFILL, SLOTS, Window
 from sglang_ep.planning.loads import windows_since_change
 from sglang_ep.planning.slots.plan import TRIAL_STEPS
 from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled

@@ -23,6 +23,8 @@ from sglang_ep.runtime import EpRuntime
 _TOPK = "sglang.srt.layers.moe.topk"
 # By layer, a draft's routed rows, where its router must know them to leave room for each rank's shared expert.
 _draft_rows: dict[int, int | None] = {}
+# By layer, the rows with the shared expert's, until the same router's Waterfill takes them: the map returns one tensor.
+for_waterfill: dict[int, torch.Tensor] = {}
 
 
 class Routing(NamedTuple):
@@ -101,9 +103,10 @@ def _rewrite(ids: torch.Tensor, layer: int, live: torch.Tensor | None) -> torch.
     assert runtime
     assert runtime.balancer
     prefill = runtime.rank.balances_batch(batch is None or has_prefill(batch))
-    rows = runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), prefill=prefill)
-    # Under Waterfill, the dispatcher is given the rows with the shared expert's.
-    _audited(ids, runtime.balancer.with_shared(layer) if runtime.rank.deployment.shared else rows, layer, live)
+    rows, with_shared = runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), prefill=prefill)
+    if with_shared is not None:
+        for_waterfill[layer] = with_shared
+    _audited(ids, rows if with_shared is None else with_shared, layer, live)
     return rows
 
 

@@ -203,7 +203,7 @@ async def _fetch_sample(manager: Any) -> np.ndarray | None:
 def _add_sample(reply: GetInternalStateReqOutput, _: object, request: GetInternalStateReq) -> None:
     if request.rid != _SAMPLE_REQUEST or not (runtime := EpRuntime.current) or not runtime.balancer:
         return
-    np.save(own := io.BytesIO(), without_order(runtime.balancer.sampler.tokens.cpu().numpy().copy()))
+    np.save(own := io.BytesIO(), without_order(runtime.balancer.sample.cpu().numpy().copy()))
     # Of the ranks that share attention, only the first one's reply is sent.
     group = get_parallel().attn_tp_group.cpu_group
     reply.internal_state[_SAMPLE_REQUEST] = parts = [b""] * group.size()

@@ -17,6 +17,7 @@ from sglang.srt.layers.moe.waterfill import WaterfillBalancer
 
 from sglang_ep.config import BASELINE
 from sglang_ep.patches import hooks
+from sglang_ep.patches.core.balancer import for_waterfill
 from sglang_ep.runtime import EpRuntime
 
 
@@ -43,11 +44,9 @@ class SharedColumns:
 
     @torch.compiler.disable
     def _ids(self, rows: torch.Tensor) -> torch.Tensor:
-        layer, runtime = self._layer, EpRuntime.current
+        layer = self._layer
         if layer.uses_expert_location and not layer.is_draft and len(rows):
-            assert runtime
-            assert runtime.balancer
-            return runtime.balancer.with_shared(layer.layer_id).to(rows.dtype)
+            return for_waterfill.pop(layer.layer_id).to(rows.dtype)
         # A draft is not balanced, so its shared experts stay here.
         shared, width = layer.num_fused_shared_experts, layer.num_local_experts
         own = torch.arange(width - shared, width, dtype=rows.dtype, device=rows.device) + layer.moe_ep_rank * width

@@ -78,7 +78,9 @@ def _experts(hidden, ids, weights, gate_up, down, limit):
     assert ((ids >= -1) & (ids < len(down[0]))).all()
 
     def expert(row, tokens):
-        first, second = (dequantise(w[row], None if scales is None else scales[row]) for w, scales in (gate_up, down))
+        first, second = (
+            w[row].float() if scales is None else matrix(w[row], scales[row]) for w, scales in (gate_up, down)
+        )
         return swiglu(tokens @ first.T, limit) @ second.T
 
     return mix(hidden, ids, weights, len(down[0]), expert)

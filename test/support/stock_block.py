@@ -177,9 +177,9 @@ class Block:
         migration = MoveOrder(old[None], old[None, ::-1], 2, 2, budget=3)
         while not migration.done:
             mover.stage(migration.advance()[0])
-        with rank.writing_homes():
+        with self.runtime.sglang_moves_experts():
             mover.commit(0)
-        _switch(layer, old[::-1].copy())
+            _switch(layer, old[::-1].copy())
         if leave_out:
             # Its caller is to see the wrong result.
             self.runtime.weights_reset()

@@ -31,6 +31,7 @@ def slot_use_of(config: EpConfig) -> SlotUse:
 class Holdings:
     """The record for all of a model's layers. It is the same on every rank, and only the controller changes it.
 
+    It is the one owner of the placement: SGLang's maps are written from it, and SGLang's own EPLB reports its moves.
     Under `--moonep-plan exact`, each batch's plan also sets the prefetch slots.
 
     placements: [layers, slots]. held: [layers, ranks, width] the expert in each row.

@@ -1,7 +1,8 @@
 """`EpRuntime`: joins a rank's balancing to SGLang's model and its step. It is the same on a GPU and on the CPU."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from sglang.srt.configs.model_config import ModelConfig
@@ -18,8 +19,9 @@ from sglang_ep.balancing.windows import DECODE, PREFILL
 from sglang_ep.config import EpConfig
 from sglang_ep.kernels.balance import Tokens
 from sglang_ep.kernels.cpu.warm_up import one_compiler_at_a_time
-from sglang_ep.layers.moe.layout import expert_tensors, placed_layers, placed_rows
+from sglang_ep.layers.moe.layout import expert_tensors, live_placements, placed_layers, placed_rows
 from sglang_ep.models import MODEL_FILES
+from sglang_ep.planning.loads import arrivals
 from sglang_ep.runtime.build import build_rank, log_once
 from sglang_ep.runtime.sglang_eplb import SglangsPlanner, logical_counts
 from sglang_ep.runtime.startup_check import StartupCheck
@@ -87,7 +89,6 @@ class EpRuntime:
         """
         controller, parallel = self.controller, get_parallel()
         mode, trial = controller.mode, controller.trial
-        self._follow_placement()
         routed = own_tokens if self.same_tokens else -(-own_tokens // parallel.attn_tp_size)
         share = routed / max(sum(by_replica), 1) if by_replica and len(by_replica) > 1 else 0
         self.rank.before_step(PREFILL if prefill else DECODE, routed, share)
@@ -118,12 +119,20 @@ class EpRuntime:
         self.rank.recorded(StepCounts(by_expert, by_slot, by_slot))
 
     def after_step(self) -> None:
-        # SGLang's own EPLB runs within the step. The counts are by row, so they are read before the rows change hands.
-        self.rank.step_counts()
-        self._follow_placement()
         self.rank.after_step()
         if self.observer.file:
             self.observer.file.check_deadline()
+
+    @contextmanager
+    def sglang_moves_experts(self) -> Iterator[None]:
+        """Let SGLang's own EPLB carry out a placement, as it does before a step has ended, and take that up."""
+        # The step's counts are by row, so they are read before the rows hold other experts.
+        self.rank.step_counts()
+        with self.rank.writing_homes():
+            yield
+        new = live_placements()
+        self.observer.moved(int(arrivals(self.rank.holdings.placements, new, self.rows.ranks).sum()), new)
+        self.controller.follow(new)
 
     def stop_on_mismatch(self) -> None:
         """Raise if the audit has found one. SGLang then ends every process of the server."""
@@ -160,10 +169,6 @@ class EpRuntime:
             started = time.perf_counter()
             tokens = StartupCheck(self, self._model, self._vocabulary).run()
             log_once("The start-up check passed in %.1f s, on %d tokens", time.perf_counter() - started, tokens)
-
-    def _follow_placement(self) -> None:
-        if self.balancer:
-            self.controller.follow(self._metadata.physical_to_logical_map_cpu.numpy())
 
     def _compile(self) -> None:
         """Compile all that a step or a planner would otherwise wait for. This has no collective."""

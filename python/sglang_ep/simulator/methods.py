@@ -9,7 +9,7 @@ import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.replay import Replay, StepWork
-from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL, TABLE
+from sglang_ep.balancing.windows import DECODE, PHASES, PREFILL
 from sglang_ep.config import BALANCED, MOE_SHARE, MOONEP
 from sglang_ep.planning.cost.model import CostModel, as_measured, planning_seconds
 from sglang_ep.planning.dispatch.plain import replica_numbers

@@ -49,10 +49,8 @@ from sglang_ep.config import HIERARCHICAL, INCREMENTAL_ALGORITHMS, TRIVIAL_LOCAT
 from sglang_ep.distributed.transport import memory_taken_by
 from sglang_ep.formats.placement import SGLANG_KEY
 from sglang_ep.launch.initial_location import read_initial_location
-from sglang_ep.layers.moe.layout import live_placements
 from sglang_ep.patches import hooks
 from sglang_ep.planning.dispatch.plain import slots_of_experts
-from sglang_ep.planning.loads import arrivals
 from sglang_ep.planning.placement.plan import plan_placement
 from sglang_ep.planning.placement.simple import resized
 from sglang_ep.runtime import EpRuntime
@@ -141,15 +139,12 @@ def _rebalance(
     update_layer_ids: list[int],
     **options: object,
 ) -> object:
-    runtime, before = EpRuntime.current, live_placements()
+    runtime = EpRuntime.current
     assert runtime
     if runtime.layers:
         weights = runtime.placed_tensors()
-    # SGLang rebalances before the step has ended.
-    with runtime.rank.writing_homes():
+    with runtime.sglang_moves_experts():
         result = update(updater, weights, new, update_layer_ids=update_layer_ids, **options)
-    after = live_placements()
-    runtime.observer.moved(int(arrivals(before, after, runtime.rows.ranks).sum()), after)
     if max(weights.keys()) in update_layer_ids:
         runtime.observer.rebalanced()
     return result

@@ -42,6 +42,13 @@ def install():
     for name in ("Event", "stream", "current_stream"):
         setattr(torch.cuda, name, mock.MagicMock())
     torch.compiler.set_stance("force_eager")
+    torch.nn.functional.linear = functools.partial(_in_float32, torch.nn.functional.linear)
+
+
+def _in_float32(linear, hidden, weight, bias=None):
+    """A GPU adds up in float32 too, and many CPUs take several times as long in bfloat16."""
+    assert hidden.dtype == weight.dtype
+    return linear(hidden.float(), weight.float(), None if bias is None else bias.float()).to(hidden.dtype)
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from benchmark.loads import read_load
 from sglang_ep import plan_placement
 from sglang_ep.balancing.balancer import Balancer
 from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.holdings import Rows
 from sglang_ep.balancing.moonep.exact import ExactSlots
 from sglang_ep.balancing.moonep.peer_slots import PeerCopier
-from sglang_ep.balancing.rows import Rows
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.kernels.balance import Source
 from sglang_ep.planning.cost.model import gpu_costs

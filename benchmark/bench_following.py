@@ -32,8 +32,7 @@ from sglang_ep.planning.cost.model import CostModel, gpu_costs
 from sglang_ep.planning.cost.model_shape import MODELS
 from sglang_ep.planning.cost.timings import GPUS
 from sglang_ep.planning.dispatch.plain import slots_of_experts, static_targets
-from sglang_ep.planning.loads import arrivals
-from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
+from sglang_ep.planning.loads import SAMPLED_TOKENS, arrivals
 from sglang_ep.planning.traffic.rebalance import MoveCosts
 
 RANKS, LAYER_STEP, STEP_SECONDS, STEPS_A_PROMPT, INTERVALS = 8, 4, 0.25, 4, (25, 50, 100, 250, 1000)

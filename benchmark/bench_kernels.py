@@ -15,7 +15,7 @@ from triton.testing import do_bench_cudagraph
 
 from sglang_ep import plan_placement
 from sglang_ep.balancing.balancer import Balancer
-from sglang_ep.balancing.rows import Rows
+from sglang_ep.balancing.holdings import Rows
 from sglang_ep.kernels.balance import BalanceKernels, Source, Tokens
 from sglang_ep.planning.cost.crossings import Links, unit_of
 from sglang_ep.planning.cost.model import gpu_costs

@@ -25,7 +25,7 @@ from sglang_ep.cpu.memory import keep_freed_memory
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.layers.moe.all_to_all import Routes
 from sglang_ep.planning.loads import balancedness
-from sglang_ep.planning.slots.plan import warm_up_slots
+from sglang_ep.planning.slots import warm_up_slots
 from sglang_ep.planning.transfers import warm_up_transfers
 
 RANKS, EXPERTS, TOP_K, HIDDEN, WIDTH = 2, 32, 8, 1024, 512

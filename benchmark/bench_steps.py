@@ -16,7 +16,7 @@ from sglang_ep import plan_placement
 from sglang_ep.config import BALANCED
 from sglang_ep.formats.trace import count_routes
 from sglang_ep.planning.cost.model import gpu_costs
-from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
+from sglang_ep.planning.loads import SAMPLED_TOKENS
 
 RANKS, FITTED_STEPS, SCORED_STEPS = 8, 32, 6
 # The runs of one task that a step's tokens come in.

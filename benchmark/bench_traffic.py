@@ -23,8 +23,9 @@ from sglang_ep.planning.cost.crossings import even_crossings, unit_of
 from sglang_ep.planning.cost.model import CostModel, gpu_costs
 from sglang_ep.planning.cost.model_shape import MODELS
 from sglang_ep.planning.cost.timings import GPUS, NODE_SIZE
+from sglang_ep.planning.loads import SAMPLED_TOKENS
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
-from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS, TimeModel
+from sglang_ep.planning.traffic.layer_traffic import TimeModel
 from sglang_ep.simulator.crossings import DYNAMIC, STATIC, send
 from sglang_ep.simulator.methods import LP_US
 from sglang_ep.simulator.tokens import Router, draw_tokens

@@ -19,8 +19,8 @@ def preload_sglang() -> None:
 def skip_libraries_in_hooks() -> None:
     """Call it in a fork server, after its imports.
 
-    For each hook, SGLang searches every module for the old function, and a fork then copies all their pages. The
-    libraries that are imported by now have none of SGLang's functions.
+    For each hook of another plugin, SGLang searches every module for the old function, and a fork then copies all
+    their pages. The libraries that are imported by now have none of SGLang's functions.
     """
     from sglang.srt.plugins import hook_registry
 

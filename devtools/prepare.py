@@ -25,7 +25,7 @@ def compile_cpu_kernels(weights: str, cache: str) -> None:
     import torch
 
     from sglang_ep.balancing.balancer import Balancer
-    from sglang_ep.balancing.rows import Rows
+    from sglang_ep.balancing.holdings import Rows
     from sglang_ep.kernels.balance import Source, Tokens
     from sglang_ep.kernels.cpu.audit import warm_up_audit
     from sglang_ep.kernels.cpu.warm_up import warm_up_attention

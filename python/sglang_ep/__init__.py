@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sglang_ep.planning.dispatch.route_tokens import route_tokens
     from sglang_ep.planning.exact.step import plan_step
     from sglang_ep.planning.placement.plan import plan_placement
-    from sglang_ep.planning.slots.plan import plan_slots
+    from sglang_ep.planning.slots import plan_slots
 
 __all__ = [
     "engine_status",
@@ -29,7 +29,7 @@ __all__ = [
 _MODULES = {
     "engine_status": "sglang_ep.engine",
     "plan_placement": "sglang_ep.planning.placement.plan",
-    "plan_slots": "sglang_ep.planning.slots.plan",
+    "plan_slots": "sglang_ep.planning.slots",
     "plan_step": "sglang_ep.planning.exact.step",
     "read_load": "sglang_ep.formats.load",
     "route_tokens": "sglang_ep.planning.dispatch.route_tokens",

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from sglang_ep.balancing.balancer import Balancer
-from sglang_ep.balancing.rows import Rows
+from sglang_ep.balancing.holdings import Rows
 from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.planning.cost.crossings import Links, unit_of
 from sglang_ep.planning.cost.model import Costs

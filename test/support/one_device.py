@@ -6,9 +6,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from sglang_ep.balancing.holdings import Holdings, SlotUse
+from sglang_ep.balancing.holdings import Holdings, Rows, SlotUse
 from sglang_ep.balancing.moonep.peer_slots import PagedWeights, PeerCopier, PeerWeights, SharedSlots
-from sglang_ep.balancing.rows import Rows
 from sglang_ep.distributed.pages import pages_for
 
 LAYERS, _REPEATS = 4, 20

@@ -34,7 +34,7 @@ def timing_cost():
 
 
 def _timing(phase):
-    from sglang_ep.runtime.layer_hooks import time_layer
+    from sglang_ep.runtime.build import time_layer
 
     observer, collectives, stamp = Observer(), HostCollectives(new_group("counts"), CPU), clock_for(CPU)
     deployment = Deployment(EpConfig(), 2, 1, CPU_COSTS, links=Links(1))

@@ -11,15 +11,12 @@ import numpy as np
 import torch
 
 from sglang_ep.balancing.collectives import HostCollectives, to_device, write_layers
-from sglang_ep.balancing.holdings import Holdings
+from sglang_ep.balancing.holdings import Holdings, LogicalIds
 from sglang_ep.balancing.observer import Observer
-from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.windows import PHASES
 from sglang_ep.distributed.transport import in_memory_order
 from sglang_ep.kernels.audit import CHECKED, WRONG, WrongRoute
 from sglang_ep.kernels.choice import audit_kernels_for
-
-# Check, by checksums that the device computes, that a row has the weights of the expert that the maps name.
 
 
 class Audited(NamedTuple):

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from sglang_ep.balancing.collectives import to_device, write_layers
-from sglang_ep.balancing.holdings import Holdings, SlotUse, rows_in_turn
-from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, RowIds, Rows
+from sglang_ep.balancing.holdings import Holdings, LogicalIds, PlacedSlots, RowIds, Rows, SlotUse, rows_in_turn
 from sglang_ep.balancing.windows import SampleSchedule
 from sglang_ep.kernels.balance import BY_RANK, LayerTables, Rewritten, Source, Tokens, step_word
 from sglang_ep.kernels.choice import kernels_for
@@ -23,15 +22,12 @@ from sglang_ep.planning.dispatch.local_split import first_rows
 from sglang_ep.planning.dispatch.plain import replica_numbers, slots_of_experts, static_targets
 from sglang_ep.planning.dispatch.replica_table import TURNS, nearer_turns
 
-# Where SGLang's own dispatch would send this rank's routes under a placement.
-
-
 # Dividing a count by this gives 0.
 _NO_SHARE = 2**30
 
 
 class PlainDispatch:
-    """Its tables are on the device, and are empty until `place` is called.
+    """Says where SGLang's own dispatch would send this rank's routes. Its tables are empty until `place` is called.
 
     slots: [layers, experts] the one that each expert's routes go to. Under `dynamic` it stands for all its replicas.
     """
@@ -128,7 +124,7 @@ class Balancer(Holdings):
         layout = rows.ranks, rows.ranks // source.node_size, max(source.rank, 0) if static_rank is None else static_rank
         self._plain = self._baseline = PlainDispatch(placements, *layout, static_rank is not None, device)
         self._links = links
-        joint = bool(source.shared or (source.crossing and links.once_in_prefill and self.shared))
+        joint = bool(source.shared or (source.crossing and links.once_in_prefill and self.replicated))
         self.chooses_jointly = joint and links.unit > 0
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -142,7 +138,7 @@ class Balancer(Holdings):
         self._tables = LayerTables(
             turns=zeros(experts, TURNS),
             bins=zeros(experts),
-            replicas=zeros(self.shared, rows.ranks),
+            replicas=zeros(self.replicated, rows.ranks),
             offers=zeros(experts, joint_choice.OFFERS, joint_choice.OFFERED, dtype=torch.int16),
             shares=zeros(rows.ranks, dtype=torch.float32) + 1,
             state=zeros(3),
@@ -266,13 +262,13 @@ class Balancer(Holdings):
             self._write_offers(layers)
             return
         bins = np.empty((len(layers), self.experts), np.int32)
-        replicas = np.full((len(layers), self.shared, self.rows.ranks), -1, np.int32)
+        replicas = np.full((len(layers), self.replicated, self.rows.ranks), -1, np.int32)
         for index, held in enumerate(self.split_rows(layers)):
             holders = first_rows(held, self.experts)
             # The split leaves any other expert to the table.
-            shared = np.flatnonzero(((holders >= 0).sum(axis=1) > 1) & (not self.paused))
-            bins[index] = self.shared + holders.argmax(axis=1)
-            bins[index, shared], replicas[index, : len(shared)] = np.arange(len(shared)), holders[shared]
+            several = np.flatnonzero(((holders >= 0).sum(axis=1) > 1) & (not self.paused))
+            bins[index] = self.replicated + holders.argmax(axis=1)
+            bins[index, several], replicas[index, : len(several)] = np.arange(len(several)), holders[several]
         write_layers(self._tables.bins, layers, bins)
         write_layers(self._tables.replicas, layers, replicas)
         self._write_state(layers, [joint_choice.REPLICAS] * len(layers))

@@ -18,9 +18,6 @@ from sglang_ep.balancing.jobs import Result
 
 logger = logging.getLogger(__name__)
 
-# How a server's ranks talk on the host: to sum counts, to exchange plans, and to vote. No call waits for a peer.
-
-
 # Makes a gloo group of all the ranks, for the purpose that it is given. Every rank calls it in the same order.
 NewGroup = Callable[[str], dist.ProcessGroup]
 

@@ -12,12 +12,11 @@ import numpy as np
 from sglang_ep.balancing.decode_tables import DecodeTables
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.schedule import EplbSchedule
-from sglang_ep.balancing.holdings import Holdings
+from sglang_ep.balancing.holdings import Holdings, LogicalIds
 from sglang_ep.balancing.interfaces import Device, LaggedVote, Messages, PlanBaseline, Requests, Times, TrialRequest
 from sglang_ep.balancing.moonep.ahead import SlotsAhead
 from sglang_ep.balancing.observer import Observer
 from sglang_ep.balancing.planner import PendingPlan, Planner
-from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.trial import Trial
 from sglang_ep.balancing.windows import (
     COSTS,
@@ -275,11 +274,12 @@ class Controller:
             self.empty_slots()
 
 
-# Have the first rank fit the costs, so that all take up the same figures at the same step.
-
-
 class CostFitter:
-    """With no all-to-all, ranks that had other figures would choose other replicas, and lose or repeat routes."""
+    """Fits the costs on the first rank, and sends them to all.
+
+    Every rank must take them up at the same step. With no all-to-all each rank routes every token, so ranks with
+    different costs would choose different replicas, and drop or repeat a route.
+    """
 
     def __init__(self, planner: Planner, times: Times) -> None:
         self._planner, self._times, self.measured = planner, times, Measured()

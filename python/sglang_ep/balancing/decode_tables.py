@@ -6,9 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from sglang_ep.balancing.holdings import Holdings
+from sglang_ep.balancing.holdings import Holdings, LogicalIds, RowIds
 from sglang_ep.balancing.planner import PendingPlan, Planner
-from sglang_ep.balancing.rows import LogicalIds, RowIds
 from sglang_ep.balancing.windows import DECODE, TABLE, Window
 from sglang_ep.planning.cost.model import Costs
 from sglang_ep.planning.dispatch.replica_table import plan_table

@@ -14,7 +14,7 @@ from sglang_ep.planning.cost.measured import Measured
 from sglang_ep.planning.cost.model import CPU_COSTS, Costs, gpu_costs, sglang_stall_seconds
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
-from sglang_ep.planning.slots.plan import SlotPolicy
+from sglang_ep.planning.slots import SlotPolicy
 from sglang_ep.planning.traffic.layer_traffic import TimeModel
 
 

@@ -1,10 +1,11 @@
-"""The host's record of which expert is in each row of each rank, and of the rows that routes may go to."""
+"""How a layer's rows are numbered, and the host's record of the expert in each and of those that routes may go to."""
 
 import enum
+from dataclasses import dataclass
+from typing import NewType
 
 import numpy as np
 
-from sglang_ep.balancing.rows import LogicalIds, RowIds, Rows
 from sglang_ep.balancing.windows import power_of_two
 from sglang_ep.config import EpConfig
 from sglang_ep.planning.dispatch.replica_table import TURNS
@@ -12,6 +13,51 @@ from sglang_ep.planning.transfers import copy_sources
 
 # The split keeps a block of replicated experts by ranks in one program's registers, each side a power of two.
 _LARGEST_SPLIT = 128 * 128
+
+# The experts of the checkpoint, [0, E); -1 where a prefetch slot is empty.
+LogicalIds = NewType("LogicalIds", np.ndarray)
+# EPLB's slots, [0, P), rank by rank. SGLang calls them physical experts.
+PlacedSlots = NewType("PlacedSlots", np.ndarray)
+# Where a route is computed: rank * width + row. With no prefetch slots, a placed slot's number is its row's.
+RowIds = NewType("RowIds", np.ndarray)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The number of a layer's rows.
+
+    Each rank has `placed` rows, which EPLB fills, and then `prefetch` rows, which MoonEP fills.
+
+    To SGLang all of them are ordinary experts. A fused shared expert's row follows, and SGLang numbers that itself.
+    """
+
+    ranks: int
+    placed: int
+    prefetch: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.placed + self.prefetch
+
+    @property
+    def total(self) -> int:
+        return self.ranks * self.width
+
+    def of_slots(self, slots: PlacedSlots) -> RowIds:
+        return RowIds(slots + slots // self.placed * self.prefetch)
+
+    def at_load(self, placement: np.ndarray, prefetched: LogicalIds | None = None) -> LogicalIds:
+        """Say which expert a checkpoint fills each row with.
+
+        placement: [P]; prefetched: [ranks, B]. Returns [ranks, width] the expert that is loaded into each row.
+
+        An empty prefetch row gets its rank's first, since quantisation methods take maxima over all rows.
+        """
+        placed = placement.reshape(self.ranks, self.placed)
+        slots = placed[:, :1].repeat(self.prefetch, axis=1)
+        return LogicalIds(
+            np.hstack((placed, slots if prefetched is None else np.where(prefetched < 0, slots, prefetched)))
+        )
 
 
 class SlotUse(enum.Enum):
@@ -35,7 +81,7 @@ class Holdings:
     Under `--moonep-plan exact`, each batch's plan also sets the prefetch slots.
 
     placements: [layers, slots]. held: [layers, ranks, width] the expert in each row.
-    turns: [layers, experts, turns] decode's table. shared: the most experts that several ranks can hold.
+    turns: [layers, experts, turns] decode's table. replicated: the most experts that several ranks can hold.
     paused: routes go where plain dispatch would send them.
     """
 
@@ -46,8 +92,8 @@ class Holdings:
         self.rows, self.placements, self.slot_use, self.paused = rows, placements.astype(np.int64), slot_use, False
         self.held = LogicalIds(np.full((layers, rows.ranks, rows.width), -1))
         self.turns = np.zeros((layers, self.experts, TURNS), np.int16)
-        self.shared = min((slots if slot_use is SlotUse.NEITHER else rows.total) - self.experts, self.experts)
-        self.can_split = 0 < power_of_two(self.shared) * power_of_two(rows.ranks) <= _LARGEST_SPLIT
+        self.replicated = min((slots if slot_use is SlotUse.NEITHER else rows.total) - self.experts, self.experts)
+        self.can_split = 0 < power_of_two(self.replicated) * power_of_two(rows.ranks) <= _LARGEST_SPLIT
 
     @staticmethod
     def of(placements: np.ndarray, rows: Rows, node_size: int, slot_use: SlotUse = SlotUse.NEITHER) -> "Holdings":

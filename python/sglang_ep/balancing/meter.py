@@ -8,8 +8,8 @@ import torch
 
 from sglang_ep.balancing.balancer import StepCounts
 from sglang_ep.balancing.collectives import HostCollectives
+from sglang_ep.balancing.holdings import Rows
 from sglang_ep.balancing.observer import Balance, Observer
-from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.windows import DECODE, LONGEST_WINDOW, PHASES, PREFILL
 from sglang_ep.kernels.balance import AS_COMPUTED, AS_ROUTED, BY_RANK
 

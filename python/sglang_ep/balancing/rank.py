@@ -16,13 +16,12 @@ from sglang_ep.balancing.collectives import GlooMessages, HostCollectives, NewGr
 from sglang_ep.balancing.controller import Controller
 from sglang_ep.balancing.deployment import Deployment
 from sglang_ep.balancing.eplb.migration import staging_rows
-from sglang_ep.balancing.holdings import Holdings, slot_use_of
+from sglang_ep.balancing.holdings import Holdings, Rows, slot_use_of
 from sglang_ep.balancing.interfaces import PlanBaseline, Sample, Transfers
 from sglang_ep.balancing.meter import BalanceMeter
 from sglang_ep.balancing.moonep.exact import ExactSlots
 from sglang_ep.balancing.moonep.peer_slots import PagedWeights, PeerCopier, PeerWeights, SharedSlots
 from sglang_ep.balancing.observer import Observer
-from sglang_ep.balancing.rows import Rows
 from sglang_ep.balancing.sender import TensorsOf, WeightSender
 from sglang_ep.balancing.timers import RankTimes, StepTimer
 from sglang_ep.balancing.windows import COSTS, PREFILL, SGLANGS

@@ -9,10 +9,9 @@ import numpy as np
 
 from sglang_ep.balancing.controller import Controller
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.holdings import Holdings, slot_use_of
+from sglang_ep.balancing.holdings import Holdings, LogicalIds, PlacedSlots, Rows, slot_use_of
 from sglang_ep.balancing.interfaces import PlanBaseline, Sample, Share, Times, Transfers
 from sglang_ep.balancing.observer import Observer
-from sglang_ep.balancing.rows import LogicalIds, PlacedSlots, Rows
 from sglang_ep.balancing.windows import PHASES, PREFILL, SampleSchedule, Window, summed
 from sglang_ep.config import ON
 from sglang_ep.planning.cost.measured import rank_shares
@@ -159,7 +158,7 @@ class Replay:
     def _chooses_jointly(self) -> bool:
         deployment, holdings = self.controller.deployment, self.holdings
         balances = deployment.config.plan.balanced and not deployment.config.plans_batches and not holdings.paused
-        has_choices = deployment.shared or (deployment.crossings_count and holdings.shared)
+        has_choices = deployment.shared or (deployment.crossings_count and holdings.replicated)
         return bool(balances and has_choices and deployment.links.unit)
 
     def _choose(self, layer: int, batches: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

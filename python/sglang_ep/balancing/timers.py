@@ -265,9 +265,6 @@ class TrialTimer:
             self.results.add(Step(*side, seconds, *sizes)._replace(queued=bool(queued), measured=kind.measured))
 
 
-# A rank's timers, as the controller and the step use them.
-
-
 class RankTimes:
     """The controller's `Times` on a server. steps: times a sample of them. trial: the timer of one that runs."""
 

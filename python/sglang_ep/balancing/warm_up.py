@@ -10,7 +10,7 @@ from sglang_ep.planning.dispatch.replica_table import warm_up_nearer, warm_up_ta
 from sglang_ep.planning.dispatch.route_tokens import warm_up_routing
 from sglang_ep.planning.exact.step import plan_step
 from sglang_ep.planning.placement.plan import warm_up_placement
-from sglang_ep.planning.slots.plan import warm_up_slots
+from sglang_ep.planning.slots import warm_up_slots
 from sglang_ep.planning.traffic.layer_traffic import warm_up_traffic
 from sglang_ep.planning.transfers import warm_up_transfers
 

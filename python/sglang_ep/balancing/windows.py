@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS
+from sglang_ep.planning.loads import SAMPLED_TOKENS
 
 # The kinds of plan that are made off the serving thread.
 SLOTS, TABLE, PLACEMENT, WATCH, SGLANGS, COSTS = PLANS = ("slots", "table", "placement", "watch", "baseline", "costs")

@@ -87,9 +87,6 @@ class RecordedCosts(NamedTuple):
         return cls(figures, slowness, int(nodes.item()))
 
 
-# A load, checked and in order, whatever file it came from.
-
-
 _LARGEST_COUNT = 2**53
 AXES = ("step", "layer", "expert")
 

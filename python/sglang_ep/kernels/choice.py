@@ -8,10 +8,9 @@ import torch
 from sglang_ep.kernels.audit import AuditKernels
 from sglang_ep.kernels.balance import BalanceKernels
 
-# Choose the kernels for a device. Only those that are needed are imported, since a CPU host may have no Triton.
-
 
 def kernels_for(device: torch.device) -> BalanceKernels:
+    """Import only those that are needed, since a CPU host may have no Triton."""
     if device.type == "cpu":
         from sglang_ep.kernels.cpu import balance as on_cpu
 

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-# How even a load is.
+# In a sample of a layer's tokens. More hardly improve a plan, and the search takes time in proportion.
+SAMPLED_TOKENS = 8192
 
 
 def balancedness(rank_loads: ArrayLike) -> float:

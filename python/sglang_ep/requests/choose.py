@@ -50,9 +50,6 @@ class PrefixIndex:
             blocks.clear()
 
 
-# Send each request to the DP rank on which it costs the least time: its own, and that of the requests after it.
-
-
 # Work that a cache would have spared also delays later requests: this many for each that the mean rank has queued.
 LATER_REQUESTS = 3.0
 # A request is taken to decode no more tokens than this, since most allow far more than they need.

@@ -1,12 +1,14 @@
-"""Build a rank's balancing from the launch's arguments."""
+"""Build a rank's balancing from the launch's arguments, and join it to SGLang's MoE layers."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import mode
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.eplb.expert_location import ModelConfigForExpertLocation, get_global_expert_location_metadata
 from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 from sglang_ep.balancing.audit import Audited
@@ -24,7 +27,8 @@ from sglang_ep.balancing.interfaces import PlanBaseline
 from sglang_ep.balancing.observer import Observer, PlacementFile
 from sglang_ep.balancing.rank import Rank, RankExperts
 from sglang_ep.balancing.sender import TensorsOf
-from sglang_ep.balancing.telemetry import NO_METRICS, Metrics
+from sglang_ep.balancing.telemetry import COMBINE, DISPATCH, EXPERTS, NO_METRICS, Metrics
+from sglang_ep.balancing.timers import StepTimer
 from sglang_ep.config import TRIVIAL_LOCATION, EpConfig, LaunchError
 from sglang_ep.distributed.transport import Transport
 from sglang_ep.formats.containers import read_content
@@ -32,7 +36,6 @@ from sglang_ep.formats.faults import FileError, naming
 from sglang_ep.formats.placement import SGLANG_KEY
 from sglang_ep.layers.moe.layout import expert_tensors, follow_slots, live_placements, shape_of
 from sglang_ep.planning.cost.model_shape import MODELS, ModelShape
-from sglang_ep.runtime.layer_hooks import hook_dispatcher, time_layer
 from sglang_ep.runtime.sglang_eplb import baseline_dispatch, switch_layer
 
 logger = logging.getLogger(__name__)
@@ -100,7 +103,7 @@ def build_rank(
         follow_slots(metadata, rank.holdings.prefetched)
     if config.plans_batches or config.shares_slots:
         for layer in layers.values():
-            hook_dispatcher(layer, rank)
+            _hook_dispatcher(layer, rank)
     if rank.times and config.measures:
         for layer in timed.values():
             time_layer(layer, rank.times.steps)
@@ -166,7 +169,7 @@ def _check_split(rank: Rank) -> None:
         return
     if balancer.slot_use is SlotUse.SPLIT:
         raise LaunchError("There are too many ranks and replicas for the local split, which shared slots need")
-    if balancer.shared and not rank.exact:
+    if balancer.replicated and not rank.exact:
         log_once("There are too many ranks and replicas for the local split, so they take turns in prefill too")
 
 
@@ -189,3 +192,51 @@ def _log_memory(rank: Rank, layers: list[FusedMoE]) -> None:
         )
     if mib.get("transport"):
         log_once("NCCL's buffers for sending experts take %.1f MiB on each rank", mib["transport"])
+
+
+def _hook_dispatcher(layer: FusedMoE, rank: Rank) -> None:
+    """Call MoonEP round a layer's dispatcher, for the slots that are filled within a step.
+
+    The router would not do: a rank with no tokens skips it, and a prefill graph captures it.
+    """
+    index, shared, width = layer.layer_id, layer.num_fused_shared_experts, rank.rows.width
+
+    def before(_: object, hidden: torch.Tensor, routes: StandardTopKOutput) -> tuple[torch.Tensor, object]:
+        rank.before_dispatch(index)
+        if not rank.controller.plans_batch:
+            return hidden, routes
+        ids = routes.topk_ids
+        if not shared:
+            return hidden, routes._replace(topk_ids=rank.redirect(index, ids))
+        # SGLang has added the shared expert's column, and its row after each rank's others.
+        routed = ids[:, :-shared]
+        routed = rank.redirect(index, routed - routed.clamp(0) // (width + shared) * shared)
+        routed += routed.clamp(0) // width * shared
+        return hidden, routes._replace(topk_ids=torch.cat((routed, ids[:, -shared:]), dim=1))
+
+    layer.dispatcher.register_pre_dispatch_hook(before)
+    layer.dispatcher.register_post_dispatch_hook(lambda *_: rank.after_dispatch(index))
+
+
+def time_layer(layer: FusedMoE, timer: StepTimer) -> None:
+    """Time a layer's dispatch, experts and combine, whichever dispatcher and runner it has.
+
+    SGLang's dispatcher hooks would not do: two-batch overlap calls each operation's two halves, and passes them by.
+    """
+    layer.run_moe_core = _timed(layer.run_moe_core, timer, layer.layer_id, EXPERTS)
+    for operation, span in (("dispatch", DISPATCH), ("combine", COMBINE)):
+        for name in (operation, f"{operation}_a", f"{operation}_b"):
+            if method := getattr(layer.dispatcher, name, None):
+                setattr(layer.dispatcher, name, _timed(method, timer, layer.layer_id, span))
+
+
+def _timed(method: Callable[..., Any], timer: StepTimer, layer: int, span: int) -> Callable[..., Any]:
+    def timed(*args: object, **options: object) -> Any:
+        if torch.compiler.is_compiling() or not timer.start(layer, span):
+            return method(*args, **options)
+        try:
+            return method(*args, **options)
+        finally:
+            timer.stop(layer, span)
+
+    return timed

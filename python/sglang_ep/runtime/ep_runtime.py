@@ -8,6 +8,8 @@ import torch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.utils import is_moe_input_scattered_across_dp_ranks
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_context import get_forward_context, has_forward_context
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 
 from sglang_ep.balancing.audit import AuditError
@@ -102,12 +104,13 @@ class EpRuntime:
         if self._own_tokens is not None:
             self._own_tokens.fill_(0 if parallel.attn_tp_rank else own_tokens)
 
-    def tokens(self, live: torch.Tensor | None, total: int, by_replica: Sequence[int] | None) -> Tokens:
-        """Say which of a router's `total` tokens count. by_replica: each DP replica's part, None if all are equal."""
+    def tokens(self, total: int, live: torch.Tensor | None = None) -> Tokens:
+        """Say which of a router's `total` tokens count. live: those that are not padding, or None for all."""
         if self._own_tokens is None:
             return Tokens(live)
-        parallel = get_parallel()
-        replica = parallel.attn_dp_rank
+        batch, parallel = current_batch(), get_parallel()
+        # With none given, the DP replicas have equal parts.
+        by_replica, replica = batch and batch.global_num_tokens_cpu, parallel.attn_dp_rank
         first = sum(by_replica[:replica]) if by_replica else total * replica // parallel.attn_dp_size
         return Tokens(live, first, self._own_tokens)
 
@@ -174,6 +177,20 @@ class EpRuntime:
         """Compile all that a step or a planner would otherwise wait for. This has no collective."""
         for top_k in {layer.top_k - layer.num_fused_shared_experts for layer in self.layers.values()}:
             if self.balancer:
-                self.balancer.warm_up(top_k, self.tokens(None, 1, None))
+                self.balancer.warm_up(top_k, self.tokens(1))
         if self.config.measures:
             warm_up_for(self.rank.deployment, self.rank.holdings)
+
+
+def current_batch() -> ForwardBatch | None:
+    """Return the running `ForwardBatch`, or the micro-batch under two-batch overlap.
+
+    SGLang's forward context does not expose it, so it is taken from a bound method.
+    """
+    method = get_forward_context().moe_num_token_non_padded if has_forward_context() else None
+    return getattr(method, "__self__", None)
+
+
+def has_prefill(batch: ForwardBatch) -> bool:
+    """Say whether any rank prefills in this batch's step. All ranks give the same answer."""
+    return bool(batch.is_extend_in_batch or batch.forward_mode.is_extend_without_speculative())

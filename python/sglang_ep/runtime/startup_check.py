@@ -17,7 +17,7 @@ from sglang.srt.layers.moe import get_deepep_mode, get_moe_a2a_backend, get_moe_
 from sglang.srt.layers.moe.utils import is_tbo_enabled
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_server_args
 
-from sglang_ep.balancing.rows import LogicalIds
+from sglang_ep.balancing.holdings import LogicalIds
 from sglang_ep.config import BASELINE, LaunchError
 from sglang_ep.layers.moe.cpu_method import runs_on_cpu
 from sglang_ep.layers.moe.dispatcher import StandardInputDispatcher

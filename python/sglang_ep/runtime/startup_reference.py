@@ -21,8 +21,7 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.runtime_context import get_parallel
 from torch.nn.functional import silu
 
-from sglang_ep.balancing.holdings import Holdings
-from sglang_ep.balancing.rows import PlacedSlots
+from sglang_ep.balancing.holdings import Holdings, PlacedSlots
 from sglang_ep.kernels.balance import Rewritten
 from sglang_ep.layers.moe.cpu_method import runs_on_cpu
 from sglang_ep.layers.moe.dispatcher import StandardInputDispatcher

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_ep.planning.cost.model_shape import ModelShape
+from sglang_ep.planning.loads import SAMPLED_TOKENS
 from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.layer_plan import LEAST_TOKENS
-from sglang_ep.planning.traffic.layer_traffic import SAMPLED_TOKENS, shuffled
+from sglang_ep.planning.traffic.layer_traffic import shuffled
 from sglang_ep.simulator.inputs import Load
 
 # Draw tokens from a load that has only counts. They keep the router's limit on groups, and have no other structure.

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from devtools.ranks import run_ranks
-from sglang_ep.planning.slots.plan import SlotPolicy
+from sglang_ep.planning.slots import SlotPolicy
 from support.moe_cases import EXPERTS, Layer, dense_moe, draw_routes, expert_weights
 from support.planners import finish_plans
 

@@ -11,7 +11,7 @@ import torch
 
 from sglang_ep.balancing.balancer import Balancer, StepCounts
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.rows import Rows
+from sglang_ep.balancing.holdings import Rows
 from sglang_ep.balancing.telemetry import SPANS, divide, parts_of
 from sglang_ep.balancing.timers import StepTimer
 from sglang_ep.config import EpConfig, Plan

@@ -10,7 +10,7 @@ from sglang_ep.formats.trace import count_routes
 from sglang_ep.planning.cost.crossings import unit_of
 from sglang_ep.planning.loads import arrivals
 from sglang_ep.planning.placement.rebalance import RebalancePolicy
-from sglang_ep.planning.slots.plan import SlotPolicy
+from sglang_ep.planning.slots import SlotPolicy
 from sglang_ep.planning.traffic.layer_traffic import LayerTraffic, TimeModel
 from sglang_ep.planning.traffic.rebalance import slots_by_time
 from sglang_ep.simulator.tokens import Router, draw_tokens

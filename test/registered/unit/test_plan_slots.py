@@ -8,7 +8,7 @@ from numba import njit
 
 from sglang_ep import plan_slots, split_routes
 from sglang_ep.planning.loads import balancedness
-from sglang_ep.planning.slots.plan import SlotPolicy, make_links, strain, strain_change, toggle
+from sglang_ep.planning.slots import SlotPolicy, make_links, strain, strain_change, toggle
 from sglang_ep.planning.transfers import copy_sources, link_time
 
 RESIDENT, EMPTY = np.arange(128).reshape(8, 16), np.full((8, 2), -1)

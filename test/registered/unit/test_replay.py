@@ -6,9 +6,8 @@ import torch
 
 from sglang_ep.balancing.balancer import Balancer
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.holdings import SlotUse
+from sglang_ep.balancing.holdings import Rows, SlotUse
 from sglang_ep.balancing.replay import Replay
-from sglang_ep.balancing.rows import Rows
 from sglang_ep.config import EpConfig, Plan
 from sglang_ep.kernels.balance import Source, Tokens
 from sglang_ep.kernels.choice import kernels_for

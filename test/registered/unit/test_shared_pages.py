@@ -9,8 +9,8 @@ import pytest
 import torch
 from cuda.bindings import driver
 
+from sglang_ep.balancing.holdings import Rows
 from sglang_ep.balancing.moonep.peer_slots import PagedWeights
-from sglang_ep.balancing.rows import Rows
 from sglang_ep.distributed.pages import CudaPages, HostPages
 
 MIB = 2**20

@@ -11,8 +11,6 @@ from sglang_ep.balancing.observer import Observer, Rebalance
 from sglang_ep.balancing.windows import LENGTHS
 from sglang_ep.planning.transfers import SOURCE, TARGET, layer_moves, within_budget
 
-# Carry out a new placement over many steps, with all ranks sending and receiving a few experts in each.
-
 
 def staging_rows(placed: int, budget: int) -> int:
     """How many arriving experts a rank must have room for: a whole layer's, and on narrow ranks a step's."""
@@ -72,11 +70,8 @@ class MoveOrder:
         return batch, np.array(whole, np.int64)
 
 
-# Move experts to a placement, a few after each step, and tell the observer.
-
-
 class Migrator:
-    """Carries out one migration at a time."""
+    """Moves the experts to one placement at a time, a few after each step, and tells the observer."""
 
     def __init__(self, deployment: Deployment, holdings: Holdings, device: Device, observer: Observer) -> None:
         self._deployment, self._holdings, self._device, self._observer = deployment, holdings, device, observer

@@ -19,9 +19,6 @@ from sglang_ep.planning.loads import rank_loads
 from sglang_ep.planning.placement.rebalance import Decision, Findings, RebalancePolicy
 from sglang_ep.planning.traffic.moves import keep_rows
 
-# The `incremental` rebalancer: plan the moves that will repay themselves, when time is lost or an interval ends.
-
-
 # After an alarm, new tokens are sampled for this many steps, as `LENGTHS` counts them.
 _SAMPLING = 64
 # The traffic from before an alarm may come back, so it is planned for too, with this weight beside the new one's 1.
@@ -77,7 +74,7 @@ class Side(ABC):
 
 
 class Rebalancer(Side):
-    """Plans our side's placement.
+    """Plans the moves that will repay themselves, when the placement loses time or an interval ends.
 
     policy: for the next plan.
     history: the load since the last rebalance, or since an alarm. baseline: the other side, if that plans too.
@@ -219,11 +216,8 @@ def require_every_expert(placement: np.ndarray, like: np.ndarray) -> None:
         raise ValueError("its placement does not have a slot for every expert")
 
 
-# The baseline: the placement that SGLang's own EPLB would have, planned with its algorithm and on its schedule.
-
-
 class Baseline(Side):
-    """Plans in `on` too, so that the balance can be compared with its own."""
+    """Plans with SGLang's own algorithm, on its schedule. It does so in `on` too, so that the two can be compared."""
 
     placement: np.ndarray
 

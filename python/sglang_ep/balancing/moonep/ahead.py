@@ -8,13 +8,12 @@ from functools import partial
 import numpy as np
 
 from sglang_ep.balancing.deployment import Deployment
-from sglang_ep.balancing.holdings import Holdings
+from sglang_ep.balancing.holdings import Holdings, LogicalIds
 from sglang_ep.balancing.interfaces import Sample, Transfers
 from sglang_ep.balancing.planner import PendingPlan, Planner
-from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.balancing.windows import DECODE, PREFILL, SLOTS, Window
 from sglang_ep.planning.loads import windows_since_change
-from sglang_ep.planning.slots.plan import TRIAL_STEPS
+from sglang_ep.planning.slots import TRIAL_STEPS
 from sglang_ep.planning.traffic.layer_traffic import TimeModel, shuffled
 from sglang_ep.planning.traffic.rebalance import LEAST_TOKENS, slots_by_time
 from sglang_ep.planning.transfers import TARGET, TARGET_ROW, within_budget

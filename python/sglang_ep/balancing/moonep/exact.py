@@ -8,9 +8,9 @@ import torch
 from sglang_ep.balancing.balancer import Balancer
 from sglang_ep.balancing.collectives import to_device
 from sglang_ep.balancing.deployment import Deployment
+from sglang_ep.balancing.holdings import LogicalIds
 from sglang_ep.balancing.moonep.peer_slots import PeerCopier
 from sglang_ep.balancing.observer import Observer
-from sglang_ep.balancing.rows import LogicalIds
 from sglang_ep.distributed.transport import Transport
 
 

@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 
-from sglang_ep.balancing.holdings import Holdings
-from sglang_ep.balancing.rows import LogicalIds, Rows
+from sglang_ep.balancing.holdings import Holdings, LogicalIds, Rows
 from sglang_ep.balancing.sender import TensorsOf
 from sglang_ep.config import LaunchError
 from sglang_ep.distributed.pages import PageBlock, PageMapping, Pages, connect_peers, exchange_blocks

@@ -15,7 +15,7 @@ from sglang.srt.layers.moe.hash_topk import HashTopK
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
-from sglang_ep.balancing.rows import LogicalIds, Rows
+from sglang_ep.balancing.holdings import LogicalIds, Rows
 from sglang_ep.config import EpConfig, LaunchError
 from sglang_ep.distributed.transport import HostTransport, Transport
 from sglang_ep.host import needs_cpu_platform

@@ -17,8 +17,8 @@ from sglang.srt.runtime_context import get_exec
 from sglang_ep import compat
 from sglang_ep.config import BALANCED
 from sglang_ep.patches import hooks
-from sglang_ep.patches.batches import current_batch, has_prefill, router_tokens
 from sglang_ep.runtime import EpRuntime
+from sglang_ep.runtime.ep_runtime import current_batch, has_prefill
 
 _TOPK = "sglang.srt.layers.moe.topk"
 # By layer, a draft's routed rows, where its router must know them to leave room for each rank's shared expert.
@@ -103,7 +103,7 @@ def _rewrite(ids: torch.Tensor, layer: int, live: torch.Tensor | None) -> torch.
     assert runtime
     assert runtime.balancer
     prefill = runtime.rank.balances_batch(batch is None or has_prefill(batch))
-    rows, with_shared = runtime.balancer.rewrite(layer, ids, router_tokens(runtime, len(ids), live), prefill=prefill)
+    rows, with_shared = runtime.balancer.rewrite(layer, ids, runtime.tokens(len(ids), live), prefill=prefill)
     if with_shared is not None:
         for_waterfill[layer] = with_shared
     _audited(ids, rows if with_shared is None else with_shared, layer, live)

@@ -32,7 +32,6 @@ from sglang.srt.runtime_context import get_exec, get_server_args
 from sglang_ep import compat
 from sglang_ep.config import LEAST_RECORDED_STEPS, EpConfig
 from sglang_ep.patches import hooks
-from sglang_ep.patches.batches import router_tokens
 from sglang_ep.runtime import EpRuntime
 from sglang_ep.runtime.sglang_eplb import logical_counts
 
@@ -87,7 +86,7 @@ def _record_own_routes(record: Callable[..., None], gatherer: object, layer_idx:
     if runtime := EpRuntime.current:
         if runtime.balancer:
             topk_ids = runtime.balancer.as_routed(layer_idx, topk_ids)
-        _, first, counted = router_tokens(runtime, len(topk_ids))
+        _, first, counted = runtime.tokens(len(topk_ids))
         if counted is not None:
             # A mask and not a slice, since a graph is replayed for any number of real tokens.
             own = torch.arange(len(topk_ids) - first, device=topk_ids.device) < counted

@@ -45,8 +45,8 @@ from sglang_ep.balancing.collectives import post_vote
 from sglang_ep.balancing.interfaces import LaggedVote
 from sglang_ep.balancing.timers import BatchLoad, TrialTimer
 from sglang_ep.patches import hooks
-from sglang_ep.patches.batches import has_prefill
 from sglang_ep.runtime import EpRuntime
+from sglang_ep.runtime.ep_runtime import has_prefill
 
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"

@@ -105,9 +105,6 @@ def source_share(counts: Ints, routes: Ints, source: int, node_size: int) -> Int
     return share
 
 
-# `plan_step`: who computes which routes of one batch in one layer, and which experts to copy for it.
-
-
 @dataclass(frozen=True, eq=False)
 class StepPlan:
     """routes: [experts, ranks] how many routes each rank computes.

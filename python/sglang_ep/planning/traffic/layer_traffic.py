@@ -7,6 +7,7 @@ import numpy as np
 
 from sglang_ep.jit import copy_into, entry, lean, next_random
 from sglang_ep.planning.cost.measured import rank_shares
+from sglang_ep.planning.loads import SAMPLED_TOKENS
 from sglang_ep.planning.split import EMPTY, Ints
 from sglang_ep.planning.traffic.estimate import (
     Held,
@@ -21,8 +22,6 @@ from sglang_ep.planning.traffic.estimate import (
 )
 from sglang_ep.planning.traffic.moves import keep_rows
 
-# More tokens than this hardly improve a plan, and the search takes time in proportion.
-SAMPLED_TOKENS = 8192
 # A thorough search makes so many trials for each pair of slots, unless they would take more than about a second.
 _TRIALS_A_PAIR, _MOST_NANOSECONDS = 25, 1e9
 # Temperatures, as parts of an expert's mean routes a token, for a crossing that costs one route.

@@ -7,15 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_ep.planning.loads import holders
-from sglang_ep.planning.slots.plan import SlotPolicy
+from sglang_ep.planning.slots import SlotPolicy
 from sglang_ep.planning.split import Ints
 from sglang_ep.planning.traffic.layer_plan import Evidence, Option, plan_layer
 from sglang_ep.planning.traffic.layer_traffic import Search, TimeModel
 from sglang_ep.planning.traffic.moves import keep_rows, move_prices, within_groups
 from sglang_ep.planning.transfers import layer_moves, link_time
-
-# The part of a rebalance that uses tokens: one layer's placement by its time, and by the cost of its moves.
-
 
 # Besides its cost on the links, a move must save this part of the layer's time, over the number of slots.
 LEAST_GAIN = 0.05

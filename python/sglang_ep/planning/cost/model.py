@@ -203,7 +203,7 @@ CPU_COSTS = Costs(read=3, copy=64, move=32, crossing=gpu_costs().crossing)
 # An estimate of how long a server takes to plan, so that a replay lags as the server would.
 
 
-# Seconds for the slowest layer, a little above what `benchmark.bench_controller` measures on V3 with 2 slots: the
+# Seconds for the slowest layer, somewhat above what `benchmark.bench_controller` measures on V3 with 2 slots: the
 # slots' times the ranks squared, and the table's times the ranks. A placement's are few beside its interval.
 _SLOTS, _TABLE = 20e-6, 110e-6
 # For each rank that a plan passes through on its way round. Not measured.

@@ -124,11 +124,20 @@ def _anneal(
             exponents[wait, rank] -= highest
             terms[wait, rank] = math.exp(exponents[wait, rank])
         scale, now = scale + weights[wait], now + weights[wait] * math.log(terms[wait].sum())
-    movable, replicas, lowest = np.empty(len(placement), np.int64), 0, now
+    # For each slot whose expert has others: how many, and its exponent under each number of turns.
+    movable, others = np.empty(len(placement), np.int64), np.zeros(len(placement), np.int64)
+    by_turns, replicas, lowest = np.empty((len(placement), len(waits), TURNS + 1)), 0, now
     for slot in range(len(placement)):
-        if following[slot] != slot:
+        other = following[slot]
+        while other != slot:
+            others[slot], other = others[slot] + 1, following[other]
+        if others[slot]:
             movable[replicas] = slot
             replicas += 1
+            for wait in range(len(waits)):
+                read, soft = waits[wait, 1], softness[wait] * speeds[wait, slot // width]
+                for count in range(TURNS + 1):
+                    by_turns[slot, wait, count] = _exponent(load[placement[slot]] * count / TURNS, read, soft)
     best, state, trials = turns.copy(), 1, _TRIALS_A_REPLICA * replicas
 
     for trial in range(trials):
@@ -136,22 +145,18 @@ def _anneal(
         source = movable[state % replicas]
         state = next_random(state)
         target = following[source]
-        for _ in range(state % TURNS):
-            target = following[target] if following[target] != source else following[source]
+        for _ in range(state % TURNS % others[source]):
+            target = following[target]
         giver, taker = source // width, target // width
         if turns[source] == 0 or giver == taker:
             continue
         state = next_random(state)
         moved = turns[source] if state % 2 else 1 + state // 2 % turns[source]
-        routes, after = load[placement[source]] / TURNS, 0.0
+        after = 0.0
         for wait in range(len(waits)):
-            read, soft = waits[wait, 1], softness[wait]
-            tried[wait, 0] = exponents[wait, giver] - _rise(
-                routes * (turns[source] - moved), routes * moved, read, soft * speeds[wait, giver]
-            )
-            tried[wait, 1] = exponents[wait, taker] + _rise(
-                routes * turns[target], routes * moved, read, soft * speeds[wait, taker]
-            )
+            of_source, of_target = by_turns[source, wait], by_turns[target, wait]
+            tried[wait, 0] = exponents[wait, giver] + of_source[turns[source] - moved] - of_source[turns[source]]
+            tried[wait, 1] = exponents[wait, taker] + of_target[turns[target] + moved] - of_target[turns[target]]
             total = math.exp(tried[wait, 0]) + math.exp(tried[wait, 1])
             for rank in range(ranks):
                 total += terms[wait, rank] if rank != giver and rank != taker else 0.0
@@ -168,11 +173,6 @@ def _anneal(
                     best[movable[index]] = turns[movable[index]]
     for slot in range(len(turns)):
         turns[slot] = best[slot]
-
-
-@lean
-def _rise(routes: float, more: float, expert_cost: float, softness: float) -> float:
-    return _exponent(routes + more, expert_cost, softness) - _exponent(routes, expert_cost, softness)
 
 
 # Make one rank's own copy of decode's table, which prefers near replicas and leaves each one's share as planned.

@@ -73,8 +73,9 @@ class Client:
         return list(self._json(response))
 
     def generate(self, **body: object) -> Any:
-        client = self.router or self
-        return client._json(client._request("POST", "/generate", json=body))
+        if self.router:
+            return self.router.generate(**body)
+        return self._json(self._request("POST", "/generate", json=body))
 
     def _request(self, method: str, route: str, control: bool = False, **options: Any) -> requests.Response:
         key = (control and self._admin_api_key) or self._api_key

@@ -6,6 +6,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 
+class Server(HTTPServer):
+    # `verify` sends a router 16 prompts at once, and by default only 5 connections may wait.
+    request_queue_size = 32
+
+
 @pytest.fixture
 def stand_in():
     """Starts one on loopback, and returns its URL and the routes that are posted to it. With `workers`, a router."""
@@ -32,7 +37,7 @@ def stand_in():
             def log_message(self, *_):
                 pass
 
-        server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Handler))
+        server = stack.enter_context(Server(("127.0.0.1", 0), Handler))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         stack.callback(server.shutdown)
         return f"http://127.0.0.1:{server.server_port}", posted

@@ -1,6 +1,5 @@
 """`record` and `verify` against stand-ins for the servers that cannot run here: plain SGLang, and noisy GPUs."""
 
-from http.server import HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -125,10 +124,7 @@ def test_noise_is_told_from_a_fault(stand_in, dtype, first, second, status):
 
 
 @pytest.mark.parametrize(("second", "status"), [({"noise": 0.11}, 0), ({"noise": 0.1, "fault": 0.5}, 1)])
-def test_noise_is_told_from_a_fault_with_what_a_router_passes_on(stand_in, tmp_path, monkeypatch, second, status):
-    # A router is sent 16 prompts at once, and by default only 5 connections may wait.
-    monkeypatch.setattr(HTTPServer, "request_queue_size", 32)
-
+def test_noise_is_told_from_a_fault_with_what_a_router_passes_on(stand_in, tmp_path, second, status):
     def behind_a_router(**kind):
         answer = model(**kind)
 

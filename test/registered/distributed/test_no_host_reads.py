@@ -100,7 +100,7 @@ def run_all():
     faults = {"read": lambda: ids.max().item(), "copy": ids.cpu, "collective": lambda: dist.all_reduce(on_host)}
     on_host = torch.zeros(1)
     for name, fault in faults.items():
-        with mock.patch.object(balancer, "rewrite", lambda *_, fault=fault, **__: (fault(), ids)[1]):
+        with mock.patch.object(balancer, "rewrite", lambda *_, fault=fault, **__: (fault(), (ids, None))[1]):
             seen[name] = Spy().watch(lambda: route(ForwardMode.EXTEND))
     return seen
 

@@ -45,7 +45,7 @@ def test_a_patch_that_does_not_take_stops_the_launch(tmp_path):
     with start(["--model-path", str(tmp_path)], forked=True, prepare=gone) as server:
         server.process.join(300)
         assert server.process.exitcode not in (None, 0)
-        assert "patch cpu.rope did not take" in server.log.splitlines()[-1]
+        assert "patch cpu.layers did not take" in server.log.splitlines()[-1]
 
 
 def test_a_launch_that_would_move_experts_wrongly_stops_unless_its_check_is_skipped(tmp_path):

@@ -131,11 +131,14 @@ class EpRuntime:
         """Let SGLang's own EPLB carry out a placement, as it does before a step has ended, and take that up."""
         # The step's counts are by row, so they are read before the rows hold other experts.
         self.rank.step_counts()
+        old = live_placements()
         with self.rank.writing_homes():
             yield
         new = live_placements()
-        self.observer.moved(int(arrivals(self.rank.holdings.placements, new, self.rows.ranks).sum()), new)
-        self.controller.follow(new)
+        self.observer.moved(int(arrivals(old, new, self.rows.ranks).sum()), new)
+        # With no balancer we only measure, and no route goes by the holdings.
+        if self.balancer:
+            self.controller.follow(new)
 
     def stop_on_mismatch(self) -> None:
         """Raise if the audit has found one. SGLang then ends every process of the server."""

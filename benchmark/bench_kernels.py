@@ -64,7 +64,7 @@ def contenders(
         ids,
         {
             "joint": ours(True, gpu_costs(nodes).crossing),
-            "joint with filler": ours(True, gpu_costs(nodes).crossing, 1),
+            "joint with Waterfill": ours(True, gpu_costs(nodes).crossing, 1),
             "split": ours(True),
             "table": ours(False),
             "static": lambda: counted(static[ids]),
@@ -88,7 +88,7 @@ def main() -> None:
         parser.error("this benchmark needs a GPU")
 
     print(f"{torch.cuda.get_device_name()}. The goals on an H100 are 20 us in prefill, and 5 us for the table.")
-    for tokens, ours in ((args.tokens, ("joint", "joint with filler", "split")), (args.decode_tokens, ("table",))):
+    for tokens, ours in ((args.tokens, ("joint", "joint with Waterfill", "split")), (args.decode_tokens, ("table",))):
         *_, functions = contenders(tokens, args.ranks, "cuda")
         print(f"{tokens} tokens on {args.ranks} ranks: {timings(functions, *ours)}")
 

@@ -1,6 +1,6 @@
 """Estimate a prefill layer's speed over plain SGLang at its best, on steps as prompts fill them, on one node.
 
-    python -m benchmark.bench_steps TASK.npz TASK.npz ... [--replicas 32] [--filler]
+    python -m benchmark.bench_steps TASK.npz TASK.npz ... [--replicas 32] [--waterfill]
 
 The first half of each task's tokens is fitted, and the second is scored. Routes and crossings are counted. The times
 are V3's on H100s, so they are estimates.
@@ -38,7 +38,7 @@ def compare(tasks: list[np.ndarray], runs: int, layout: Layout) -> tuple[float, 
     theirs = [[each.plain for each in sglang_settings(load.sum(axis=0), step, layout, None)] for step in steps]
     sample, speeds = rng.permutation(np.concatenate(fitted))[:SAMPLED_TOKENS], []
     for tokens in (sample, None):
-        placement = plan_placement(load, ranks=RANKS, redundant=layout.replicas, tokens=tokens, shared=layout.filler)
+        placement = plan_placement(load, ranks=RANKS, redundant=layout.replicas, tokens=tokens, shared=layout.waterfill)
         ours = [measure(step, placement, layout, BALANCED, gpu_costs().crossing).plain for step in steps]
         speeds.append(np.mean(theirs, axis=0).min() / np.mean(ours))
     return speeds[0], speeds[1]
@@ -48,13 +48,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", type=Path, nargs="+")
     parser.add_argument("--replicas", type=int, default=0)
-    parser.add_argument("--filler", action="store_true", help="and for SGLang, its Waterfill")
+    parser.add_argument("--waterfill", action="store_true", help="ours, and for SGLang its own")
     parser.add_argument("--layer-step", type=int, default=10)
     args = parser.parse_args()
     layers = slice(args.layer_step // 2, None, args.layer_step)
     tasks = [np.load(path)["topk_ids"][:, layers].astype(np.int64) for path in args.tasks]
     for kind, runs in KINDS.items():
-        ours, by_counts = compare(tasks, runs, Layout(1, RANKS, args.replicas, args.filler))
+        ours, by_counts = compare(tasks, runs, Layout(1, RANKS, args.replicas, args.waterfill))
         print(f"{kind}: {ours:.3f} (by counts alone {by_counts:.3f})", flush=True)
 
 

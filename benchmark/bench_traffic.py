@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     nodes: int
     ranks: int
     replicas: int
-    filler: bool
+    waterfill: bool
 
 
 # A model with few experts has 8 ranks, however many nodes these stand for.
@@ -59,13 +59,13 @@ class Figures(NamedTuple):
 
 def measure(tokens: np.ndarray, placement: np.ndarray, layout: Layout, dispatch: str, cost: float = 0) -> Figures:
     """tokens: [tokens, layers, top_k]. placement: [layers, slots]."""
-    (nodes, ranks, _, filler), top_k = layout, tokens.shape[2]
+    (nodes, ranks, _, waterfill), top_k = layout, tokens.shape[2]
     model, units = CostModel.of(GPUS["h100"], V3, "prefill", nodes), ranks // unit_of(ranks, nodes)
     # Even routes take as long to carry as V3's do.
     as_v3 = even_crossings(V3.experts, V3.top_k, units) / even_crossings(placement.max() + 1, top_k, units)
     active, mean, layers = np.full(ranks, V3.experts / nodes / NODE_SIZE), STEP_TOKENS * V3.top_k, []
     for own, slots in zip(tokens.swapaxes(0, 1), placement, strict=True):
-        sent = send(own, slots, ranks, nodes, dispatch, cost, filler)
+        sent = send(own, slots, ranks, nodes, dispatch, cost, waterfill)
         # The shared expert's time is left out on both sides, but for how unevenly it is dealt.
         routes, crossings = mean * (1 + (sent.by_rank - sent.by_rank.mean()) / top_k), sent.busiest * as_v3
         plain, even = (model.layer_time(each, active, crossings) for each in (routes, np.full(ranks, mean)))
@@ -79,11 +79,11 @@ def sglang_settings(load: np.ndarray, scored: np.ndarray, layout: Layout, groups
     for replicas, kept in product({0, layout.replicas}, kinds):
         nodes = layout.nodes if kept else 1
         placement = sglang_placement(load, ranks=layout.ranks, redundant=replicas, nodes=nodes, groups=kept)
-        for dispatch, fills in product((STATIC, DYNAMIC), {False, layout.filler}):
-            yield measure(scored, placement, layout._replace(filler=fills), dispatch)
+        for dispatch, fills in product((STATIC, DYNAMIC), {False, layout.waterfill}):
+            yield measure(scored, placement, layout._replace(waterfill=fills), dispatch)
         if replicas:
             # LPLB splits the routes about as the local split does, and takes time to solve for that.
-            solved = measure(scored, placement, layout._replace(filler=False), BALANCED)
+            solved = measure(scored, placement, layout._replace(waterfill=False), BALANCED)
             yield solved._replace(**{name: getattr(solved, name) + LP_US for name in ("plain", "overlapped", "even")})
 
 
@@ -92,10 +92,12 @@ def compare(load: np.ndarray, fitted: np.ndarray, scored: np.ndarray, layout: La
     best, quickest = min(stock, key=lambda each: each.plain), Figures(*np.min(stock, axis=0))
     options = {"ranks": layout.ranks, "redundant": layout.replicas, "nodes": layout.nodes}
     counted, cost = plan_placement(load, **options), gpu_costs(layout.nodes).crossing
-    by_counts = measure(scored, counted, layout._replace(filler=False), BALANCED)
-    ours = measure(scored, plan_placement(load, **options, tokens=fitted, shared=layout.filler), layout, BALANCED, cost)
+    by_counts = measure(scored, counted, layout._replace(waterfill=False), BALANCED)
+    ours = measure(
+        scored, plan_placement(load, **options, tokens=fitted, shared=layout.waterfill), layout, BALANCED, cost
+    )
     hidden = gpu_costs(layout.nodes).under_overlap().crossing
-    placement = plan_placement(load, **options, tokens=fitted, shared=layout.filler, crossing_cost=hidden)
+    placement = plan_placement(load, **options, tokens=fitted, shared=layout.waterfill, crossing_cost=hidden)
     at_first = measure(scored, placement, layout, BALANCED, hidden)
     overlapped = [quickest.overlapped / each.overlapped for each in (at_first, ours)]
     return (
@@ -108,8 +110,8 @@ def compare(load: np.ndarray, fitted: np.ndarray, scored: np.ndarray, layout: La
 
 def planning_seconds(before: np.ndarray, load: np.ndarray, tokens: np.ndarray, layout: Layout) -> float:
     """Time a rebalance from a placement for the counts `before`, for the most layers of V3 that one rank plans."""
-    (nodes, ranks, replicas, filler), costs = layout, gpu_costs(layout.nodes)
-    model, own = TimeModel(ranks, unit_of(ranks, nodes), costs.crossing, filler), -(-V3.moe_layers // ranks)
+    (nodes, ranks, replicas, waterfill), costs = layout, gpu_costs(layout.nodes)
+    model, own = TimeModel(ranks, unit_of(ranks, nodes), costs.crossing, waterfill), -(-V3.moe_layers // ranks)
     policy = RebalancePolicy(ranks, costs.move, nodes, split=True, far=costs.far, time_model=model)
     layers = np.arange(own) % len(load)
     current = plan_placement(before[layers], ranks=ranks, redundant=replicas, nodes=nodes)
@@ -124,7 +126,7 @@ def main() -> None:
     parser.add_argument("--drawn", type=Path, help="draw V3's tokens from its loads: they have only its groups")
     parser.add_argument("--tokens", type=int, default=SAMPLED_TOKENS, help="to fit on")
     parser.add_argument("--layer-step", type=int, default=6)
-    parser.add_argument("--no-filler", action="store_true", help="for a model that has no shared expert")
+    parser.add_argument("--no-waterfill", action="store_true", help="for a model that has no shared expert")
     args, rng = parser.parse_args(), np.random.default_rng(0)
     layers = slice(args.layer_step // 2, None, args.layer_step)
     if bool(args.routes) == bool(args.drawn):
@@ -142,7 +144,7 @@ def main() -> None:
         fitted, scored = (rng.permutation(np.concatenate(half)[:, layers]) for half in halves)
         fitted, layouts, groups = fitted[: args.tokens], SMALL, None
         load = count_routes(fitted, max(fitted.max(), scored.max()) + 1)
-    for layout in dict.fromkeys(Layout(*each[:3], each[3] and not args.no_filler) for each in layouts):
+    for layout in dict.fromkeys(Layout(*each[:3], each[3] and not args.no_waterfill) for each in layouts):
         print(f"{layout}: {compare(load, fitted, scored, layout, groups)}", flush=True)
     if args.drawn:
         seconds = planning_seconds(load, loads[1][layers], scored, layout := Layout(*LARGE[-1]))

@@ -63,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 32])
     for ranks in parser.parse_args().ranks:
-        for kernel in ("joint", "joint with filler", "split", "table"):
+        for kernel in ("joint", "joint with Waterfill", "split", "table"):
             small, large = (estimate(kernel, tokens, ranks) for tokens in (64, 4096))
             print(f"{ranks} ranks, {kernel}: an estimated {small:.1f} us at 64 tokens, and {large:.1f} at 4,096")
 

@@ -76,7 +76,7 @@ _SECTIONS = {
     "In every launch, in the processes that take requests": series.FRONT_END,
     "In a launch that needs sglang-ep": series.ANY_HOST,
     "Under `balanced`, `moonep` or `incremental`": series.BALANCER,
-    "Under `balanced` or `moonep`, with `--enable-waterfill`": series.FILLER,
+    "Under `balanced` or `moonep`, with `--enable-waterfill`": series.WATERFILL,
     "Under `--load-balance-method balanced`": series.REQUESTS,
     "Where our model files are preferred": series.OUR_MODEL_FILES,
     "On the CPU platform": series.CPU_PLATFORM,

@@ -22,7 +22,7 @@ _GROUPS = (
     (series.CPU_PLATFORM, "the CPU platform"),
     (series.ANY_HOST, "launches that need sglang-ep"),
     (series.BALANCER, "balanced and moonep"),
-    (series.FILLER, "--enable-waterfill"),
+    (series.WATERFILL, "--enable-waterfill"),
     (series.OUR_MODEL_FILES, "our model files"),
     (series.REQUESTS, "--load-balance-method balanced"),
 )

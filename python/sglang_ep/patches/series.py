@@ -36,7 +36,7 @@ ANY_HOST = (
 # Under `balanced`, `moonep` or `incremental`, on any host.
 BALANCER = ("core.balancer",)
 # Under `balanced` or `moonep`, with `--enable-waterfill`.
-FILLER = ("core.waterfill", "core.shared_experts")
+WATERFILL = ("core.waterfill", "core.shared_experts")
 # Under `--load-balance-method balanced`. The DP controller needs only the first.
 REQUESTS = ("core.choose_rank", "core.cut_batches")
 # Where our model files are preferred, on any host.
@@ -94,7 +94,7 @@ def apply_for(server_args: "ServerArgs", *, runs_model: bool = True) -> None:
     if runs_model and needs_us(server_args):
         apply_patches(ANY_HOST)
         if (plan := EpConfig.of(server_args).plan).experts:
-            apply_patches(BALANCER + FILLER * (plan.balanced and server_args.enable_waterfill))
+            apply_patches(BALANCER + WATERFILL * (plan.balanced and server_args.enable_waterfill))
         if host.prefers_our_files(EpConfig.of(server_args).ep_model_files):
             apply_patches(OUR_MODEL_FILES)
     if EpConfig.of(server_args).plan.requests:

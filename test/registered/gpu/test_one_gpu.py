@@ -65,7 +65,7 @@ def test_a_captured_rewrite_follows_the_batch_the_padding_and_the_placement(spli
 
 @needs_a_gpu
 @pytest.mark.parametrize(
-    ("tokens", "ours"), [(4096, "joint with filler"), (64, "joint with filler"), (4096, "split"), (128, "table")]
+    ("tokens", "ours"), [(4096, "joint with Waterfill"), (64, "joint with Waterfill"), (4096, "split"), (128, "table")]
 )
 def test_and_time_the_kernels_beside_sglangs_maps(tokens, ours):
     from benchmark.bench_kernels import contenders, timings

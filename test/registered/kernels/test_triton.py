@@ -78,6 +78,6 @@ def test_the_balancer_imports_without_sglang():
 
 def test_the_gpu_benchmarks_contenders_all_keep_each_routes_expert():
     placement, ids, contenders = bench_kernels.contenders(16, 8, "cpu")
-    assert set(contenders) == {"joint", "joint with filler", "split", "table", "static", "dynamic"}
+    assert set(contenders) == {"joint", "joint with Waterfill", "split", "table", "static", "dynamic"}
     for contender in contenders.values():
         assert placement[contender()].tolist() == ids.tolist()

@@ -39,7 +39,14 @@ def other_sglang(monkeypatch):
 def test_every_patch_is_in_the_series_and_in_the_docs():
     folder = Path(patches.__file__).parent
     files = {f"{file.parent.name}.{file.stem}" for file in folder.glob("*/[!_]*.py")}
-    listed = series.ENTRY, series.ANY_HOST, series.BALANCER, series.FILLER, series.OUR_MODEL_FILES, series.CPU_PLATFORM
+    listed = (
+        series.ENTRY,
+        series.ANY_HOST,
+        series.BALANCER,
+        series.WATERFILL,
+        series.OUR_MODEL_FILES,
+        series.CPU_PLATFORM,
+    )
     assert files == set(series.FRONT_END).union(series.REQUESTS, *listed)
     assert docs.PATCHES.read_text() == docs.patches(), "run python -m devtools.docs"
 
@@ -127,7 +134,7 @@ def test_a_gpu_launch_is_patched_only_if_it_asks(applied):
     applied.clear()
     balanced.enable_waterfill = True
     series.apply_for(balanced)
-    assert applied == [*series.ANY_HOST, *series.BALANCER, *series.FILLER]
+    assert applied == [*series.ANY_HOST, *series.BALANCER, *series.WATERFILL]
     applied.clear()
     EpConfig(ep_model_files="plugin").attach_to(args)
     series.apply_for(args)

@@ -161,6 +161,7 @@ SETUPS = {
         "v3", (*_PIPELINE, *_TP, *COPY_EAGERLY), _WHOLE_BLOCKS | {"tie_word_embeddings": True}, "awq"),
 
     # Under SGLang's EPLB.
+    "v2, moonep": Setup("v2", (*DP_ATTENTION, *COPY_EAGERLY, *REBALANCE_OFTEN)),
     "v2 greedy, tp, deepep": Setup("v2", (*_TP, *_DEEPEP, *_DENSE_ALONE, *REBALANCE_OFTEN), _GREEDY_V2),
     "v4, fused, tp, moonep exact": Setup(
         "v4", (*_TP, *COPY_EAGERLY, *EXACT, *REBALANCE_OFTEN, _FUSED), late_copies=True),

@@ -1,12 +1,11 @@
 """`--load-balance-method balanced` on real servers, whose batches are cut, against transformers."""
 
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from devtools.server import DP_ATTENTION, serve
+from devtools.server import DP_ATTENTION, serve, wait_until
 from devtools.traffic import in_the_background
 from support.checkpoints import DEEPSEEK_CONFIGS, random_prompts, write_checkpoint
 from support.command import result_of, run
@@ -87,8 +86,7 @@ def test_the_baseline_chooses_by_the_method_that_was_replaced(served):
     with ThreadPoolExecutor() as pool:
         start = len(server.log)
         pool.submit(generate, server, long, 500, routed_dp_rank=0, rid="long")
-        while not re.search("DP0 .*Decode batch", server.log[start:]):
-            time.sleep(0.05)
+        wait_until(lambda: re.search("DP0 .*Decode batch", server.log[start:]), 300)
         ranks = sorted(rank_of(server, prompt) for prompt in short)
         server.post("/abort_request", rid="long")
     run("mode", server.url, "on")

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, DeepseekV3Config
 from transformers.core_model_loading import revert_weight_conversion
 
 from devtools import forks
-from devtools.runtime import load_model, model_config, on_ranks
+from devtools.runtime import choose_shared_experts, load_model, model_config, on_ranks
 
 SHARD_BYTES = 2**30
 LAYOUTS = {"1 rank": (1, ()), "TP 2": (2, ("--tp", "2")), "EP 2": (2, ("--tp", "2", "--ep-size", "2"))}
@@ -80,7 +80,7 @@ def measure_load() -> Load:
 
     # Once with no memory behind it, so that the imports and first calls are not counted.
     with torch.device("meta"):
-        _initialize_model(model_config(), LoadConfig())
+        _initialize_model(choose_shared_experts(model_config()), LoadConfig())
     Path("/proc/self/clear_refs").write_text("5")
     resident, read, start = _counter("status", "VmRSS"), _counter("io", "rchar"), time.perf_counter()
     model = load_model()

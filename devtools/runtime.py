@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from devtools.ranks import run_ranks
 
 # More than two of our runtimes have, so that an older group has no collective under way.
 _MOST_GROUPS = 24
+# It stays open until the rank ends, since a model reads it while it runs too.
+_MODEL_SCOPE = ExitStack()
 
 
 def on_ranks(model: str | Path, flags: Sequence[str], function: Callable[..., Any], *args: Any, ranks: int = 1) -> list:
@@ -64,11 +67,22 @@ def model_config(folder: str | Path | None = None, **options: Any) -> Any:
     return ModelConfig.from_server_args(get_server_args(), model_path=folder and str(folder), **options)
 
 
+def choose_shared_experts(config: Any) -> Any:
+    """Do what SGLang 1.0 leaves to a runner, before a model is built. Returns the config."""
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.model_loader import loader
+    from sglang.srt.runtime_context import get_model
+
+    if resolve := getattr(loader, "resolve_model_shared_experts", None):
+        _MODEL_SCOPE.enter_context(get_model().override(shared_experts=resolve(config, LoadConfig())))
+    return config
+
+
 def load_model(folder: str | Path | None = None, **options: Any) -> Any:
     """Built and loaded as a server's is."""
     from sglang.srt.configs.device_config import DeviceConfig
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.model_loader.loader import DefaultModelLoader
 
-    loader = DefaultModelLoader(LoadConfig())
-    return loader.load_model(model_config=model_config(folder, **options), device_config=DeviceConfig("cpu"))
+    config = choose_shared_experts(model_config(folder, **options))
+    return DefaultModelLoader(LoadConfig()).load_model(model_config=config, device_config=DeviceConfig("cpu"))

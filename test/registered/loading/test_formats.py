@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from devtools.runtime import load_model, model_config, on_ranks
+from devtools.runtime import choose_shared_experts, load_model, model_config, on_ranks
 from support import formats
 from support.checkpoints import RELEASED_V3_KEYS, deepseek_v3_config, deepseek_v4_config, write_checkpoint
 
@@ -67,7 +67,7 @@ def load_as_on_a_gpu(checkpoints):
     torch.set_default_dtype(torch.float16)
     results = {}
     for name, (method, folder) in checkpoints.items():
-        config, file = model_config(folder).hf_config, folder / "model.safetensors"
+        config, file = choose_shared_experts(model_config(folder)).hf_config, folder / "model.safetensors"
         with (
             mock.patch("sglang.srt.layers.moe.ep_moe.layer.get_moe_impl_class", return_value=FusedMoE),
             mock.patch.object(stock, "get_moe_impl_class", return_value=FusedMoE),

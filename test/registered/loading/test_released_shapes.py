@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, DeepseekV2Config, DeepseekV3Config, DeepseekV4Config
 from transformers.core_model_loading import revert_weight_conversion
 
-from devtools.runtime import model_config, on_ranks
+from devtools.runtime import choose_shared_experts, model_config, on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ def claims(spellings):
     from sglang_ep.models.loading.stored import HeldTensor
 
     with torch.device("meta"):
-        model = _initialize_model(model_config(), LoadConfig())
+        model = _initialize_model(choose_shared_experts(model_config()), LoadConfig())
     results = []
     for shapes in spellings:
         matcher, taken = Matcher(model, model.checkpoint_naming), Counter()

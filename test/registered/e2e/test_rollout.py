@@ -26,6 +26,7 @@ from support.oracle import (
     generate,
     metrics,
     rebalances,
+    serve_through_slots,
 )
 
 pytestmark = pytest.mark.slow
@@ -131,8 +132,15 @@ class TestEverythingOn:
             "on",
             version("sglang-ep"),
         )
-        verified = result_of("verify", server.url, "--against", answers, *KEY)
-        assert (verified["same_tokens"], verified["not_used"]) == (16, [])
+        # The replicas of the moment may even out its prompts with no prefetch slot, and `verify` then says so.
+        for attempt in itertools.count():
+            verified = result_of("verify", server.url, "--against", answers, *KEY)
+            assert verified["same_tokens"] == 16
+            if not verified["not_used"]:
+                break
+            assert (verified["not_used"], attempt < 5) == (["prefetch slot"], True)
+            server.post("/flush_cache?timeout=30")
+            serve_through_slots(server, oracle)
 
     def test_status_has_the_options_in_effect_the_memory_and_the_last_rebalance(self, server):
         now, expert = status(server), 3 * 64 * 64 * 2

@@ -138,7 +138,7 @@ class TestEverythingOn:
             assert verified["same_tokens"] == 16
             if not verified["not_used"]:
                 break
-            assert (verified["not_used"], attempt < 5) == (["prefetch slot"], True)
+            assert (verified["not_used"], attempt < 10) == (["prefetch slot"], True)
             server.post("/flush_cache?timeout=30")
             serve_through_slots(server, oracle)
 

@@ -118,8 +118,10 @@ class Observer:
         self.totals[phase] += window
         self.metrics.steps.labels(phase).inc(window.steps)
         for figure, stages in _STAGES.items():
-            # Nothing is planned while the mode is off, and so there is no baseline.
-            for stage in stages[self._mode == OFF :]:
+            for stage in stages:
+                # Nothing is planned while the mode is off, and so there is no baseline.
+                if stage == "baseline" and self._mode == OFF:
+                    continue
                 key = figure, phase, stage
                 earlier = self._recent.get(key, np.zeros(2)) * _DECAY**window.steps
                 self._recent[key] = earlier + (added := window.ratio(figure, stage))

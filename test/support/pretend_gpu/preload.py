@@ -23,7 +23,7 @@ def _preload():
     from sglang_ep.check import on_gpus
 
     on_gpus._import_once()
-    from sglang.srt.models import deepseek_nextn, deepseek_v2, deepseek_v4
+    from sglang.srt.models import deepseek_nextn
     from sglang.srt.models.registry import ModelRegistry
     from sglang.srt.plugins import load_plugins
 
@@ -31,9 +31,8 @@ def _preload():
 
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
-    # To find one of these, the registry would import every model that it has.
-    models = deepseek_v2.DeepseekV3ForCausalLM, deepseek_nextn.DeepseekV3ForCausalLMNextN
-    ModelRegistry.models.update({each.__name__: each for each in (*models, deepseek_v4.DeepseekV4ForCausalLM)})
+    # `_import_once` has registered the targets. To find the draft, the registry would import every model that it has.
+    ModelRegistry.models["DeepseekV3ForCausalLMNextN"] = deepseek_nextn.DeepseekV3ForCausalLMNextN
     for part in (streams, nccl, kernels, attention):
         part.install()
     skip_libraries_in_hooks()
